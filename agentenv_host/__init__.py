@@ -1,0 +1,1 @@
+"""Micro-VM sandboxes for agentic RL, behind the E2B API."""

@@ -1,0 +1,1 @@
+"""Starts, finds and stops the processes that outlive the agent."""

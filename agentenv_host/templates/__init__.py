@@ -1,0 +1,1 @@
+"""Templates: the guest files, root images, and the warm snapshots that sandboxes start from."""

@@ -1,0 +1,33 @@
+"""The cffi extension modules. Each header is also its own cdef, so the two cannot drift apart."""
+
+import re
+from collections.abc import Sequence
+from pathlib import Path
+
+from cffi import FFI
+
+NATIVE = Path("native")
+FLAGS = ["-std=gnu11", "-O2", "-D_GNU_SOURCE=", "-Wall", "-Wextra"]
+
+
+def extension(
+    module: str, *, bound: Sequence[str], private: Sequence[str] = (), libraries: Sequence[str] = ()
+) -> FFI:
+    """Compile NAME.c for every name, and give Python what the headers of the `bound` ones declare."""
+    ffi = FFI()
+    for name in bound:
+        ffi.cdef(re.sub(r"(?m)^#.*$", "", (NATIVE / f"{name}.h").read_text()))
+    ffi.set_source(
+        module,
+        "".join(f'#include "{name}.h"\n' for name in bound),
+        sources=[str(NATIVE / f"{name}.c") for name in (*bound, *private)],
+        depends=[str(header) for header in NATIVE.glob("*.h")],
+        include_dirs=[str(NATIVE)],
+        libraries=list(libraries),
+        extra_compile_args=FLAGS,
+    )
+    return ffi
+
+
+def spawn() -> FFI:
+    return extension("agentenv_host.supervisor._spawn", bound=["spawn"])
