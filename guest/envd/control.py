@@ -1,0 +1,63 @@
+"""The calls that only the host makes."""
+
+import re
+import time
+from dataclasses import dataclass, field
+
+from .errors import InvalidRequest
+from .http_server import Exchange
+from .machine import MAX_ENTROPY_BYTES, Machine
+from .messages import Message
+
+_HOST_NAME = re.compile(r"[A-Za-z0-9][A-Za-z0-9._-]{0,63}")
+
+
+@dataclass(frozen=True, slots=True)
+class Sandbox:
+    """Who this guest is, as of the last /init."""
+
+    id: str
+    access_token: bytes = field(repr=False)
+    environment: dict[str, str] = field(repr=False)
+    default_user: str
+    default_workdir: str | None
+
+
+class Control:
+    def __init__(self, machine: Machine) -> None:
+        self._machine = machine
+        self.sandbox: Sandbox | None = None
+
+    async def init(self, exchange: Exchange) -> None:
+        """Give a guest that was just booted or restored its time, randomness and identity."""
+        body = await exchange.read_all()
+        arrived_ns = time.monotonic_ns()
+
+        request = Message.parse(body)
+        sandbox = Sandbox(
+            id=request.required("sandboxId", str),
+            access_token=request.required("accessToken", str).encode(),
+            environment=request.environment("envVars"),
+            default_user=request.required("defaultUser", str),
+            default_workdir=request.optional("defaultWorkdir", str),
+        )
+        host_time_ns = request.required("timeNs", int)
+        entropy = request.binary("entropy")
+        if not _HOST_NAME.fullmatch(sandbox.id):
+            raise InvalidRequest(f"sandboxId {sandbox.id!r} cannot be a host name")
+        if not 0 < len(entropy) <= MAX_ENTROPY_BYTES:
+            raise InvalidRequest(f"entropy must hold 1 to {MAX_ENTROPY_BYTES} bytes")
+
+        # Should a step below fail, a clone must not go on honouring its parent's token.
+        self.sandbox = None
+        self._machine.set_clock(host_time_ns + time.monotonic_ns() - arrived_ns)
+        self._machine.reseed(entropy)
+        self._machine.set_host_name(sandbox.id)
+        self.sandbox = sandbox
+        # Their peers were left behind when the snapshot was taken.
+        exchange.connection.reset_others()
+        exchange.reply_no_content()
+
+    async def sync(self, exchange: Exchange) -> None:
+        await self._machine.sync()
+        exchange.reply_no_content()

@@ -1,0 +1,46 @@
+"""Failures that a client is told about."""
+
+import enum
+import logging
+
+log = logging.getLogger(__name__)
+
+
+class Code(enum.Enum):
+    """A kind of failure, under its Connect name and its HTTP status."""
+
+    INVALID_ARGUMENT = "invalid_argument", 400
+    FAILED_PRECONDITION = "failed_precondition", 400
+    UNAUTHENTICATED = "unauthenticated", 401
+    PERMISSION_DENIED = "permission_denied", 403
+    NOT_FOUND = "not_found", 404
+    RESOURCE_EXHAUSTED = "resource_exhausted", 429
+    INTERNAL = "internal", 500
+    DATA_LOSS = "data_loss", 500
+    UNIMPLEMENTED = "unimplemented", 501
+    DEADLINE_EXCEEDED = "deadline_exceeded", 504
+    NO_SPACE = "resource_exhausted", 507
+
+    def __init__(self, connect_name: str, status: int) -> None:
+        self.connect_name = connect_name
+        self.status = status
+
+
+class RequestError(Exception):
+    def __init__(self, code: Code, message: str) -> None:
+        super().__init__(message)
+        self.code = code
+        self.message = message
+
+
+class InvalidRequest(RequestError):
+    def __init__(self, message: str) -> None:
+        super().__init__(Code.INVALID_ARGUMENT, message)
+
+
+def for_client(error: Exception) -> RequestError:
+    """What to tell the client about `error`. One that no handler foresaw is logged as well."""
+    if isinstance(error, RequestError):
+        return error
+    log.error("a request failed", exc_info=error)
+    return RequestError(Code.INTERNAL, f"envd failed: {error!r}")

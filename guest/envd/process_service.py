@@ -1,0 +1,159 @@
+"""The `process.Process` service: translates between the SDKs' messages and the process table."""
+
+import asyncio
+import binascii
+import os
+import signal
+from collections.abc import Mapping
+
+from .accounts import find_account
+from .connect import Call, Handler, Stream, server_stream, unary
+from .errors import Code, InvalidRequest, RequestError
+from .framing import frame, json_frame
+from .output import Chunk
+from .processes import Command, Process, ProcessTable
+from .spawn import Launch
+
+DEFAULT_PATH = "/usr/local/sbin:/usr/local/bin:/usr/sbin:/usr/bin:/sbin:/bin"
+SIGNALS = {"SIGNAL_SIGTERM": signal.SIGTERM, "SIGNAL_SIGKILL": signal.SIGKILL}
+KEEPALIVE = json_frame({"event": {"keepalive": {}}})
+
+
+class ProcessService:
+    def __init__(self, table: ProcessTable) -> None:
+        self._table = table
+
+    def handlers(self) -> dict[str, Handler]:
+        return {
+            "/process.Process/Start": server_stream(self._start, KEEPALIVE),
+            "/process.Process/Connect": server_stream(self._connect, KEEPALIVE),
+            "/process.Process/List": unary(self._list),
+            "/process.Process/SendInput": unary(self._send_input),
+            "/process.Process/CloseStdin": unary(self._close_stdin),
+            "/process.Process/SendSignal": unary(self._send_signal),
+        }
+
+    async def _start(self, call: Call, stream: Stream) -> None:
+        command = _command(call)
+        process = self._table.start(command, _launch(command, call))
+        await _relay_output(process, stream)
+        if process.timed_out:
+            raise RequestError(Code.DEADLINE_EXCEEDED, _timeout_message(process))
+        await stream.send(_end_event(process))
+
+    async def _connect(self, call: Call, stream: Stream) -> None:
+        process = _select(call, self._table.running() + self._table.ended())
+        try:
+            async with asyncio.timeout(call.timeout_s):
+                await _relay_output(process, stream)
+        except TimeoutError:
+            raise RequestError(Code.DEADLINE_EXCEEDED, "the stream timed out; the command runs on") from None
+        await stream.send(_end_event(process))
+
+    async def _list(self, call: Call) -> object:
+        return {"processes": [_describe(process) for process in self._table.running()]}
+
+    async def _send_input(self, call: Call) -> object:
+        process = _select(call, self._table.running())
+        source = call.request.message("input")
+        if "pty" in source:
+            raise RequestError(Code.UNIMPLEMENTED, "envd does not implement terminals")
+        await process.stdin.write(source.binary("stdin"))
+        return {}
+
+    async def _close_stdin(self, call: Call) -> object:
+        await _select(call, self._table.running()).stdin.close()
+        return {}
+
+    async def _send_signal(self, call: Call) -> object:
+        name = call.request.required("signal", str)
+        if name not in SIGNALS:
+            raise InvalidRequest(f"signal must be {' or '.join(SIGNALS)}, not {name!r}")
+        _select(call, self._table.running()).send_signal(SIGNALS[name])
+        return {}
+
+
+def _command(call: Call) -> Command:
+    if "pty" in call.request:
+        raise RequestError(Code.UNIMPLEMENTED, "envd does not implement terminals")
+    config = call.request.message("process")
+    return Command(
+        cmd=config.required("cmd", str),
+        args=config.strings("args"),
+        envs=config.environment("envs"),
+        cwd=config.optional("cwd", str),
+        tag=call.request.optional("tag", str),
+        # Clients that predate this field expect a pipe.
+        stdin=call.request.optional("stdin", bool) is not False,
+        timeout_s=call.timeout_s,
+    )
+
+
+def _launch(command: Command, call: Call) -> Launch:
+    account = find_account(call.user)
+    if chosen := command.cwd or call.sandbox.default_workdir:
+        cwd = account.resolve(chosen)
+    else:
+        # System accounts often name a home that does not exist; a login then starts at the root too.
+        cwd = account.home if os.path.isdir(account.home) else "/"
+    environment = {
+        "PATH": DEFAULT_PATH,
+        "HOME": account.home,
+        "USER": account.name,
+        "LOGNAME": account.name,
+        **call.sandbox.environment,
+        "E2B_SANDBOX": "true",
+        "E2B_SANDBOX_ID": call.sandbox.id,
+        **command.envs,
+    }
+    return Launch([command.cmd, *command.args], environment, cwd, account)
+
+
+def _select(call: Call, candidates: list[Process]) -> Process:
+    selector = call.request.message("process")
+    pid, tag = selector.optional("pid", int), selector.optional("tag", str)
+    if (pid is None) == (tag is None):
+        raise InvalidRequest("select a process by either pid or tag")
+    for process in candidates:
+        if process.pid == pid or (tag is not None and process.command.tag == tag):
+            return process
+    wanted = f"pid {pid}" if tag is None else f"tag {tag!r}"
+    raise RequestError(Code.NOT_FOUND, f"process with {wanted} not found")
+
+
+async def _relay_output(process: Process, stream: Stream) -> None:
+    with process.output.attach() as reader:
+        await stream.send(json_frame({"event": {"start": {"pid": process.pid}}}))
+        while chunk := await process.output.read(reader):
+            await stream.send(_data_event(chunk))
+
+
+def _data_event(chunk: Chunk) -> bytes:
+    # Base64 needs no escaping, so the bulk of all traffic can skip the JSON encoder.
+    encoded = binascii.b2a_base64(chunk.data, newline=False)
+    return frame(b'{"event":{"data":{"%b":"%b"}}}' % (chunk.channel, encoded))
+
+
+def _end_event(process: Process) -> bytes:
+    code = process.returncode
+    assert code is not None, "output ends only after the exit"
+    exited = code >= 0
+    status = f"exit status {code}" if exited else f"signal: {(signal.strsignal(-code) or str(-code)).lower()}"
+    end = {"exitCode": code if exited else -1, "exited": exited, "status": status}
+    if code:
+        end["error"] = _timeout_message(process) if process.timed_out else status
+    return json_frame({"event": {"end": end}})
+
+
+def _timeout_message(process: Process) -> str:
+    return f"the command was killed at its timeout of {process.command.timeout_s:g} s"
+
+
+def _describe(process: Process) -> object:
+    command = process.command
+    config = {"cmd": command.cmd, "args": command.args, "envs": command.envs, "cwd": command.cwd}
+    return _without_nulls({"pid": process.pid, "tag": command.tag, "config": _without_nulls(config)})
+
+
+def _without_nulls(fields: Mapping[str, object]) -> dict[str, object]:
+    return {name: value for name, value in fields.items() if value is not None}

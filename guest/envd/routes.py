@@ -1,0 +1,65 @@
+"""What envd serves, and who may call it."""
+
+import hmac
+
+from . import connect, files
+from .control import Control, Sandbox
+from .errors import Code, RequestError
+from .http_server import Exchange
+from .process_service import ProcessService
+
+RPC_PREFIXES = ("/process.", "/filesystem.")
+
+
+class Router:
+    def __init__(self, host_address: str, control: Control, processes: ProcessService) -> None:
+        self._host_address = host_address
+        self._control = control
+        self._host_routes = {
+            ("POST", "/init"): control.init,
+            ("POST", "/sync"): control.sync,
+        }
+        self._client_routes: dict[tuple[str, str], connect.Handler] = {
+            ("GET", "/files"): files.download,
+            ("POST", "/files"): files.upload,
+            **{("POST", path): handler for path, handler in processes.handlers().items()},
+        }
+
+    async def handle(self, exchange: Exchange) -> None:
+        route = exchange.head.method, exchange.head.path
+        if route == ("GET", "/health"):
+            exchange.reply_no_content()
+        elif route in self._host_routes:
+            self._require_host(exchange)
+            await self._host_routes[route](exchange)
+        elif (sandbox := self._authenticate(exchange)) is None:
+            _refuse_token(exchange)
+        else:
+            await self._client_routes.get(route, _unknown_route)(exchange, sandbox)
+
+    def _require_host(self, exchange: Exchange) -> None:
+        # The address alone would admit clients, who arrive through the host's proxy. It strips the header.
+        marked = exchange.head.headers.get("x-agentenv-control") == "1"
+        if not marked or exchange.peer_address != self._host_address:
+            raise RequestError(Code.PERMISSION_DENIED, f"only the host may call {exchange.head.path}")
+
+    def _authenticate(self, exchange: Exchange) -> Sandbox | None:
+        sandbox = self._control.sandbox
+        token = exchange.head.headers.get("x-access-token", "").encode(errors="surrogateescape")
+        return sandbox if sandbox and hmac.compare_digest(token, sandbox.access_token) else None
+
+
+def _refuse_token(exchange: Exchange) -> None:
+    error = RequestError(Code.UNAUTHENTICATED, "X-Access-Token is missing or is not this sandbox's token")
+    if exchange.head.path.startswith(RPC_PREFIXES):
+        exchange.reply_json(error.code.status, connect.describe(error))
+    else:
+        exchange.fail(error)
+
+
+async def _unknown_route(exchange: Exchange, sandbox: Sandbox) -> None:
+    head = exchange.head
+    if head.path.startswith(RPC_PREFIXES):
+        connect.fail(exchange, RequestError(Code.UNIMPLEMENTED, f"envd does not implement {head.path}"))
+    else:
+        exchange.fail(RequestError(Code.NOT_FOUND, f"envd has no route {head.method} {head.path}"))
