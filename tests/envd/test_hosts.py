@@ -1,0 +1,35 @@
+import errno
+import os
+
+import pytest
+
+from envd.hosts import name_host
+
+
+def test_a_missing_file_is_created(tmp_path):
+    name_host(str(tmp_path / "hosts"), "one")
+    entries = [line.split()[:2] for line in (tmp_path / "hosts").read_text().splitlines()]
+    assert entries == [["127.0.0.1", "localhost"], ["127.0.1.1", "one"]]
+
+
+def test_a_new_name_replaces_the_old_and_other_lines_stay(tmp_path):
+    hosts = tmp_path / "hosts"
+    hosts.write_bytes(b"127.0.0.1\tlocalhost\n# caf\xe9")
+    name_host(str(hosts), "a-long-first-name")
+    hosts.write_bytes(hosts.read_bytes() + b"10.0.0.1 db\n")
+    name_host(str(hosts), "two")
+    assert (
+        hosts.read_bytes() == b"127.0.0.1\tlocalhost\n# caf\xe9\n10.0.0.1 db\n127.0.1.1 two # set by envd\n"
+    )
+
+
+def test_a_full_disk_leaves_the_file_as_it_was(tmp_path, monkeypatch):
+    def full(*_):
+        raise OSError(errno.ENOSPC, "disk full")
+
+    hosts = tmp_path / "hosts"
+    hosts.write_text("10.0.0.1 db\n")
+    monkeypatch.setattr(os, "posix_fallocate", full)
+    with pytest.raises(OSError, match="disk full"):
+        name_host(str(hosts), "one")
+    assert hosts.read_text() == "10.0.0.1 db\n"
