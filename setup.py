@@ -10,7 +10,9 @@ setup(
     ],
     package_dir={"agentenv_host": "agentenv_host", "agentenv_plugins": "plugins"},
     cffi_modules=[
+        "native/bindings.py:ext4",
         "native/bindings.py:spawn",
+        "native/bindings.py:engine",
     ],
     options={"bdist_wheel": {"py_limited_api": "cp311"}},
 )

@@ -10,9 +10,7 @@ NATIVE = Path("native")
 FLAGS = ["-std=gnu11", "-O2", "-D_GNU_SOURCE=", "-Wall", "-Wextra"]
 
 
-def extension(
-    module: str, *, bound: Sequence[str], private: Sequence[str] = (), libraries: Sequence[str] = ()
-) -> FFI:
+def extension(module: str, *, bound: Sequence[str], private: Sequence[str] = (), libraries: Sequence[str] = ()) -> FFI:
     """Compile NAME.c for every name, and give Python what the headers of the `bound` ones declare."""
     ffi = FFI()
     for name in bound:
@@ -31,3 +29,19 @@ def extension(
 
 def spawn() -> FFI:
     return extension("agentenv_host.supervisor._spawn", bound=["spawn"])
+
+
+def engine() -> FFI:
+    return extension(
+        "agentenv_plugins.ublk_overlaybd._engine",
+        bound=[
+            *("layer_index", "layer_stack", "layer_writer", "upper_layer", "disk"),
+            *("fuse_front", "ublk_control", "ublk_shim"),
+        ],
+        private=["file_io", "workers"],
+        libraries=["uring"],
+    )
+
+
+def ext4() -> FFI:
+    return extension("agentenv_host.templates._ext4", bound=["ext4_image"], libraries=["ext2fs", "com_err"])

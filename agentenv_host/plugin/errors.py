@@ -1,5 +1,12 @@
 """Errors meant for people. The API maps each class to a status; the CLI prints them without a traceback."""
 
+import errno
+from collections.abc import Iterator
+from contextlib import contextmanager
+
+FULL_DISK_HINT = "free space on the host, for example by deleting snapshots or paused sandboxes"
+SLOW_HOST_HINT = "if the host is merely slow, raise timeout_scale"
+
 
 class AgentenvError(Exception):
     """Says what failed and, in `hint`, what to do about it."""
@@ -35,3 +42,20 @@ class HostError(AgentenvError):
 
 class GuestError(AgentenvError):
     """The guest did not answer, or answered nonsense."""
+
+
+class BusyError(GuestError):
+    """The guest is not answering just now. Nothing was changed, so the request may be repeated."""
+
+
+@contextmanager
+def host_failure(doing: str) -> Iterator[None]:
+    """Turn an OSError into a HostError that reads "cannot <doing>: <reason>"."""
+    try:
+        yield
+    except TimeoutError as error:
+        raise HostError(f"cannot {doing}: timed out", hint=SLOW_HOST_HINT) from error
+    except OSError as error:
+        hint = FULL_DISK_HINT if error.errno in (errno.ENOSPC, errno.EDQUOT) else None
+        where = f" ({error.filename})" if error.filename else ""
+        raise HostError(f"cannot {doing}: {error.strerror or error}{where}", hint=hint) from error

@@ -89,9 +89,7 @@ def _build_runtime(recipe: _Recipe, report: Callable[[str], None], output: Path,
     tools_drive.run_python(drive, "-c", f"import {', '.join(recipe.imports)}")
 
 
-def _assemble(
-    recipe: _Recipe, report: Callable[[str], None], runtime: Path, files: GuestFiles, scratch: Path
-) -> None:
+def _assemble(recipe: _Recipe, report: Callable[[str], None], runtime: Path, files: GuestFiles, scratch: Path) -> None:
     report("Assembling the initramfs and the tools drive")
     files.kernel.hardlink_to(runtime / "vmlinux")
     drive = scratch / "root" / tools_drive.MOUNT_POINT

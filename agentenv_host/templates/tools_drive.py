@@ -66,9 +66,7 @@ def add_scripts(drive: Path, scripts: Iterable[Path]) -> None:
 
 def compile_python(drive: Path, folder: str) -> None:
     """The drive is read-only, so what is not compiled now would be compiled at every boot."""
-    run_python(
-        drive, "-m", "compileall", "-fq", "--invalidation-mode=unchecked-hash", f"/{MOUNT_POINT}/{folder}"
-    )
+    run_python(drive, "-m", "compileall", "-fq", "--invalidation-mode=unchecked-hash", f"/{MOUNT_POINT}/{folder}")
 
 
 def run_python(drive: Path, *arguments: str) -> None:

@@ -73,9 +73,7 @@ class InputPipe:
                     self.close_now()
                 if not rest and self._fd is not None:
                     return
-        raise RequestError(
-            Code.FAILED_PRECONDITION, "the command's stdin is closed, or it was started without stdin"
-        )
+        raise RequestError(Code.FAILED_PRECONDITION, "the command's stdin is closed, or it was started without stdin")
 
     async def close(self) -> None:
         """Close once the writes that came first are done."""

@@ -91,9 +91,7 @@ def _running_envd() -> Iterator[Envd]:
         assert "not PID 1" in process.stderr.readline()
         port = int(process.stderr.readline().rpartition(":")[2])
         headers = {"X-Access-Token": Envd.token, "Connection": "close"}
-        client = httpx.Client(
-            base_url=f"http://127.0.0.1:{port}", headers=headers, trust_env=False, timeout=20
-        )
+        client = httpx.Client(base_url=f"http://127.0.0.1:{port}", headers=headers, trust_env=False, timeout=20)
         yield Envd(process.pid, port, undo.enter_context(client))
         assert process.poll() is None, "envd has died"
         process.kill()

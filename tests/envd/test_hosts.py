@@ -18,9 +18,7 @@ def test_a_new_name_replaces_the_old_and_other_lines_stay(tmp_path):
     name_host(str(hosts), "a-long-first-name")
     hosts.write_bytes(hosts.read_bytes() + b"10.0.0.1 db\n")
     name_host(str(hosts), "two")
-    assert (
-        hosts.read_bytes() == b"127.0.0.1\tlocalhost\n# caf\xe9\n10.0.0.1 db\n127.0.1.1 two # set by envd\n"
-    )
+    assert hosts.read_bytes() == b"127.0.0.1\tlocalhost\n# caf\xe9\n10.0.0.1 db\n127.0.1.1 two # set by envd\n"
 
 
 def test_a_full_disk_leaves_the_file_as_it_was(tmp_path, monkeypatch):

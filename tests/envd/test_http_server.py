@@ -28,9 +28,7 @@ def test_the_body_of_a_refused_request_is_not_taken_for_requests(envd):
 
 
 def test_a_refused_request_is_not_asked_for_its_body(envd):
-    assert statuses(envd, b"POST /files HTTP/1.1\r\nExpect: 100-continue\r\nContent-Length: 9\r\n\r\n") == [
-        401
-    ]
+    assert statuses(envd, b"POST /files HTTP/1.1\r\nExpect: 100-continue\r\nContent-Length: 9\r\n\r\n") == [401]
 
 
 @pytest.mark.parametrize(

@@ -28,9 +28,7 @@ def split(rng, data):
 
 def near_misses(rng):
     """Content that keeps resembling a delimiter without being one."""
-    return b"".join(
-        rng.choices([b"\r\n--edg", b"\r\n", b"--", b"\r", b"x--edge", b"\0"], k=rng.randrange(12))
-    )
+    return b"".join(rng.choices([b"\r\n--edg", b"\r\n", b"--", b"\r", b"x--edge", b"\0"], k=rng.randrange(12)))
 
 
 def parse_form(pieces):
@@ -52,9 +50,7 @@ def encode_form(files):
 
 def test_a_form_yields_its_files(rng):
     for _ in range(100):
-        files = [
-            ("".join(rng.choices('a/é ;="\\\r\n', k=6)), near_misses(rng)) for _ in range(rng.randint(1, 4))
-        ]
+        files = [("".join(rng.choices('a/é ;="\\\r\n', k=6)), near_misses(rng)) for _ in range(rng.randint(1, 4))]
         body = rng.choice([b"", b"preamble\r\n"]) + encode_form(files) + rng.choice([b"", b"epilogue"])
         assert parse_form(split(rng, body)) == files
 

@@ -1,0 +1,93 @@
+"""Puts the parts together, for `agentenv serve` and `agentenv setup` alike."""
+
+import asyncio
+import resource
+from collections.abc import AsyncIterator
+from contextlib import AsyncExitStack, asynccontextmanager
+from dataclasses import dataclass
+
+from agentenv_host.config import Config
+from agentenv_host.database import open_database
+from agentenv_host.home import exclusive_use
+from agentenv_host.plugin.errors import host_failure
+from agentenv_host.plugin.manager import PluginManager
+from agentenv_host.plugin.provider import Report
+from agentenv_host.plugin.runtime import mount_runtime, unmount_runtime_if_unused
+from agentenv_host.providers import Providers, Survey
+from agentenv_host.sandboxes.capture import Capturer
+from agentenv_host.sandboxes.launcher import Launcher
+from agentenv_host.sandboxes.orchestrator import Orchestrator
+from agentenv_host.sandboxes.records import RecordStore
+from agentenv_host.sandboxes.recovery import recover, refuse_change_of_providers
+from agentenv_host.sandboxes.registry import Registry
+from agentenv_host.sandboxes.sandbox import Machinery
+from agentenv_host.sandboxes.slots import SlotTable
+from agentenv_host.snapshots.catalog import Catalog
+from agentenv_host.snapshots.upkeep import Upkeep
+from agentenv_host.templates.guest import GuestStore
+from agentenv_host.templates.names import TemplateNames
+from agentenv_host.templates.warm import WarmSnapshots
+
+
+@dataclass(frozen=True)
+class Agent:
+    config: Config
+    tag: str
+    providers: Providers
+    catalog: Catalog
+    guests: GuestStore
+    names: TemplateNames
+    warm: WarmSnapshots
+    orchestrator: Orchestrator
+
+
+@asynccontextmanager
+async def open_agent(config: Config, plugins: PluginManager, *, set_up: Report | None = None) -> AsyncIterator[Agent]:
+    """With `set_up`, the providers first fetch what they need. On the way out, running VMs are left running."""
+    survey = Survey(config, plugins, before_setup=set_up is not None)
+    host, providers = survey.host, survey.pick()
+    _, most_files = resource.getrlimit(resource.RLIMIT_NOFILE)
+    resource.setrlimit(resource.RLIMIT_NOFILE, (most_files, most_files))
+
+    async with AsyncExitStack() as stack:
+        stack.enter_context(exclusive_use(host.home))
+        with host_failure("mount the runtime folder"):
+            mount_runtime(host.home)
+        stack.callback(unmount_runtime_if_unused, host.home)
+        database = await stack.enter_async_context(open_database(host.home))
+        slots = SlotTable(database)
+        refuse_change_of_providers(host.runtime, providers, vms_exist=bool(await slots.all()))
+        for provider in providers:
+            if set_up:
+                await provider.set_up(set_up)
+            with host_failure(f"start the {provider.name} provider"):
+                await provider.start()
+            stack.push_async_callback(provider.stop)
+
+        catalog = Catalog(database)
+        await catalog.start()
+        guests, names = GuestStore(host.home, database), TemplateNames(database, catalog)
+        launcher = Launcher(host, providers, slots, guests, config.sandboxes.parallel_starts)
+        capturer = Capturer(providers.storage, host.timeout_scale)
+        warm = WarmSnapshots(database, launcher, capturer)
+        machinery = Machinery(launcher, capturer, catalog, RecordStore(database))
+
+        registry = Registry()
+        for sandbox in await recover(machinery, await slots.all()):
+            registry.add(sandbox)
+        upkeep = asyncio.create_task(Upkeep(catalog, providers.storage).run_forever())
+        stack.push_async_callback(_cancel, upkeep)
+        stack.push_async_callback(_let_go, registry, launcher)
+
+        orchestrator = Orchestrator(machinery, registry, names, warm, config.sandboxes)
+        yield Agent(config, host.tag, providers, catalog, guests, names, warm, orchestrator)
+
+
+async def _let_go(registry: Registry, launcher: Launcher) -> None:
+    for instance in await registry.close():
+        await launcher.let_go(instance)
+
+
+async def _cancel(task: asyncio.Task[None]) -> None:
+    task.cancel()
+    await asyncio.wait([task])

@@ -1,0 +1,133 @@
+"""Request bodies, in E2B's spelling. Unknown fields are ignored, since newer SDKs send more.
+
+A known field that we cannot honour is refused if ignoring it would weaken isolation or lose data.
+"""
+
+from typing import Annotated, Any, Self, TypeVar
+
+from aiohttp import web
+from pydantic import AfterValidator, BaseModel, ConfigDict, Field, ValidationError, model_validator
+from pydantic.alias_generators import to_camel
+
+from agentenv_host.plugin.errors import InvalidError
+from agentenv_host.sandboxes.orchestrator import Creation, Start
+from agentenv_host.sandboxes.records import Policy
+
+MAX_TIMEOUT_S = 30 * 86400
+MAX_RETENTION_S = 100 * 366 * 86400
+MAX_FORKS = 100
+MAX_METADATA_KEYS = 256
+
+
+def _settable(environment: dict[str, str]) -> dict[str, str]:
+    for name, value in environment.items():
+        if not name or "=" in name or "\0" in name + value:
+            raise ValueError(f"{name[:64]!r} cannot be an environment variable: it is empty, or has = or NUL")
+    return environment
+
+
+Timeout = Annotated[int, Field(ge=0, le=MAX_TIMEOUT_S)]
+Retention = Annotated[int, Field(ge=1, le=MAX_RETENTION_S)]
+Name = Annotated[str, Field(min_length=1, max_length=256)]
+
+
+class Body(BaseModel):
+    model_config = ConfigDict(strict=True, alias_generator=to_camel)
+
+
+BodyT = TypeVar("BodyT", bound=Body)
+
+
+async def parse(request: web.Request, model: type[BodyT]) -> BodyT:
+    try:
+        return model.model_validate_json(await request.read() or b"{}")
+    except ValidationError as error:
+        raise invalid("request body", error) from None
+
+
+def invalid(what: str, error: ValidationError) -> InvalidError:
+    problem = error.errors()[0]
+    where = ".".join(str(part)[:64] for part in problem["loc"])
+    return InvalidError(f"bad {what}: {f'{where}: ' if where else ''}{problem['msg'].removeprefix('Value error, ')}")
+
+
+class _Starting(Body):
+    timeout: Timeout = 300
+    memory: bool = True
+    cpu_count: int | None = Field(default=None, ge=1, le=32)
+    memory_mb: int | None = Field(default=None, ge=128, multiple_of=2, alias="memoryMB")
+
+    def start(self) -> Start:
+        return Start(not self.memory, self.cpu_count, self.memory_mb)
+
+
+class Connect(_Starting):
+    pass
+
+
+class _AutoResume(Body):
+    enabled: bool = False
+
+
+class Create(_Starting):
+    template_id: Name = Field(alias="templateID")
+    metadata: Annotated[dict[str, str], Field(max_length=MAX_METADATA_KEYS)] | None = None
+    env_vars: Annotated[dict[str, str], AfterValidator(_settable)] | None = None
+    auto_pause: bool = False
+    auto_pause_memory: bool = True
+    auto_resume: _AutoResume | None = None
+    paused_retention_seconds: Retention | None = None
+    network: dict[str, Any] | None = None
+    mcp: Any = None
+    iam: Any = None
+    volume_mounts: Any = None
+
+    @model_validator(mode="after")
+    def _is_possible(self) -> Self:
+        network = {key: value for key, value in (self.network or {}).items() if value not in (None, [], {})}
+        if network.get("allowPublicTraffic") is True:
+            del network["allowPublicTraffic"]
+        unsupported = {"mcp": self.mcp is not None, "iam": self.iam, "volumeMounts": self.volume_mounts}
+        for name, given in (unsupported | {f"network.{key[:64]}": True for key in network}).items():
+            if given:
+                raise ValueError(f"{name} is not supported")
+        if self.auto_resume and self.auto_resume.enabled and self.auto_pause and not self.auto_pause_memory:
+            raise ValueError("autoResume needs the memory that autoPauseMemory: false would drop")
+        return self
+
+    def creation(self) -> Creation:
+        policy = Policy(
+            timeout_s=self.timeout,
+            on_timeout=("pause" if self.auto_pause_memory else "pause-disk") if self.auto_pause else "kill",
+            auto_resume=bool(self.auto_resume and self.auto_resume.enabled),
+            paused_retention_s=self.paused_retention_seconds,
+        )
+        return Creation(self.template_id, policy, self.start(), self.metadata or {}, self.env_vars or {})
+
+
+class SetTimeout(Body):
+    timeout: Timeout
+
+
+class SetRetention(Body):
+    paused_retention_seconds: Retention | None
+
+
+class Pause(Body):
+    memory: bool = True
+    require_healthy_guest: bool = False
+
+
+class Fork(Body):
+    count: int = Field(default=1, ge=1, le=MAX_FORKS)
+    timeout: Timeout = 300
+
+
+class TakeSnapshot(Body):
+    name: str | None = None
+    memory: bool = True
+
+
+class Rollback(Body):
+    snapshot_id: Name = Field(alias="snapshotID")
+    memory: bool = True

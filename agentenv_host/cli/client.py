@@ -1,0 +1,115 @@
+"""The CLI's connection to an agent. The standard library's client starts in a tenth of aiohttp's time."""
+
+import http.client
+import json
+import os
+from collections.abc import Iterator, Mapping
+from typing import Any
+from urllib.parse import quote, urlencode, urlsplit
+
+from agentenv_host.address import local_url
+from agentenv_host.home import api_key_path
+from agentenv_host.plugin import envd
+from agentenv_host.plugin.errors import AgentenvError, GuestError, HostError, InvalidError, NotFoundError
+
+_ID_LENGTH = 20
+
+
+def agent_address() -> tuple[str, str]:
+    """The URL and the API key: from the environment, or else those of the agent on this machine."""
+    url, key = os.environ.get("AGENTENV_URL"), os.environ.get("AGENTENV_API_KEY")
+    if url and key:
+        return url, key
+    from agentenv_host.config import load_agent_settings
+
+    settings = load_agent_settings()
+    path = api_key_path(settings.home)
+    try:
+        return url or local_url(settings.listen), settings.api_key or path.read_text().strip()
+    except OSError as error:
+        hint = "set AGENTENV_API_KEY, or use sudo once the agent has run"
+        raise HostError(f"cannot read the API key from {path}: {error.strerror}", hint=hint) from error
+
+
+def path_of(*segments: str) -> str:
+    return "".join(f"/{quote(segment, safe='')}" for segment in segments)
+
+
+class Client:
+    def __init__(self) -> None:
+        self._url, self._key = agent_address()
+
+    def call(self, method: str, path: str, body: object = None) -> Any:
+        payload = None if body is None else json.dumps(body).encode()
+        with self._request(method, path, {"X-API-Key": self._key}, payload) as reply:
+            return json.loads(reply.read() or "null")
+
+    def list_all(self, path: str, **filters: str | None) -> list[Any]:
+        items: list[Any] = []
+        query = {name: value for name, value in filters.items() if value} | {"limit": "1000"}
+        while True:
+            with self._request("GET", f"{path}?{urlencode(query)}", {"X-API-Key": self._key}) as reply:
+                items += json.load(reply)
+            if not (token := reply.getheader("X-Next-Token")):
+                return items
+            query["nextToken"] = token
+
+    def sandbox_path(self, prefix: str, *rest: str) -> str:
+        """The route of the one sandbox whose id starts with `prefix`."""
+        if len(prefix) >= _ID_LENGTH:
+            return path_of("sandboxes", prefix, *rest)
+        ids = [item["sandboxID"] for item in self.list_all("/v2/sandboxes")]
+        match [sandbox_id for sandbox_id in ids if prefix and sandbox_id.startswith(prefix)]:
+            case [sandbox_id]:
+                return path_of("sandboxes", sandbox_id, *rest)
+            case []:
+                raise NotFoundError(f"no sandbox's id starts with {prefix!r}", hint="see agentenv ls")
+            case several:
+                raise InvalidError(f"{prefix!r} could be any of {', '.join(several[:5])}", hint="give more of the id")
+
+    def stream(
+        self, sandbox: Mapping[str, Any], method: str, message: object, headers: Mapping[str, str]
+    ) -> Iterator[Any]:
+        """Call one of envd's streaming methods, and yield its messages."""
+        headers = {
+            "E2b-Sandbox-Id": sandbox["sandboxID"],
+            "X-Access-Token": sandbox["envdAccessToken"],
+            "Content-Type": envd.STREAM_CONTENT_TYPE,
+            **headers,
+        }
+        frames = envd.FrameSplitter()
+        with self._request("POST", method, headers, envd.frame(message)) as reply:
+            try:
+                while chunk := reply.read1():
+                    for flags, received in map(envd.decode, frames.feed(chunk)):
+                        if not flags & envd.END_OF_STREAM:
+                            yield received
+                        elif "error" in received:
+                            raise GuestError(str(received["error"].get("message")))
+            except (OSError, ValueError, http.client.HTTPException) as error:
+                raise GuestError(f"the stream from the sandbox broke: {error}") from error
+
+    def _request(
+        self, method: str, path: str, headers: Mapping[str, str], body: bytes | None = None
+    ) -> http.client.HTTPResponse:
+        try:
+            url = urlsplit(self._url)
+            kind = {"http": http.client.HTTPConnection, "https": http.client.HTTPSConnection}[url.scheme]
+            connection = kind(url.netloc)
+            connection.request(method, url.path.rstrip("/") + path, body, {"Connection": "close", **headers})
+            reply: http.client.HTTPResponse = connection.getresponse()
+        except (KeyError, ValueError, http.client.InvalidURL) as error:
+            hint = "AGENTENV_URL looks like http://HOST:PORT, and the API key is one word"
+            raise InvalidError(f"cannot make a request to {self._url!r}", hint=hint) from error
+        except (OSError, http.client.HTTPException) as error:
+            hint = "start it with agentenv serve, or set AGENTENV_URL"
+            raise HostError(f"cannot reach the agent at {self._url}: {error}", hint=hint) from error
+        if reply.status < 300:
+            return reply
+        with reply:
+            text = reply.read(4096).decode(errors="replace")
+        try:
+            message = str(json.loads(text)["message"])
+        except (ValueError, KeyError, TypeError):
+            message = f"{self._url} answered {reply.status}: {text[:200]}"
+        raise AgentenvError(message, hint="set AGENTENV_API_KEY" if reply.status == 401 else None)

@@ -1,0 +1,129 @@
+"""The configuration: a TOML file, if there is one, under a few environment variables."""
+
+import difflib
+import os
+import tomllib
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any, TypeVar
+
+from pydantic import Field, ValidationError, field_validator
+
+from agentenv_host.address import DEFAULT_LISTEN, split_address
+from agentenv_host.plugin.errors import InvalidError
+from agentenv_host.plugin.host import Settings
+from agentenv_host.plugin.runtime import DEFAULT_HOME
+
+DEFAULT_FILE = Path("/etc/agentenv/config.toml")
+_VARIABLES = {"home": "AGENTENV_HOME", "api_key": "AGENTENV_API_KEY", "timeout_scale": "AGENTENV_TIMEOUT_SCALE"}
+
+SettingsT = TypeVar("SettingsT", bound=Settings)
+
+
+class AgentSettings(Settings):
+    table = "agent"
+    home: Path = DEFAULT_HOME
+    cache: Path | None = None
+    """Where setup keeps its downloads and builds. `<home>/cache` by default."""
+    listen: str = DEFAULT_LISTEN
+    api_key: str | None = Field(default=None, pattern=r"^[!-~]+$")
+    timeout_scale: float = Field(default=1.0, gt=0, le=1000)
+
+    @field_validator("home", "cache")
+    @classmethod
+    def _absolute(cls, path: Path) -> Path:
+        return path.resolve()
+
+    @field_validator("listen")
+    @classmethod
+    def _is_address(cls, address: str) -> str:
+        split_address(address)
+        return address
+
+
+class ProviderSettings(Settings):
+    table = "providers"
+    supervisor: str = "auto"
+    vmm: str = "auto"
+    storage: str = "auto"
+    network: str = "auto"
+    density: str = "auto"
+    proxy: str = "auto"
+
+
+class SandboxSettings(Settings):
+    table = "sandboxes"
+    cpu_count: int = Field(default=1, ge=1, le=32)
+    memory_mib: int = Field(default=512, ge=128)
+    """With `cpu_count`, the size of a sandbox whose create names none."""
+    max_memory_mib: int = Field(default=65536, ge=128)
+    parallel_starts: int = Field(default=2 * (os.cpu_count() or 1), ge=1)
+
+
+@dataclass(frozen=True)
+class Config:
+    agent: AgentSettings
+    providers: ProviderSettings
+    sandboxes: SandboxSettings
+    plugins: Mapping[str, Settings]
+
+
+def load_config(plugin_models: Sequence[type[Settings]], environment: Mapping[str, str] = os.environ) -> Config:
+    path, tables = _read(environment)
+    known = [AgentSettings.table, ProviderSettings.table, SandboxSettings.table, *(m.table for m in plugin_models)]
+    for name in tables:
+        if name not in known:
+            raise InvalidError(f"{path}: unknown table [{name}]", hint=_nearest(name, known))
+    return Config(
+        _agent_settings(path, tables, environment),
+        _validate(ProviderSettings, tables, path),
+        _validate(SandboxSettings, tables, path),
+        {model.table: _validate(model, tables, path) for model in plugin_models},
+    )
+
+
+def load_agent_settings(environment: Mapping[str, str] = os.environ) -> AgentSettings:
+    """The one table that a client needs, without loading any plugin."""
+    return _agent_settings(*_read(environment), environment)
+
+
+def _agent_settings(path: Path, tables: dict[str, Any], environment: Mapping[str, str]) -> AgentSettings:
+    overrides = {key: environment[name] for key, name in _VARIABLES.items() if environment.get(name)}
+    return _validate(AgentSettings, tables, path, overrides)
+
+
+def _read(environment: Mapping[str, str]) -> tuple[Path, dict[str, Any]]:
+    named = environment.get("AGENTENV_CONFIG")
+    path = Path(named) if named else DEFAULT_FILE
+    try:
+        tables = tomllib.loads(path.read_text("utf-8-sig")) if named or path.exists() else {}
+    except OSError as error:
+        raise InvalidError(f"cannot read {path}: {error.strerror}") from error
+    except UnicodeDecodeError as error:
+        raise InvalidError(f"{path} is not UTF-8", hint="save it as UTF-8") from error
+    except tomllib.TOMLDecodeError as error:
+        raise InvalidError(f"{path}: {error}") from error
+    for name, table in tables.items():
+        if not isinstance(table, dict):
+            raise InvalidError(f"{path}: {name} is outside any table", hint="put it under a line such as [agent]")
+    return path, tables
+
+
+def _validate(
+    model: type[SettingsT], tables: dict[str, Any], path: Path, overrides: Mapping[str, str] = {}
+) -> SettingsT:
+    try:
+        return model.model_validate({**tables.get(model.table, {}), **overrides})
+    except ValidationError as error:
+        problem = error.errors()[0]
+        key = str(problem["loc"][0]) if problem["loc"] else ""
+        where = _VARIABLES[key] if key in overrides else f"{path}: {model.table}.{key}"
+        if problem["type"] == "extra_forbidden":
+            raise InvalidError(f"{where} is not a setting", hint=_nearest(key, list(model.model_fields))) from None
+        raise InvalidError(f"{where}: {problem['msg']}") from None
+
+
+def _nearest(name: str, known: list[str]) -> str:
+    close = difflib.get_close_matches(name.lower(), known, n=1)
+    return f"did you mean {close[0]}?" if close else f"known: {', '.join(known)}"

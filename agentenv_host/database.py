@@ -1,0 +1,118 @@
+"""The SQLite database. One thread does all its work, so the event loop never waits for a disk."""
+
+import asyncio
+import os
+import sqlite3
+from collections.abc import AsyncIterator, Callable
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import asynccontextmanager, suppress
+from pathlib import Path
+from typing import TypeVar
+
+from agentenv_host.plugin.errors import FULL_DISK_HINT, HostError
+
+ResultT = TypeVar("ResultT")
+
+MIGRATIONS = (
+    """
+    CREATE TABLE snapshots (
+        id TEXT PRIMARY KEY,
+        manifest TEXT NOT NULL,
+        depth INTEGER NOT NULL,  -- its longer chain, for compaction to find
+        vmm_state BLOB
+    );
+    CREATE INDEX snapshots_by_depth ON snapshots (depth);
+    CREATE TABLE snapshot_layers (
+        snapshot_id TEXT NOT NULL REFERENCES snapshots ON DELETE CASCADE,
+        layer_id TEXT NOT NULL,
+        PRIMARY KEY (snapshot_id, layer_id)
+    ) WITHOUT ROWID;
+    CREATE INDEX snapshots_by_layer ON snapshot_layers (layer_id);
+
+    CREATE TABLE templates (
+        name TEXT NOT NULL,
+        tag TEXT NOT NULL,
+        snapshot_id TEXT NOT NULL REFERENCES snapshots,
+        sandbox_id TEXT,  -- what it was captured from, or else
+        recipe TEXT,      -- the digest of what its image was built from
+        created_at REAL NOT NULL,
+        PRIMARY KEY (name, tag)
+    );
+    CREATE INDEX templates_by_snapshot ON templates (snapshot_id);
+    CREATE TABLE warm_snapshots (
+        image_id TEXT NOT NULL REFERENCES snapshots ON DELETE CASCADE,
+        variant TEXT NOT NULL,
+        snapshot_id TEXT NOT NULL REFERENCES snapshots,
+        PRIMARY KEY (image_id, variant)
+    );
+    CREATE TABLE guest (digest TEXT NOT NULL, tools_layer_id TEXT NOT NULL, tools_bytes INTEGER NOT NULL);
+
+    CREATE TABLE sandboxes (
+        id TEXT PRIMARY KEY,
+        record TEXT NOT NULL,
+        -- copied out of the record, to be indexed
+        started_at REAL NOT NULL,
+        snapshot_id TEXT NOT NULL REFERENCES snapshots,
+        memory_snapshot_id TEXT REFERENCES snapshots
+    );
+    CREATE INDEX sandboxes_by_start ON sandboxes (started_at, id);
+    CREATE INDEX sandboxes_by_snapshot ON sandboxes (snapshot_id);
+    CREATE INDEX sandboxes_by_memory_snapshot ON sandboxes (memory_snapshot_id);
+    CREATE TABLE slots (number INTEGER PRIMARY KEY, sandbox_id TEXT NOT NULL, platform TEXT NOT NULL);
+    """,
+)
+"""Script N takes the schema from version N to N + 1. Add to the end; never edit one that was released."""
+
+_LOG_RESERVE_BYTES = 16 << 20
+
+
+class Database:
+    def __init__(self, connection: sqlite3.Connection, thread: ThreadPoolExecutor) -> None:
+        self._connection = connection
+        self._thread = thread
+
+    async def run(self, work: Callable[[sqlite3.Connection], ResultT], *, durable: bool = True) -> ResultT:
+        """Do `work` as one transaction, in the order of the calls.
+
+        One that is not `durable` outlasts the agent, but not always the host. That is enough for facts about
+        running VMs, and a later durable transaction makes all earlier ones durable.
+        """
+        return await asyncio.wrap_future(self._thread.submit(self._transact, work, durable))
+
+    def _transact(self, work: Callable[[sqlite3.Connection], ResultT], durable: bool) -> ResultT:
+        try:
+            self._connection.execute(f"PRAGMA synchronous = {'FULL' if durable else 'NORMAL'}")
+            with self._connection:
+                self._connection.execute("BEGIN")
+                return work(self._connection)
+        except sqlite3.OperationalError as error:
+            hint = FULL_DISK_HINT if error.sqlite_errorcode == sqlite3.SQLITE_FULL else None
+            raise HostError(f"the database failed: {error}", hint=hint) from error
+
+
+@asynccontextmanager
+async def open_database(home: Path) -> AsyncIterator[Database]:
+    with ThreadPoolExecutor(1, "database") as thread:
+        connection = await asyncio.wrap_future(thread.submit(_connect, home / "state.db"))
+        try:
+            yield Database(connection, thread)
+        finally:
+            thread.submit(connection.close)
+
+
+def _connect(path: Path) -> sqlite3.Connection:
+    try:
+        connection = sqlite3.connect(path, isolation_level=None)
+        connection.executescript("PRAGMA journal_mode = WAL; PRAGMA foreign_keys = ON; PRAGMA temp_store = MEMORY")
+        (version,) = connection.execute("PRAGMA user_version").fetchone()
+        if version > len(MIGRATIONS):
+            connection.close()
+            raise HostError(f"{path} was written by a newer agent", hint="upgrade agentenv-host")
+        for number, script in enumerate(MIGRATIONS[version:], version + 1):
+            connection.executescript(f"BEGIN; {script}; PRAGMA user_version = {number}; COMMIT")
+    except sqlite3.Error as error:
+        raise HostError(f"cannot open {path}: {error}") from error
+    # With room set aside for its log, sandboxes and snapshots can still be deleted once the disk is full.
+    with suppress(OSError), open(f"{path}-wal", "r+b") as log:
+        os.posix_fallocate(log.fileno(), 0, _LOG_RESERVE_BYTES)
+    return connection

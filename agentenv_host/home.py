@@ -1,0 +1,44 @@
+"""The state folder: its lock and its API key."""
+
+import fcntl
+import os
+import secrets
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+
+from agentenv_host.plugin.errors import ConflictError, host_failure
+
+
+class HomeInUseError(ConflictError):
+    pass
+
+
+@contextmanager
+def exclusive_use(home: Path) -> Iterator[None]:
+    """Make the home if need be, and keep every other agent and setup out of it."""
+    with host_failure(f"use {home} as the home"):
+        home.mkdir(mode=0o700, parents=True, exist_ok=True)
+        lock = (home / "lock").open("w")
+    with lock:
+        try:
+            fcntl.flock(lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
+        except BlockingIOError:
+            hint = "stop it first, which leaves its sandboxes running, or set AGENTENV_HOME"
+            raise HomeInUseError(f"another agent is using {home}", hint=hint) from None
+        yield
+
+
+def api_key_path(home: Path) -> Path:
+    return home / "api_key"
+
+
+def stored_api_key(home: Path) -> str:
+    """Made at first use. Older E2B SDKs refuse a key of any other shape."""
+    path = api_key_path(home)
+    if not (path.exists() and path.stat().st_size):
+        with open(os.open(path, os.O_WRONLY | os.O_CREAT, 0o600), "w") as file:
+            file.write(f"e2b_{secrets.token_hex(20)}\n")
+            file.flush()
+            os.fsync(file.fileno())
+    return path.read_text().strip()

@@ -1,0 +1,49 @@
+"""Facts about envd's wire, and Connect's stream framing. No I/O."""
+
+import json
+import struct
+from collections.abc import Iterator
+from typing import Any
+
+PORT = 49983
+VERSION = "0.5.7"
+"""The E2B envd release whose protocol ours speaks. The SDKs choose request forms by it."""
+
+CONTROL_HEADER = "X-Agentenv-Control"
+"""Marks the agent's own calls. A proxy must never let a client's through."""
+
+STREAM_CONTENT_TYPE = "application/connect+json"
+END_OF_STREAM = 2
+MAX_FRAME_BYTES = 4 << 20
+
+_PREFIX = struct.Struct(">BI")
+
+
+def frame(message: object, flags: int = 0) -> bytes:
+    payload = json.dumps(message).encode()
+    return _PREFIX.pack(flags, len(payload)) + payload
+
+
+class FrameSplitter:
+    """Regroups a stream's chunks into whole frames."""
+
+    def __init__(self) -> None:
+        self._pending = bytearray()
+
+    def feed(self, chunk: bytes) -> Iterator[bytes]:
+        """Raises ValueError at a frame too large to hold."""
+        self._pending += chunk
+        while len(self._pending) >= _PREFIX.size:
+            length = _PREFIX.size + _PREFIX.unpack_from(self._pending)[1]
+            if length > MAX_FRAME_BYTES:
+                raise ValueError(f"a frame of {length} bytes is over the limit of {MAX_FRAME_BYTES}")
+            if len(self._pending) < length:
+                return
+            whole = bytes(self._pending[:length])
+            del self._pending[:length]
+            yield whole
+
+
+def decode(whole_frame: bytes) -> tuple[int, Any]:
+    """The flags and the message."""
+    return whole_frame[0], json.loads(whole_frame[_PREFIX.size :])

@@ -1,0 +1,69 @@
+"""Processes that must outlive the agent."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
+from pathlib import Path
+
+from agentenv_host.plugin.provider import Provider
+
+
+@dataclass(frozen=True)
+class Bind:
+    source: Path
+    target: str
+    writable: bool
+
+
+@dataclass(frozen=True)
+class Confinement:
+    """The process runs as `uid` without privileges, and sees only `root` and the binds."""
+
+    root: Path
+    uid: int
+    network_namespace: Path
+    binds: Sequence[Bind]
+    devices: Sequence[Path]
+    """Host nodes of the devices that it may open."""
+
+
+@dataclass(frozen=True)
+class Program:
+    name: str
+    """Unique on the machine. Under systemd the unit is this plus `.service`."""
+    description: str
+    argv: Sequence[str]
+    environment: Mapping[str, str] = field(default_factory=dict)
+    confinement: Confinement | None = None
+    """None makes a service: it runs as root and, under systemd, must notify when ready, is restarted if it
+    dies, and may keep descriptors in the fd store."""
+
+
+class Process(ABC):
+    pid: int
+
+    @abstractmethod
+    async def wait(self) -> None:
+        """Return once the process has ended. Any number may wait."""
+
+    @abstractmethod
+    async def last_output(self) -> str:
+        """The end of what it printed, for an error message. A guest may have written it."""
+
+
+class Supervisor(Provider, ABC):
+    @abstractmethod
+    async def run(self, program: Program) -> Process:
+        """Start the program, and return once it has been executed."""
+
+    @abstractmethod
+    async def find(self, name: str) -> Process | None:
+        """The live process of that name, whichever agent started it."""
+
+    @abstractmethod
+    async def is_wanted(self, name: str) -> bool:
+        """Whether it runs, or is about to be started again."""
+
+    @abstractmethod
+    async def end(self, name: str) -> None:
+        """End the process if there is one, and return when its name is free again."""

@@ -1,0 +1,134 @@
+"""The VMM provider: boots, captures and restores a VM inside a jail that the core has furnished."""
+
+import socket
+from abc import ABC, abstractmethod
+from collections.abc import Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import BinaryIO
+
+from agentenv_host.plugin.density import Balloon
+from agentenv_host.plugin.errors import HostError
+from agentenv_host.plugin.provider import Provider
+
+# Paths inside every jail. Snapshots store them, so they can never change.
+ROOT_DISK = "/vm/root.disk"
+TOOLS_DISK = "/vm/tools.disk"
+MEMORY_IMAGE = "/vm/memory"  # only at a restore
+KERNEL = "/vm/kernel"  # only at a boot
+INITRAMFS = "/vm/initramfs"  # only at a boot
+WORK = "/work"  # the one folder that the VMM can write; a tmpfs
+
+MAX_STATE_BYTES = 16 << 20
+
+
+@dataclass(frozen=True)
+class Machine:
+    """The virtual hardware. A restore gets the one that was captured."""
+
+    cpu_count: int
+    memory_mib: int
+    balloon: Balloon | None
+
+
+@dataclass(frozen=True)
+class VmmIdentity:
+    """Memory is restored only where all three are as they were at its capture."""
+
+    name: str
+    version: str
+    cpu: str
+
+
+@dataclass(frozen=True)
+class Capture:
+    state: bytes
+    """Processors and devices, in the VMM's own format."""
+    pages: BinaryIO
+    """A sparse file the size of the guest's memory, for the caller to close. A hole means unchanged."""
+
+
+class Jail(ABC):
+    """The private root, user and network namespace of one VMM. Names are of files in WORK."""
+
+    @abstractmethod
+    def expose(self, source: Path, target: str, *, writable: bool = False) -> None:
+        """Show a host file, folder or device at `target`. Call before `run`."""
+
+    @abstractmethod
+    async def run(self, argv: Sequence[str]) -> None:
+        """Start the VMM. The core ends it."""
+
+    @property
+    @abstractmethod
+    def pid(self) -> int: ...
+
+    @abstractmethod
+    async def connect(self, name: str) -> socket.socket:
+        """Connect to a unix socket of the VMM's, waiting until it listens."""
+
+    @abstractmethod
+    def put(self, name: str, content: bytes) -> None:
+        """Leave a file for the VMM to read. Call before `run`."""
+
+    @abstractmethod
+    def take(self, name: str) -> BinaryIO:
+        """Open and unlink a file that the VMM wrote."""
+
+    def take_bytes(self, name: str) -> bytes:
+        """The same, for a file of at most MAX_STATE_BYTES."""
+        with self.take(name) as file:
+            content = file.read(MAX_STATE_BYTES + 1)
+        if len(content) > MAX_STATE_BYTES:
+            raise HostError(f"the VMM's {name} is over {MAX_STATE_BYTES} bytes")
+        return content
+
+    @abstractmethod
+    def discard(self, name: str) -> None:
+        """Remove a file, if it is there."""
+
+    @abstractmethod
+    def scratch_file(self) -> BinaryIO:
+        """A nameless file in memory, whose holes are exact to the page."""
+
+
+class Vm(ABC):
+    """The agent's connection to a running VMM."""
+
+    @abstractmethod
+    async def freeze(self) -> None:
+        """Stop the processors. On return the VMM has no disk request under way."""
+
+    @abstractmethod
+    async def thaw(self) -> None:
+        """Let the processors run. Harmless if they already do."""
+
+    @abstractmethod
+    async def capture(self, *, previous_lost: bool) -> Capture:
+        """Save a frozen VM, with at least the pages changed since its last capture, restore or boot.
+
+        With `previous_lost`, some earlier capture was not kept, and its pages are needed again.
+        """
+
+    @abstractmethod
+    async def disconnect(self) -> None:
+        """Let go of the VMM, which keeps running."""
+
+
+class Vmm(Provider, ABC):
+    opens_memory_for_writing = False
+
+    @abstractmethod
+    def identity(self) -> VmmIdentity: ...
+
+    @abstractmethod
+    async def boot(self, jail: Jail, machine: Machine, kernel_arguments: Sequence[str]) -> Vm:
+        """Start KERNEL with INITRAMFS, ROOT_DISK, a read-only TOOLS_DISK and the guest's network card."""
+
+    @abstractmethod
+    async def restore(self, jail: Jail, machine: Machine, state: bytes) -> Vm:
+        """Continue from `state`, mapping MEMORY_IMAGE privately. The VM is running on return."""
+
+    @abstractmethod
+    async def attach(self, jail: Jail, machine: Machine) -> Vm:
+        """Connect to a VMM that an earlier agent started."""

@@ -1,0 +1,118 @@
+"""Chooses one provider of each kind, by the configuration and by what the host can run."""
+
+import logging
+import os
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, fields
+from typing import Generic, TypeVar
+
+from agentenv_host.config import Config
+from agentenv_host.plugin import cpu
+from agentenv_host.plugin.density import Density
+from agentenv_host.plugin.errors import HostError, InvalidError
+from agentenv_host.plugin.host import Host
+from agentenv_host.plugin.manager import PluginManager
+from agentenv_host.plugin.network import Networking
+from agentenv_host.plugin.provider import Check, Provider
+from agentenv_host.plugin.proxy import Proxy
+from agentenv_host.plugin.runtime import runtime_of, tag_of
+from agentenv_host.plugin.storage import BlockStorage
+from agentenv_host.plugin.supervisor import Supervisor
+from agentenv_host.plugin.vmm import Vmm
+from agentenv_host.supervisor.detached import DetachedSupervisor
+from agentenv_host.supervisor.transient import SystemdSupervisor
+
+log = logging.getLogger(__name__)
+
+ProviderT_co = TypeVar("ProviderT_co", bound=Provider, covariant=True)
+
+
+def basic_checks() -> list[Check]:
+    """What the agent needs whichever providers it uses."""
+    return [cpu.architecture_check(), Check("root", os.geteuid() == 0, "run it with sudo")]
+
+
+class Choice(Generic[ProviderT_co]):
+    """The providers of one kind, best first, each with its checks."""
+
+    def __init__(self, kind: str, wanted: str, offers: Sequence[ProviderT_co], *, before_setup: bool) -> None:
+        names = [offer.name for offer in offers]
+        if wanted != "auto" and wanted not in names:
+            raise InvalidError(f"there is no {kind} provider {wanted!r}", hint=f"choose auto, {', '.join(names)}")
+        self.kind = kind
+        self.wanted = wanted
+        self.offers = [(offer, offer.checks()) for offer in sorted(offers, key=lambda offer: -offer.rank)]
+        self._before_setup = before_setup
+
+    def _lacks(self, checks: Sequence[Check]) -> list[Check]:
+        return [c for c in checks if not (c.met or c.optional or (c.met_by_setup and self._before_setup))]
+
+    def _eligible(self) -> list[tuple[ProviderT_co, Sequence[Check]]]:
+        return [(offer, checks) for offer, checks in self.offers if self.wanted in ("auto", offer.name)]
+
+    def best(self) -> ProviderT_co | None:
+        return next((offer for offer, checks in self._eligible() if not self._lacks(checks)), None)
+
+    def pick(self) -> ProviderT_co:
+        """Logs why each better one was passed over."""
+        for offer, checks in self._eligible():
+            if not (lacks := self._lacks(checks)):
+                log.info("%s: using %s", self.kind, offer.name)
+                for check in checks:
+                    if check.optional and not check.met:
+                        log.warning("%s: %s lacks %s", self.kind, offer.name, check.need)
+                return offer
+            log.info("%s: %s needs %s", self.kind, offer.name, lacks[0].need)
+        if not self.offers:
+            raise HostError(f"no {self.kind} plugin is installed", hint="reinstall agentenv-host")
+        raise HostError(f"the {self.kind} provider {offer.name} needs {lacks[0].need}", hint=lacks[0].fix)
+
+
+@dataclass(frozen=True)
+class Providers:
+    supervisor: Supervisor
+    vmm: Vmm
+    storage: BlockStorage
+    network: Networking
+    density: Density
+    proxy: Proxy
+
+    def __iter__(self) -> Iterator[Provider]:
+        """In the order in which they start."""
+        return (getattr(self, field.name) for field in fields(self))
+
+
+class Survey:
+    """Every provider on offer, and what the host lacks for each. Taking one changes nothing."""
+
+    def __init__(self, config: Config, plugins: PluginManager, *, before_setup: bool = False) -> None:
+        def choice(kind: str, offers: Sequence[ProviderT_co]) -> Choice[ProviderT_co]:
+            return Choice(kind, getattr(config.providers, kind), offers, before_setup=before_setup)
+
+        home, scale = config.agent.home, config.agent.timeout_scale
+        detached = DetachedSupervisor(home, runtime_of(home))
+        self.supervisor = choice("supervisor", [SystemdSupervisor(scale), detached])
+        # If the wanted supervisor cannot run, `pick` fails; the stand-in only lets the survey go on.
+        host = Host(home, runtime_of(home), tag_of(home), scale, self.supervisor.best() or detached, config.plugins)
+        self.host = host
+        self.vmm = choice("vmm", plugins.vmm(host))
+        self.storage = choice("storage", plugins.storage(host))
+        self.network = choice("network", plugins.network(host))
+        self.density = choice("density", plugins.density(host))
+        self.proxy = choice("proxy", plugins.proxy(host))
+
+    def choices(self) -> list[Choice[Provider]]:
+        return [getattr(self, field.name) for field in fields(Providers)]
+
+    def pick(self) -> Providers:
+        for check in basic_checks():
+            if not check.met:
+                raise HostError(f"the agent needs {check.need}", hint=check.fix)
+        return Providers(
+            self.supervisor.pick(),
+            self.vmm.pick(),
+            self.storage.pick(),
+            self.network.pick(),
+            self.density.pick(),
+            self.proxy.pick(),
+        )

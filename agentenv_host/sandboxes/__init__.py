@@ -1,0 +1,1 @@
+"""Sandboxes: their lifecycle, their records, and the VMs that run them."""

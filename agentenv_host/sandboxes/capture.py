@@ -1,0 +1,152 @@
+"""The one way a VM becomes a snapshot.
+
+1. Running: flush the disk, until little is left for the VMM to flush when it freezes.
+2. Frozen: save the VMM's state, copy the changed pages, and switch the disk to a new upper layer.
+3. Running again: write the layers and their indexes, make them durable, and add the snapshot.
+"""
+
+import asyncio
+import logging
+import time
+from collections.abc import AsyncIterator
+from contextlib import AsyncExitStack, asynccontextmanager
+from dataclasses import dataclass
+
+from agentenv_host.plugin.errors import AgentenvError, host_failure
+from agentenv_host.plugin.storage import BlockStorage, Layer, Layers
+from agentenv_host.plugin.vmm import Capture
+from agentenv_host.sandboxes.launcher import VMM_TIMEOUT_S, Instance
+from agentenv_host.snapshots.catalog import Hold, Lookup, Snapshot
+from agentenv_host.snapshots.manifest import Defaults, Manifest, Memory
+
+log = logging.getLogger(__name__)
+
+MAX_FLUSHES = 4
+QUICK_FLUSH_S = 0.02
+SLOWEST_COPY_MIB_PER_S = 20
+
+
+@dataclass(frozen=True)
+class Lineage:
+    """The snapshots that a running VM's disk and memory are changes to."""
+
+    disk: str
+    memory: str | None
+
+
+@dataclass(frozen=True)
+class Captured:
+    snapshot: Snapshot
+    lineage: Lineage
+    """What the VM's next capture builds on."""
+    freeze_s: float
+
+
+class Capturer:
+    def __init__(self, storage: BlockStorage, timeout_scale: float) -> None:
+        self._storage = storage
+        self._scale = timeout_scale
+
+    @asynccontextmanager
+    async def capture(
+        self,
+        instance: Instance,
+        lineage: Lineage,
+        defaults: Defaults,
+        hold: Hold,
+        *,
+        memory: bool = True,
+        last: bool = False,
+    ) -> AsyncIterator[Captured]:
+        """The block must record the snapshot durably. If anything fails, the block included, the guest runs
+        on and its next capture is whole. After a `last` capture it stays frozen, to be stopped.
+        """
+        slot = instance.slot.number
+        if not memory:
+            await instance.envd.sync()
+        await self._flush(slot)
+
+        async with AsyncExitStack() as undo:
+            undo.push_async_callback(self._thaw_after_failure, instance)
+            frozen_at = time.perf_counter()
+            with host_failure("capture the VM"):
+                saved = await self._freeze(instance, memory=memory)
+            async with AsyncExitStack() as pages:
+                if saved:
+                    pages.enter_context(saved.pages)
+                await self._storage.switch_disk(slot)
+                if not last:
+                    await self._thaw(instance)
+                freeze_s = time.perf_counter() - frozen_at
+                new_memory = await self._write_memory(saved, lineage, hold) if saved else None
+            new_disk = await self._storage.seal_disk(slot)
+
+            def build(lookup: Lookup) -> Manifest:
+                return _manifest(lookup, lineage, instance, defaults, new_disk, new_memory, saved)
+
+            snapshot = await hold.add(build, saved.state if saved else None)
+            yield Captured(snapshot, Lineage(snapshot.id, snapshot.id if memory else lineage.memory), freeze_s)
+            undo.pop_all()
+
+        if memory:
+            instance.capture_lost = False
+        if not last:
+            await self._rebase(slot, snapshot.manifest.disk)
+
+    async def _flush(self, slot: int) -> None:
+        for _ in range(MAX_FLUSHES):
+            started = time.perf_counter()
+            await self._storage.flush_disk(slot)
+            if time.perf_counter() - started < QUICK_FLUSH_S * self._scale:
+                return
+
+    async def _freeze(self, instance: Instance, *, memory: bool) -> Capture | None:
+        allowed_s = VMM_TIMEOUT_S + instance.size.memory_mib / SLOWEST_COPY_MIB_PER_S
+        async with asyncio.timeout(allowed_s * self._scale):
+            await instance.vm.freeze()
+            if not memory:
+                return None
+            previous_lost, instance.capture_lost = instance.capture_lost, True
+            return await instance.vm.capture(previous_lost=previous_lost)
+
+    async def _thaw(self, instance: Instance) -> None:
+        with host_failure("let the VM run again"):
+            await asyncio.wait_for(instance.vm.thaw(), VMM_TIMEOUT_S * self._scale)
+
+    async def _thaw_after_failure(self, instance: Instance) -> None:
+        try:
+            await self._thaw(instance)
+        except AgentenvError as error:
+            log.error("sandbox %s may be left frozen: %s", instance.slot.sandbox_id, error)
+
+    async def _write_memory(self, saved: Capture, lineage: Lineage, hold: Hold) -> Layer:
+        parents = (await hold.get(lineage.memory)).manifest.memory_layers if lineage.memory else ()
+        return await self._storage.write_layer(await hold.new_layer_id(), saved.pages, parents)
+
+    async def _rebase(self, slot: int, layers: Layers) -> None:
+        """The snapshot stands whether or not this works: the next seal would only report its layers again."""
+        try:
+            await self._storage.rebase_disk(slot, layers)
+        except AgentenvError as error:
+            log.warning("the disk of slot %d keeps its sealed layers open: %s", slot, error)
+
+
+def _manifest(
+    lookup: Lookup,
+    lineage: Lineage,
+    instance: Instance,
+    defaults: Defaults,
+    sealed: Layers,
+    new_memory: Layer | None,
+    saved: Capture | None,
+) -> Manifest:
+    parent = lookup(lineage.disk)
+    known = parent.layer_ids()
+    new_disk = tuple(layer for layer in sealed if layer.id not in known)
+    memory, added_bytes = None, sum(layer.stored_bytes for layer in new_disk)
+    if saved and new_memory:
+        below = lookup(lineage.memory).memory_layers if lineage.memory else ()
+        memory = Memory(layers=(*below, new_memory), platform=instance.slot.platform)
+        added_bytes += new_memory.stored_bytes + len(saved.state)
+    changes = {"size": instance.size, "defaults": defaults, "changes": parent.changes + new_disk}
+    return parent.model_copy(update=changes | {"memory": memory, "added_bytes": added_bytes})

@@ -1,0 +1,122 @@
+"""The agent's own calls to a guest's envd. The guest is not trusted: every wait and every read is bounded."""
+
+import asyncio
+import base64
+import json
+import os
+import socket
+import time
+from collections.abc import AsyncIterator, Callable
+from contextlib import asynccontextmanager
+from dataclasses import dataclass
+from typing import Any
+
+import aiohttp
+
+from agentenv_host.plugin import envd
+from agentenv_host.plugin.errors import SLOW_HOST_HINT, GuestError
+from agentenv_host.plugin.network import GUEST_ADDRESS
+from agentenv_host.snapshots.manifest import Defaults
+
+BOOT_TIMEOUT_S = 120
+CALL_TIMEOUT_S = 30
+HEALTH_TIMEOUT_S = 5
+SYNC_TIMEOUT_S = 120
+_MAX_REPLY_BYTES = 1024
+_IDLE_CONNECTION_S = 300
+
+
+@dataclass(frozen=True)
+class Identity:
+    sandbox_id: str
+    access_token: str
+    defaults: Defaults
+
+
+def guest_session(open_socket: Callable[[], socket.socket]) -> aiohttp.ClientSession:
+    """An HTTP client for one VM."""
+    return aiohttp.ClientSession(
+        connector=aiohttp.TCPConnector(
+            limit=0, keepalive_timeout=_IDLE_CONNECTION_S, socket_factory=lambda _: open_socket()
+        ),
+        timeout=aiohttp.ClientTimeout(),
+        cookie_jar=aiohttp.DummyCookieJar(),
+        auto_decompress=False,
+    )
+
+
+class EnvdClient:
+    def __init__(self, session: aiohttp.ClientSession, timeout_scale: float) -> None:
+        self._session = session
+        self._scale = timeout_scale
+
+    async def wait_until_booted(self) -> None:
+        async with self._deadline("finish booting", BOOT_TIMEOUT_S):
+            while not await self.is_healthy(timeout_s=0.5):
+                await asyncio.sleep(0.02)
+
+    async def is_healthy(self, timeout_s: float = HEALTH_TIMEOUT_S) -> bool:
+        try:
+            await self._call("report its health", timeout_s, "GET", "/health")
+        except GuestError:
+            return False
+        return True
+
+    async def greet(self, identity: Identity) -> None:
+        """The one call that ends every boot and restore: clock, randomness, id, token and environment."""
+
+        async def stamped_body() -> AsyncIterator[bytes]:
+            # Runs when envd asks for the body, so the time is not stale by however long the guest took to wake.
+            yield json.dumps(
+                {
+                    "sandboxId": identity.sandbox_id,
+                    "accessToken": identity.access_token,
+                    "envVars": identity.defaults.environment,
+                    "defaultUser": identity.defaults.user,
+                    "defaultWorkdir": identity.defaults.workdir,
+                    "entropy": base64.b64encode(os.urandom(64)).decode(),
+                    "timeNs": time.time_ns(),
+                }
+            ).encode()
+
+        await self._call("take its identity", CALL_TIMEOUT_S, "POST", "/init", data=stamped_body(), expect100=True)
+
+    async def sync(self) -> None:
+        await self._call("sync its disk", SYNC_TIMEOUT_S, "POST", "/sync")
+
+    async def warm_up(self, identity: Identity) -> None:
+        """Run a login shell, so that clones find it in shared memory. An image may have none, which is fine."""
+        await self._call(
+            "run a first command",
+            CALL_TIMEOUT_S,
+            "POST",
+            "/process.Process/Start",
+            headers={"X-Access-Token": identity.access_token, "Content-Type": envd.STREAM_CONTENT_TYPE},
+            data=envd.frame({"process": {"cmd": "/bin/bash", "args": ["-l", "-c", "true"]}}),
+        )
+
+    async def _call(
+        self, doing: str, timeout_s: float, method: str, path: str, headers: dict[str, str] | None = None, **body: Any
+    ) -> None:
+        url = f"http://{GUEST_ADDRESS}:{envd.PORT}{path}"
+        headers = {envd.CONTROL_HEADER: "1", **(headers or {})}
+        async with (
+            self._deadline(doing, timeout_s),
+            self._session.request(method, url, headers=headers, allow_redirects=False, **body) as reply,
+        ):
+            text = b""
+            while len(text) < _MAX_REPLY_BYTES and (more := await reply.content.read(_MAX_REPLY_BYTES)):
+                text += more
+            if reply.status >= 300:
+                raise GuestError(f"the guest failed to {doing}: {reply.status} {text!r}")
+
+    @asynccontextmanager
+    async def _deadline(self, doing: str, timeout_s: float) -> AsyncIterator[None]:
+        try:
+            async with asyncio.timeout(timeout_s * self._scale):
+                yield
+        except TimeoutError:
+            message = f"the guest did not {doing} within {timeout_s * self._scale:g} s"
+            raise GuestError(message, hint=SLOW_HOST_HINT) from None
+        except aiohttp.ClientError as error:
+            raise GuestError(f"the guest failed to {doing}: {type(error).__name__}") from error

@@ -1,0 +1,185 @@
+"""The one way a VM starts, and the one way it ends."""
+
+import asyncio
+import logging
+from collections.abc import Awaitable
+from contextlib import AsyncExitStack
+from dataclasses import dataclass
+
+from agentenv_host.plugin import network, vmm
+from agentenv_host.plugin.errors import AgentenvError, ConflictError, GuestError, HostError, host_failure
+from agentenv_host.plugin.host import Host
+from agentenv_host.plugin.proxy import Route
+from agentenv_host.plugin.supervisor import Process
+from agentenv_host.providers import Providers
+from agentenv_host.sandboxes.envd_client import EnvdClient, Identity, guest_session
+from agentenv_host.sandboxes.slots import Slot, SlotTable
+from agentenv_host.snapshots.catalog import Snapshot
+from agentenv_host.snapshots.manifest import Manifest, Platform, Size
+from agentenv_host.supervisor.jail import VmJail
+from agentenv_host.supervisor.users import claim_uid_range
+from agentenv_host.templates.guest import GuestStore
+
+log = logging.getLogger(__name__)
+
+VMM_TIMEOUT_S = 60
+KERNEL_ARGUMENTS = (
+    *("console=ttyS0", "quiet", "panic=-1"),
+    f"agentenv.address={network.GUEST_ADDRESS}/{network.PREFIX_LENGTH}",
+    f"agentenv.gateway={network.GATEWAY_ADDRESS}",
+)
+
+
+@dataclass
+class Instance:
+    """A running VM."""
+
+    slot: Slot
+    size: Size
+    process: Process
+    vm: vmm.Vm
+    route: Route
+    envd: EnvdClient
+    capture_lost: bool = False
+    """The VMM has given up changed pages that no snapshot holds."""
+
+
+class Launcher:
+    def __init__(
+        self, host: Host, providers: Providers, slots: SlotTable, guests: GuestStore, parallel_starts: int
+    ) -> None:
+        self._host = host
+        self._providers = providers
+        self._slots = slots
+        self._guests = guests
+        self._first_uid = claim_uid_range(host.runtime)
+        self._starts = asyncio.Semaphore(parallel_starts)
+
+    async def boot_platform(self) -> Platform:
+        """What a VM booted now would run on."""
+        guest = await self._guests.get()
+        balloon = self._providers.density.balloon()
+        return Platform(vmm=self._providers.vmm.identity(), balloon=balloon, guest=guest.digest, tools=guest.tools)
+
+    def check_can_start(self, manifest: Manifest, size: Size, *, boot: bool) -> None:
+        layer_format = self._providers.storage.layer_format
+        if manifest.layer_format != layer_format:
+            raise ConflictError(f"the snapshot's layers are {manifest.layer_format}, and this host's {layer_format}")
+        if boot or not manifest.memory:
+            return
+        theirs, ours = manifest.memory.platform.vmm, self._providers.vmm.identity()
+        if (theirs.name, theirs.version) != (ours.name, ours.version):
+            reason = f"was made by {theirs.name} {theirs.version}, and this host runs {ours.name} {ours.version}"
+        elif theirs.cpu != ours.cpu:
+            reason = f"was made on the processor {theirs.cpu}, and this host has {ours.cpu}"
+        elif size != manifest.size:
+            reason = f"has {manifest.size.cpu_count} vCPU and {manifest.size.memory_mib} MiB, and cannot be resized"
+        else:
+            return
+        raise ConflictError(
+            f"cannot restore the snapshot: it {reason}",
+            hint='send "memory": false to boot from its disk, as after a power cut',
+        )
+
+    async def start(self, identity: Identity, snapshot: Snapshot, size: Size, *, boot: bool) -> Instance:
+        """Restore the snapshot. If it has no memory, or `boot` is set, boot from its disk instead."""
+        self.check_can_start(snapshot.manifest, size, boot=boot)
+        memory = None if boot else snapshot.manifest.memory
+        platform = memory.platform if memory else await self.boot_platform()
+        async with self._starts, AsyncExitStack() as undo:
+            slot = await self._slots.claim(identity.sandbox_id, platform)
+            undo.push_async_callback(self.release, slot)
+            jail = self._jail(slot)
+            try:
+                with host_failure("start the VM"):
+                    vm = await self._start_vmm(slot, jail, snapshot, size, boot=not memory)
+                instance = self._instance(slot, size, jail.process, vm)
+                undo.push_async_callback(self.let_go, instance)
+                if not memory:
+                    await _while_alive(jail.process, instance.envd.wait_until_booted())
+                await _while_alive(jail.process, instance.envd.greet(identity))
+            except (GuestError, HostError) as error:
+                if jail.started and (output := await jail.process.last_output()):
+                    raise type(error)(f"{error.message}; its last output: {output!r}", hint=error.hint) from error
+                raise
+            undo.pop_all()
+        return instance
+
+    async def _start_vmm(self, slot: Slot, jail: VmJail, snapshot: Snapshot, size: Size, *, boot: bool) -> vmm.Vm:
+        providers, manifest = self._providers, snapshot.manifest
+        storage, machine = providers.storage, slot.platform.machine(size)
+        jail.create(await providers.network.attach(slot.number, self._uid(slot)))
+        jail.expose(await storage.attach_disk(slot.number, manifest.disk), vmm.ROOT_DISK, writable=True)
+        jail.expose(await storage.attach_read_only(slot.number, slot.platform.tools), vmm.TOOLS_DISK)
+        if boot:
+            guest = await self._guests.get()
+            jail.expose(guest.kernel, vmm.KERNEL)
+            jail.expose(guest.initramfs, vmm.INITRAMFS)
+            starting = providers.vmm.boot(jail, machine, KERNEL_ARGUMENTS)
+        else:
+            write_open = providers.vmm.opens_memory_for_writing
+            image = await storage.attach_memory(slot.number, snapshot.id, manifest.memory_layers, write_open=write_open)
+            jail.expose(image, vmm.MEMORY_IMAGE, writable=write_open)
+            starting = providers.vmm.restore(jail, machine, snapshot.vmm_state or b"")
+        return await asyncio.wait_for(starting, VMM_TIMEOUT_S * self._host.timeout_scale)
+
+    async def adopt(self, slot: Slot, size: Size) -> Instance | None:
+        """Take over the VM that an earlier agent started, if it is alive."""
+        if not (process := await self._providers.supervisor.find(slot.unit)):
+            return None
+        jail = self._jail(slot)
+        jail.process = process
+        with host_failure("adopt the VM"):
+            async with asyncio.timeout(VMM_TIMEOUT_S * self._host.timeout_scale):
+                vm = await self._providers.vmm.attach(jail, slot.platform.machine(size))
+                await vm.thaw()  # that agent may have died in the middle of a capture
+        instance = self._instance(slot, size, process, vm)
+        instance.capture_lost = True
+        return instance
+
+    async def stop(self, instance: Instance, reason: str) -> None:
+        """`reason` finishes the sentence that open streams end with."""
+        instance.route.ended.set_result(f"sandbox {instance.slot.sandbox_id} was not found: {reason}")
+        await self.release(instance.slot)
+        await self.let_go(instance)
+
+    async def let_go(self, instance: Instance) -> None:
+        """Close the agent's connections, and leave the VM as it is."""
+        await instance.route.session.close()
+        await instance.vm.disconnect()
+
+    async def release(self, slot: Slot, *, keep_unit: bool = False) -> None:
+        """Remove whatever the slot has. If that fails it stays claimed, and the next start-up tries again."""
+        try:
+            if not keep_unit:
+                await self._providers.supervisor.end(slot.unit)
+            await self._jail(slot).remove()
+            await self._providers.network.release(slot.number)
+            await self._providers.storage.release(slot.number)
+            await self._slots.free(slot)
+        except (AgentenvError, OSError) as error:
+            log.error("cannot clean up slot %d of sandbox %s: %s", slot.number, slot.sandbox_id, error)
+
+    def _instance(self, slot: Slot, size: Size, process: Process, vm: vmm.Vm) -> Instance:
+        session = guest_session(lambda: self._providers.network.open_socket(slot.number))
+        route = Route(session, asyncio.get_running_loop().create_future())
+        return Instance(slot, size, process, vm, route, EnvdClient(session, self._host.timeout_scale))
+
+    def _jail(self, slot: Slot) -> VmJail:
+        root = self._host.runtime / "jails" / str(slot.number)
+        return VmJail(root, self._uid(slot), slot.unit, self._providers.supervisor)
+
+    def _uid(self, slot: Slot) -> int:
+        return self._first_uid + slot.number
+
+
+async def _while_alive(process: Process, work: Awaitable[None]) -> None:
+    working, ended = asyncio.ensure_future(work), asyncio.ensure_future(process.wait())
+    try:
+        await asyncio.wait([working, ended], return_when=asyncio.FIRST_COMPLETED)
+        if not working.done():
+            raise GuestError("the VM stopped as it was starting")
+        working.result()
+    finally:
+        working.cancel()
+        ended.cancel()

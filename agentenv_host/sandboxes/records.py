@@ -1,0 +1,105 @@
+"""What is stored about each sandbox. Passing states are not: a crash in one falls back to the last record."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from typing import Any, Literal
+
+from pydantic import BaseModel, ConfigDict
+
+from agentenv_host.database import Database
+from agentenv_host.snapshots.manifest import Defaults, Size
+
+
+class Policy(BaseModel):
+    """What happens to a sandbox when nobody asks."""
+
+    model_config = ConfigDict(frozen=True, extra="forbid")
+    timeout_s: int
+    on_timeout: Literal["kill", "pause", "pause-disk"] = "kill"
+    auto_resume: bool = False
+    paused_retention_s: int | None = None
+
+
+class Record(BaseModel):
+    model_config = ConfigDict(frozen=True, extra="forbid")
+    format: Literal[1] = 1
+    id: str
+    access_token: str
+    template: str
+    metadata: dict[str, str]
+    defaults: Defaults
+    size: Size
+    disk_mib: int
+    policy: Policy
+    started_at: float
+    end_at: float
+    """When it times out or, once paused, when it stopped running."""
+    paused: bool = False
+    paused_with_memory: bool = False
+    slot: int | None = None
+    snapshot_id: str
+    """Its last capture, or else what it started from. A paused sandbox is this snapshot."""
+    memory_snapshot_id: str | None = None
+    """While it runs: the snapshot whose memory its next capture builds on. None after a boot."""
+
+    def changed(self, **fields: Any) -> "Record":
+        return self.model_copy(update=fields)
+
+    @property
+    def deadline(self) -> float | None:
+        """When it times out or, if paused, is deleted."""
+        if not self.paused:
+            return self.end_at
+        retention_s = self.policy.paused_retention_s
+        return None if retention_s is None else self.end_at + retention_s
+
+
+@dataclass(frozen=True)
+class Query:
+    limit: int
+    paused: bool | None = None
+    metadata: Mapping[str, str] = field(default_factory=dict)
+    template: str | None = None
+    started_after: float | None = None
+    oldest_first: bool = False
+    after: tuple[float, str] | None = None
+    """The start time and id of the last one seen."""
+
+
+class RecordStore:
+    def __init__(self, database: Database) -> None:
+        self._database = database
+
+    async def save(self, record: Record, *, durable: bool) -> None:
+        row = (record.id, record.model_dump_json(), record.started_at, record.snapshot_id, record.memory_snapshot_id)
+        statement = "REPLACE INTO sandboxes VALUES (?, ?, ?, ?, ?)"
+        await self._database.run(lambda db: db.execute(statement, row).close(), durable=durable)
+
+    async def delete(self, sandbox_id: str, *, durable: bool) -> None:
+        statement = "DELETE FROM sandboxes WHERE id = ?"
+        await self._database.run(lambda db: db.execute(statement, (sandbox_id,)).close(), durable=durable)
+
+    async def all(self) -> list[Record]:
+        return await self.search(Query(limit=-1))
+
+    async def search(self, query: Query) -> list[Record]:
+        conditions: list[tuple[str, tuple[object, ...]]] = [
+            ("EXISTS (SELECT 1 FROM json_each(record, '$.metadata') WHERE key = ? AND value = ?)", pair)
+            for pair in query.metadata.items()
+        ]
+        if query.paused is not None:
+            conditions.append(("record ->> 'paused' = ?", (query.paused,)))
+        if query.template is not None:
+            conditions.append(("record ->> 'template' = ?", (query.template,)))
+        if query.started_after is not None:
+            conditions.append(("started_at >= ?", (query.started_after,)))
+        if query.after is not None:
+            conditions.append((f"(started_at, id) {'>' if query.oldest_first else '<'} (?, ?)", query.after))
+
+        where = " AND ".join(condition for condition, _ in conditions) or "TRUE"
+        order = "ASC" if query.oldest_first else "DESC"
+        statement = f"SELECT record FROM sandboxes WHERE {where} ORDER BY started_at {order}, id {order} LIMIT ?"
+        values = [*(value for _, values in conditions for value in values), query.limit]
+        return await self._database.run(
+            lambda db: [Record.model_validate_json(text) for (text,) in db.execute(statement, values)]
+        )

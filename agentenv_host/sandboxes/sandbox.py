@@ -1,0 +1,164 @@
+"""One sandbox and its transitions. Whoever calls one of them holds the sandbox's lock."""
+
+import asyncio
+import logging
+import time
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass
+from typing import Any
+
+from agentenv_host.plugin.errors import BusyError, ConflictError
+from agentenv_host.sandboxes import lifecycle
+from agentenv_host.sandboxes.capture import Captured, Capturer, Lineage
+from agentenv_host.sandboxes.envd_client import Identity
+from agentenv_host.sandboxes.launcher import Instance, Launcher
+from agentenv_host.sandboxes.lifecycle import Event, State
+from agentenv_host.sandboxes.records import Record, RecordStore
+from agentenv_host.snapshots.catalog import Catalog, Hold, Snapshot
+from agentenv_host.snapshots.manifest import Size
+
+log = logging.getLogger(__name__)
+
+KILLED = "the sandbox was killed or reached its end of life"  # the SDKs look for these words
+
+
+@dataclass(frozen=True)
+class Machinery:
+    launcher: Launcher
+    capturer: Capturer
+    catalog: Catalog
+    records: RecordStore
+
+
+class Sandbox:
+    def __init__(self, machinery: Machinery, record: Record, state: State, instance: Instance | None = None) -> None:
+        self._with = machinery
+        self.record = record
+        self.state = state
+        self.instance = instance
+        self.lock = asyncio.Lock()
+
+    async def start(self, snapshot: Snapshot, *, boot: bool) -> None:
+        with self._passing(None):
+            await self._run(snapshot, self.record.size, self.record.policy.timeout_s, boot=boot)
+
+    async def resume(self, timeout_s: float | None, size: Size, *, boot: bool) -> None:
+        """Without a timeout it keeps the deadline that it has."""
+        with self._passing(Event.RESUME):
+            async with self._with.catalog.hold() as hold:
+                await self._run(await hold.get(self.record.snapshot_id), size, timeout_s, boot=boot)
+
+    async def capture(self, hold: Hold, *, memory: bool) -> Captured:
+        """A paused sandbox already is a snapshot, and gives that."""
+        if self.state is State.PAUSED:
+            if self.record.paused_with_memory and not memory:
+                raise ConflictError("a sandbox paused with its memory has not synced its disk", hint="resume it first")
+            return Captured(await hold.get(self.record.snapshot_id), self._lineage(), 0)
+        with self._passing(Event.CAPTURE):
+            capturing = self._with.capturer.capture(
+                self._running(), self._lineage(), self.record.defaults, hold, memory=memory
+            )
+            async with capturing as captured:
+                await self.update(snapshot_id=captured.lineage.disk, memory_snapshot_id=captured.lineage.memory)
+        return captured
+
+    async def pause(self, *, memory: bool, require_healthy: bool = False) -> Captured:
+        with self._passing(Event.PAUSE):
+            instance = self._running()
+            if require_healthy and not await instance.envd.is_healthy():
+                raise BusyError("the guest's envd is not answering", hint="try again, or pause without that condition")
+            async with self._with.catalog.hold() as hold:
+                capturing = self._with.capturer.capture(
+                    instance, self._lineage(), self.record.defaults, hold, memory=memory, last=True
+                )
+                async with capturing as captured:
+                    await self._become(captured.snapshot, paused=True, end_at=time.time())
+            await self._stop_vm("it is paused")
+        return captured
+
+    async def roll_back(self, snapshot: Snapshot, *, boot: bool) -> None:
+        """A paused sandbox stays paused. A running one whose new VM fails to start is left paused."""
+        manifest = snapshot.manifest
+        self._with.launcher.check_can_start(manifest, manifest.size, boot=boot)
+        if self.state is State.PAUSED:
+            if boot and manifest.memory:
+                raise ConflictError("the sandbox is paused", hint='roll it back, then resume it with "memory": false')
+            await self._become(snapshot)
+            return
+        with self._passing(Event.REWIND):
+            await self._become(snapshot)
+            await self._stop_vm("it was rolled back to a snapshot")
+        try:
+            await self.resume(None, manifest.size, boot=boot)
+        except BaseException:
+            await self.update(paused=True, end_at=time.time())
+            raise
+
+    async def kill(self, reason: str = KILLED) -> None:
+        was_paused = self.state is State.PAUSED
+        await self._with.records.delete(self.record.id, durable=was_paused)
+        self.state = lifecycle.after(self.state, Event.KILL)
+        if not was_paused:
+            await self._stop_vm(reason)
+        self._with.catalog.changed.set()
+        log.info("sandbox %s is gone: %s", self.record.id, reason)
+
+    async def update(self, *, durable: bool = True, **fields: Any) -> None:
+        record = self.record.changed(**fields)
+        await self._with.records.save(record, durable=durable)
+        self.record = record
+
+    async def _run(self, snapshot: Snapshot, size: Size, timeout_s: float | None, *, boot: bool) -> None:
+        record, launcher = self.record, self._with.launcher
+        identity = Identity(record.id, record.access_token, record.defaults)
+        instance = await launcher.start(identity, snapshot, size, boot=boot)
+        try:
+            await self.update(
+                durable=False,
+                paused=False,
+                slot=instance.slot.number,
+                size=size,
+                end_at=record.end_at if timeout_s is None else time.time() + timeout_s,
+                memory_snapshot_id=snapshot.id if snapshot.manifest.memory and not boot else None,
+            )
+        except BaseException:
+            await launcher.stop(instance, "it could not be recorded")
+            raise
+        self.instance = instance
+
+    async def _become(self, snapshot: Snapshot, **fields: Any) -> None:
+        """From here the sandbox is that snapshot, and a VM that it still has is a leftover."""
+        manifest = snapshot.manifest
+        await self.update(
+            snapshot_id=snapshot.id,
+            memory_snapshot_id=None,
+            slot=None,
+            size=manifest.size,
+            disk_mib=manifest.disk_mib,
+            paused_with_memory=manifest.memory is not None,
+            **fields,
+        )
+
+    async def _stop_vm(self, reason: str) -> None:
+        instance, self.instance = self._running(), None
+        await self._with.launcher.stop(instance, reason)
+
+    def _running(self) -> Instance:
+        assert self.instance, f"a sandbox that is {self.state} has no VM"
+        return self.instance
+
+    def _lineage(self) -> Lineage:
+        return Lineage(self.record.snapshot_id, self.record.memory_snapshot_id)
+
+    @contextmanager
+    def _passing(self, event: Event | None) -> Iterator[None]:
+        """Enter the passing state that `event` leads to, and leave it by how the block ends."""
+        if event:
+            self.state = lifecycle.after(self.state, event)
+        try:
+            yield
+        except BaseException:
+            self.state = lifecycle.after(self.state, Event.FAILED)
+            raise
+        self.state = lifecycle.after(self.state, Event.DONE)

@@ -1,0 +1,52 @@
+"""Slots: the numbers that a VM's user, jail, network and devices are named by.
+
+A slot is claimed before anything is made and freed after everything is gone, so the table lists all that a
+crash can have left behind.
+"""
+
+from dataclasses import dataclass
+from sqlite3 import Connection
+
+from agentenv_host.database import Database
+from agentenv_host.plugin.errors import CapacityError
+from agentenv_host.snapshots.manifest import Platform
+from agentenv_host.supervisor.users import MAX_SLOTS
+
+_LOWEST_FREE = """
+    SELECT min(candidate) FROM (SELECT 0 AS candidate UNION ALL SELECT number + 1 FROM slots)
+    WHERE candidate NOT IN (SELECT number FROM slots)
+"""
+
+
+@dataclass(frozen=True)
+class Slot:
+    number: int
+    sandbox_id: str
+    platform: Platform
+
+    @property
+    def unit(self) -> str:
+        return f"agentenv-vm-{self.sandbox_id}"
+
+
+class SlotTable:
+    def __init__(self, database: Database) -> None:
+        self._database = database
+
+    async def claim(self, sandbox_id: str, platform: Platform) -> Slot:
+        def insert(db: Connection) -> Slot:
+            (number,) = db.execute(_LOWEST_FREE).fetchone()
+            if number >= MAX_SLOTS:
+                raise CapacityError(f"this host runs the maximum number of concurrent sandboxes, {MAX_SLOTS}")
+            db.execute("INSERT INTO slots VALUES (?, ?, ?)", (number, sandbox_id, platform.model_dump_json()))
+            return Slot(number, sandbox_id, platform)
+
+        return await self._database.run(insert, durable=False)
+
+    async def free(self, slot: Slot) -> None:
+        statement = "DELETE FROM slots WHERE number = ?"
+        await self._database.run(lambda db: db.execute(statement, (slot.number,)).close(), durable=False)
+
+    async def all(self) -> list[Slot]:
+        rows = await self._database.run(lambda db: db.execute("SELECT * FROM slots").fetchall())
+        return [Slot(number, owner, Platform.model_validate_json(platform)) for number, owner, platform in rows]

@@ -1,0 +1,151 @@
+"""The snapshots on this host, and what keeps each alive.
+
+A snapshot lives while a template, a sandbox or a hold refers to it, and a layer while a snapshot or a hold
+does. Holds cover work in flight. They are rows of temporary tables, so they are taken in the same
+transaction as the read that they protect, and end with the agent.
+"""
+
+import asyncio
+import itertools
+import uuid
+from collections.abc import AsyncIterator, Callable, Iterable
+from contextlib import asynccontextmanager
+from dataclasses import dataclass
+from sqlite3 import Connection
+
+from agentenv_host.database import Database
+from agentenv_host.ids import new_id
+from agentenv_host.plugin.errors import NotFoundError
+from agentenv_host.plugin.storage import Layer, Layers
+from agentenv_host.snapshots import compaction
+from agentenv_host.snapshots.manifest import Manifest
+
+
+@dataclass(frozen=True)
+class Snapshot:
+    id: str
+    manifest: Manifest
+    vmm_state: bytes | None
+
+
+Lookup = Callable[[str], Manifest]
+
+
+class Hold:
+    """Keeps all that passes through it from being collected, until its block ends."""
+
+    def __init__(self, database: Database, number: int) -> None:
+        self._database = database
+        self._number = number
+
+    async def get(self, snapshot_id: str) -> Snapshot:
+        return await self._database.run(lambda db: self._get(db, snapshot_id))
+
+    async def new_layer_id(self) -> str:
+        layer_id = str(uuid.uuid4())
+        await self._database.run(lambda db: self._keep(db, [layer_id]))
+        return layer_id
+
+    async def add(self, build: Callable[[Lookup], Manifest], vmm_state: bytes | None = None) -> Snapshot:
+        """Add a snapshot. It becomes durable with the transaction that first refers to it.
+
+        `build` sees its parents as they are at this instant, so it inherits any compaction they have had.
+        """
+
+        def insert(db: Connection) -> Snapshot:
+            snapshot_id = new_id()
+            manifest = build(lambda parent_id: _manifest_of(db, parent_id))
+            db.execute("INSERT INTO snapshots VALUES (?, '', 0, ?)", (snapshot_id, vmm_state))
+            _set_manifest(db, snapshot_id, manifest)
+            self._keep(db, [snapshot_id, *manifest.layer_ids()])
+            return Snapshot(snapshot_id, manifest, vmm_state)
+
+        return await self._database.run(insert, durable=False)
+
+    def _get(self, db: Connection, snapshot_id: str) -> Snapshot:
+        manifest = _manifest_of(db, snapshot_id)
+        (state,) = db.execute("SELECT vmm_state FROM snapshots WHERE id = ?", (snapshot_id,)).fetchone()
+        self._keep(db, [snapshot_id, *manifest.layer_ids()])
+        return Snapshot(snapshot_id, manifest, state)
+
+    def _keep(self, db: Connection, ids: Iterable[str]) -> None:
+        db.executemany("INSERT INTO holds VALUES (?, ?)", [(self._number, held) for held in ids])
+
+
+class Catalog:
+    def __init__(self, database: Database) -> None:
+        self._database = database
+        self._hold_numbers = itertools.count()
+        self.changed = asyncio.Event()
+        """Set whenever something may have become collectable or too deep."""
+
+    async def start(self) -> None:
+        await self._database.run(lambda db: db.execute("CREATE TEMP TABLE holds (number INTEGER, id TEXT)").close())
+
+    @asynccontextmanager
+    async def hold(self) -> AsyncIterator[Hold]:
+        number = next(self._hold_numbers)
+        try:
+            yield Hold(self._database, number)
+        finally:
+            await self._database.run(lambda db: db.execute("DELETE FROM holds WHERE number = ?", (number,)).close())
+            self.changed.set()
+
+    async def manifest(self, snapshot_id: str) -> Manifest:
+        """For looking at. To use its layers, take a hold."""
+        return await self._database.run(lambda db: _manifest_of(db, snapshot_id))
+
+    async def drop_unreferenced(self) -> None:
+        """Durably, because their layers are deleted next."""
+
+        def drop(db: Connection) -> None:
+            # Again until none goes: dropping an image lets go of its warm snapshots.
+            while db.execute(_DROP_UNREFERENCED).rowcount:
+                pass
+
+        await self._database.run(drop)
+
+    async def unreferenced(self, layer_ids: set[str]) -> set[str]:
+        """Those of the layers that nothing in the catalog refers to."""
+        query = "SELECT layer_id FROM snapshot_layers UNION SELECT id FROM holds UNION SELECT tools_layer_id FROM guest"
+        return await self._database.run(lambda db: layer_ids - {layer_id for (layer_id,) in db.execute(query)})
+
+    async def oldest_too_deep(self) -> str | None:
+        query = "SELECT id FROM snapshots WHERE depth > ? ORDER BY +rowid LIMIT 1"
+        row = await self._database.run(lambda db: db.execute(query, (compaction.MAX_DEPTH,)).fetchone())
+        return row[0] if row else None
+
+    async def substitute(self, run: Layers, merged: Layer) -> None:
+        """Put a merged layer in the place of its parts, in every snapshot that has them all."""
+
+        def rewrite(db: Connection) -> None:
+            users = db.execute("SELECT snapshot_id FROM snapshot_layers WHERE layer_id = ?", (run[-1].id,))
+            for (snapshot_id,) in users.fetchall():
+                _set_manifest(db, snapshot_id, compaction.with_merged(_manifest_of(db, snapshot_id), run, merged))
+
+        await self._database.run(rewrite)
+
+
+_DROP_UNREFERENCED = """
+    DELETE FROM snapshots WHERE id NOT IN (
+        SELECT snapshot_id FROM templates
+        UNION SELECT snapshot_id FROM warm_snapshots
+        UNION SELECT snapshot_id FROM sandboxes
+        UNION SELECT memory_snapshot_id FROM sandboxes WHERE memory_snapshot_id IS NOT NULL
+        UNION SELECT id FROM holds
+    )
+"""
+
+
+def _manifest_of(db: Connection, snapshot_id: str) -> Manifest:
+    row = db.execute("SELECT manifest FROM snapshots WHERE id = ?", (snapshot_id,)).fetchone()
+    if row is None:
+        raise NotFoundError("the snapshot has just been deleted")
+    return Manifest.model_validate_json(row[0])
+
+
+def _set_manifest(db: Connection, snapshot_id: str, manifest: Manifest) -> None:
+    values = manifest.model_dump_json(), compaction.depth(manifest), snapshot_id
+    db.execute("UPDATE snapshots SET manifest = ?, depth = ? WHERE id = ?", values)
+    db.execute("DELETE FROM snapshot_layers WHERE snapshot_id = ?", (snapshot_id,))
+    db.executemany("INSERT INTO snapshot_layers VALUES (?, ?)", [(snapshot_id, i) for i in manifest.layer_ids()])

@@ -1,0 +1,40 @@
+"""Which layers of a long chain to merge, and what that does to a manifest. No I/O."""
+
+from agentenv_host.plugin.storage import Layer, Layers
+from agentenv_host.snapshots.manifest import Manifest
+
+MAX_DEPTH = 16
+
+
+def _chains(manifest: Manifest) -> tuple[Layers, Layers]:
+    """The lowest memory layer is the template's boot, which its every descendant shares."""
+    return manifest.changes, manifest.memory_layers[1:]
+
+
+def depth(manifest: Manifest) -> int:
+    return max(map(len, _chains(manifest)))
+
+
+def run_to_merge(manifest: Manifest) -> Layers:
+    """The top of the longer chain, enough to halve it.
+
+    The run grows downwards only while each layer is no larger than those above it together. So a byte is
+    copied again only when the layer around it doubles, however many captures follow.
+    """
+    chain = max(_chains(manifest), key=len)
+    start = MAX_DEPTH // 2 - 1
+    while start and chain[start - 1].stored_bytes <= sum(layer.stored_bytes for layer in chain[start:]):
+        start -= 1
+    return chain[start:]
+
+
+def with_merged(manifest: Manifest, run: Layers, merged: Layer) -> Manifest:
+    """The same snapshot, with `merged` for `run` if it has the whole of it."""
+
+    def replaced(chain: Layers) -> Layers:
+        for start in range(len(chain)):
+            if chain[start : start + len(run)] == run:
+                return (*chain[:start], merged, *chain[start + len(run) :])
+        return chain
+
+    return manifest.with_chains(replaced(manifest.changes), replaced(manifest.memory_layers))

@@ -1,0 +1,149 @@
+"""The supervisor for hosts without systemd: detached processes, found again through records on the tmpfs."""
+
+import asyncio
+import os
+from contextlib import ExitStack, suppress
+from pathlib import Path
+from typing import Any
+
+from agentenv_host.plugin.errors import HostError
+from agentenv_host.plugin.supervisor import Process, Program, Supervisor
+from agentenv_host.supervisor._spawn import ffi, lib
+from agentenv_host.supervisor.pidfd import OUTPUT_TAIL_BYTES, WatchedProcess
+
+
+class _Detached(WatchedProcess):
+    """A service prints to a file. A VMM, whose guest could print without end, prints to a named pipe.
+
+    While no agent drains the pipe it fills, and further output is dropped.
+    """
+
+    def __init__(self, pid: int, output: Path) -> None:
+        super().__init__(pid)
+        self._output = output
+        self._tail = b""
+        self._pipe = os.open(output, os.O_RDWR | os.O_NONBLOCK) if output.is_fifo() else None
+        if self._pipe is not None:
+            asyncio.get_running_loop().add_reader(self._pipe, self._drain)
+
+    def _drain(self) -> None:
+        if self._pipe is not None:
+            with suppress(BlockingIOError):
+                self._tail = (self._tail + os.read(self._pipe, 1 << 16))[-OUTPUT_TAIL_BYTES:]
+
+    def _on_exit(self) -> None:
+        self._drain()
+        if self._pipe is not None:
+            asyncio.get_running_loop().remove_reader(self._pipe)
+            os.close(self._pipe)
+            self._pipe = None
+        super()._on_exit()
+
+    async def last_output(self) -> str:
+        tail = self._output.read_bytes()[-OUTPUT_TAIL_BYTES:] if self._output.is_file() else self._tail
+        return tail.decode(errors="replace").strip()
+
+
+class DetachedSupervisor(Supervisor):
+    name = "process"
+
+    def __init__(self, home: Path, runtime: Path) -> None:
+        self._logs = home / "logs"
+        self._records = runtime / "processes"
+        self._processes: dict[str, _Detached] = {}
+
+    async def start(self) -> None:
+        self._logs.mkdir(exist_ok=True)
+        self._records.mkdir(exist_ok=True)
+
+    async def run(self, program: Program) -> Process:
+        record, pipe = self._records / program.name, self._pipe(program.name)
+        output = pipe if program.confinement else self._log(program.name)
+        with ExitStack() as files:
+            record_file = files.enter_context(record.open("xb"))
+            if program.confinement:
+                os.mkfifo(pipe)
+            output_fd = os.open(output, os.O_RDWR | os.O_CREAT | os.O_APPEND | os.O_NONBLOCK, 0o600)
+            files.callback(os.close, output_fd)
+            pid = await asyncio.to_thread(_spawn, program, output_fd, record_file.fileno())
+            process = self._processes[program.name] = _Detached(pid, output)
+        return process
+
+    async def find(self, name: str) -> Process | None:
+        return self._find(name)
+
+    async def is_wanted(self, name: str) -> bool:
+        return self._live_pid(name) is not None
+
+    async def end(self, name: str) -> None:
+        if process := self._processes.get(name) or self._find(name):
+            process.kill()
+            await process.wait()
+        self._processes.pop(name, None)
+        self._pipe(name).unlink(missing_ok=True)
+        (self._records / name).unlink(missing_ok=True)
+
+    def _find(self, name: str) -> _Detached | None:
+        pid = self._live_pid(name)
+        if pid is None:
+            return None
+        if name not in self._processes:
+            output = self._pipe(name) if self._pipe(name).exists() else self._log(name)
+            with suppress(ProcessLookupError):
+                self._processes[name] = _Detached(pid, output)
+        return self._processes.get(name)
+
+    def _live_pid(self, name: str) -> int | None:
+        """A pid may have been reused, but not with the same start time."""
+        try:
+            pid, _, started = _parse_stat((self._records / name).read_bytes())
+            _, state, started_now = _parse_stat(Path(f"/proc/{pid}/stat").read_bytes())
+        except (FileNotFoundError, ProcessLookupError, ValueError):
+            return None
+        return pid if started_now == started and state != b"Z" else None
+
+    def _pipe(self, name: str) -> Path:
+        return self._records / f"{name}.output"
+
+    def _log(self, name: str) -> Path:
+        return self._logs / f"{name}.log"
+
+
+def _parse_stat(stat: bytes) -> tuple[int, bytes, bytes]:
+    """The pid, state and start time."""
+    pid = int(stat.partition(b" ")[0])
+    fields = stat.rpartition(b")")[2].split()
+    return pid, fields[0], fields[19]
+
+
+def _spawn(program: Program, output_fd: int, record_fd: int) -> int:
+    kept: list[Any] = []  # cffi frees what Python no longer refers to
+
+    def keep(ctype: str, value: object) -> Any:
+        kept.append(ffi.new(ctype, value))
+        return kept[-1]
+
+    def text(value: str | Path) -> Any:
+        return keep("char[]", os.fsencode(value))
+
+    request: dict[str, object] = {
+        "argv": keep("char *[]", [*map(text, program.argv), ffi.NULL]),
+        "envp": keep("char *[]", [*(text(f"{k}={v}") for k, v in program.environment.items()), ffi.NULL]),
+        "output_fd": output_fd,
+        "record_fd": record_fd,
+    }
+    if jail := program.confinement:
+        binds = [(text(b.source), text(jail.root / b.target.lstrip("/")), b.writable) for b in jail.binds]
+        request |= {
+            "root": text(jail.root),
+            "network_namespace": text(jail.network_namespace),
+            "binds": keep("struct spawn_bind[]", binds),
+            "bind_count": len(binds),
+            "uid": jail.uid,
+        }
+    failed_step = ffi.new("const char **")
+    pid: int = lib.spawn_process(keep("struct spawn_request *", request), failed_step)
+    if pid < 0:
+        step = os.fsdecode(ffi.string(failed_step[0]))
+        raise HostError(f"cannot start {program.name}: {step}: {os.strerror(-pid)}")
+    return pid

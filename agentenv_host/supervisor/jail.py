@@ -1,0 +1,123 @@
+"""A VMM's private root. It is the same folder whichever supervisor then starts the process in it."""
+
+import asyncio
+import os
+import shutil
+import socket
+import stat
+import struct
+import tempfile
+from collections.abc import Sequence
+from pathlib import Path
+from typing import BinaryIO
+
+from agentenv_host.plugin.errors import HostError
+from agentenv_host.plugin.supervisor import Bind, Confinement, Process, Program, Supervisor
+from agentenv_host.plugin.vmm import WORK, Jail
+
+
+class VmJail(Jail):
+    """The VMM owns WORK and may have been taken over by its guest, so no link in there is followed."""
+
+    process: Process
+    """Set by `run`, or by whoever adopts the VM."""
+    _network_namespace: Path
+
+    def __init__(self, root: Path, uid: int, unit: str, supervisor: Supervisor) -> None:
+        self._root = root
+        self._work = self._inside(WORK)
+        self._uid = uid
+        self._unit = unit
+        self._supervisor = supervisor
+        self._binds: list[Bind] = []
+        self._devices: list[Path] = []
+
+    def create(self, network_namespace: Path) -> None:
+        self._network_namespace = network_namespace
+        self._root.parent.mkdir(exist_ok=True)
+        self._make_folders(self._work)
+        os.chown(self._work, self._uid, self._uid)
+
+    async def remove(self) -> None:
+        """Call once the VMM has ended."""
+        if self._root.exists():
+            await asyncio.to_thread(shutil.rmtree, self._root)
+
+    def expose(self, source: Path, target: str, *, writable: bool = False) -> None:
+        inside = self._inside(target)
+        self._make_folders(inside.parent)
+        status = source.stat()
+        if stat.S_ISBLK(status.st_mode) or stat.S_ISCHR(status.st_mode):
+            # A node of the VMM's own, so that the host's keeps its owner and mode.
+            os.mknod(inside, stat.S_IFMT(status.st_mode) | (0o600 if writable else 0o400), status.st_rdev)
+            os.chown(inside, self._uid, self._uid)
+            self._devices.append(source)
+            return
+        if stat.S_ISDIR(status.st_mode):
+            inside.mkdir()
+        else:
+            inside.touch()
+        self._binds.append(Bind(source, target, writable))
+
+    async def run(self, argv: Sequence[str]) -> None:
+        jail = Confinement(self._root, self._uid, self._network_namespace, self._binds, self._devices)
+        self.process = await self._supervisor.run(Program(self._unit, "agentenv sandbox", argv, confinement=jail))
+
+    @property
+    def started(self) -> bool:
+        return hasattr(self, "process")
+
+    @property
+    def pid(self) -> int:
+        return self.process.pid
+
+    async def connect(self, name: str) -> socket.socket:
+        # A file appears at bind, and nothing at all announces the listen that follows. So ask, often.
+        ended = asyncio.ensure_future(self.process.wait())
+        try:
+            delay_s = 0.001
+            while not (connection := self._try_connect(name)):
+                if ended.done():
+                    raise HostError("the VMM exited")
+                await asyncio.sleep(delay_s)
+                delay_s = min(delay_s * 1.1, 0.05)
+            return connection
+        finally:
+            ended.cancel()
+
+    def _try_connect(self, name: str) -> socket.socket | None:
+        connection = socket.socket(socket.AF_UNIX, socket.SOCK_STREAM | socket.SOCK_NONBLOCK)
+        if connection.connect_ex(str(self._work / name)) == 0:
+            _, uid, _ = struct.unpack("3I", connection.getsockopt(socket.SOL_SOCKET, socket.SO_PEERCRED, 12))
+            if uid == self._uid:
+                return connection
+        connection.close()
+        return None
+
+    def put(self, name: str, content: bytes) -> None:
+        with (self._work / name).open("xb") as file:
+            os.fchown(file.fileno(), self._uid, self._uid)
+            file.write(content)
+
+    def take(self, name: str) -> BinaryIO:
+        fd = os.open(self._work / name, os.O_RDONLY | os.O_NOFOLLOW | os.O_NONBLOCK)
+        self.discard(name)
+        if not stat.S_ISREG(os.fstat(fd).st_mode):
+            os.close(fd)
+            raise HostError(f"the VMM's {name} is not a regular file")
+        return open(fd, "rb")
+
+    def discard(self, name: str) -> None:
+        (self._work / name).unlink(missing_ok=True)
+
+    def scratch_file(self) -> BinaryIO:
+        return tempfile.TemporaryFile(dir=self._root)
+
+    def _inside(self, path: str) -> Path:
+        return self._root / path.lstrip("/")
+
+    def _make_folders(self, folder: Path) -> None:
+        if not folder.exists():
+            self._make_folders(folder.parent)
+            folder.mkdir()
+            folder.chmod(0o755)  # whatever the umask

@@ -1,0 +1,55 @@
+"""A program, as the properties of a transient unit. No I/O."""
+
+import signal
+
+from agentenv_host.plugin.supervisor import Confinement, Program
+
+Properties = dict[str, tuple[str, object]]
+"""Each property's D-Bus signature and value."""
+
+_MS_REC = 0x4000
+
+
+def unit_properties(program: Program) -> Properties:
+    common: Properties = {
+        "Description": ("s", program.description),
+        # Arguments travel as a list, and without expansion, so none is ever parsed as unit syntax.
+        "ExecStartEx": ("a(sasas)", [[program.argv[0], list(program.argv), ["no-env-expand"]]]),
+        "Environment": ("as", [f"{name}={value}" for name, value in program.environment.items()]),
+        # Otherwise a failed unit would keep its name.
+        "CollectMode": ("s", "inactive-or-failed"),
+    }
+    return common | (_confined(program.confinement) if program.confinement else _SERVICE)
+
+
+_SERVICE: Properties = {
+    "Type": ("s", "notify"),
+    "Restart": ("s", "on-failure"),
+    "FileDescriptorStoreMax": ("u", 1),
+    "OOMScoreAdjust": ("i", -900),
+}
+
+
+def _confined(jail: Confinement) -> Properties:
+    def binds(*, writable: bool) -> list[list[object]]:
+        return [[str(b.source), b.target, False, _MS_REC] for b in jail.binds if b.writable == writable]
+
+    return {
+        "Type": ("s", "exec"),
+        "Slice": ("s", "agentenv.slice"),
+        "KillSignal": ("i", int(signal.SIGKILL)),  # a VMM has nothing to save
+        "SuccessExitStatus": ("(aiai)", [[], [int(signal.SIGKILL)]]),
+        "User": ("s", str(jail.uid)),
+        "Group": ("s", str(jail.uid)),
+        "NoNewPrivileges": ("b", True),
+        "CapabilityBoundingSet": ("t", 0),
+        "RootDirectory": ("s", str(jail.root)),
+        "MountAPIVFS": ("b", False),
+        "BindPaths": ("a(ssbt)", binds(writable=True)),
+        "BindReadOnlyPaths": ("a(ssbt)", binds(writable=False)),
+        "NetworkNamespacePath": ("s", str(jail.network_namespace)),
+        "DevicePolicy": ("s", "closed"),
+        "DeviceAllow": ("a(ss)", [[str(device), "rw"] for device in jail.devices]),
+        "LogRateLimitIntervalUSec": ("t", 10_000_000),
+        "LogRateLimitBurst": ("u", 1000),
+    }

@@ -1,0 +1,29 @@
+/* A disk or memory image as the front ends serve it: sealed layers under zero or more upper layers.
+ *
+ * Writes go to the last upper layer, and a disk with none is read-only. The ones before it were switched
+ * away from by a capture and wait to be sealed. Every call is safe from any thread, except that disk_close
+ * must be the last. Stacks and upper layers are borrowed until disk_set_layers replaces them. */
+#pragma once
+#include "layer_stack.h"
+#include "upper_layer.h"
+
+struct disk;
+
+/* NULL when out of memory. `uncached` suits an image whose reader keeps its own page cache. */
+struct disk *disk_open(uint64_t size, const struct layer_stack *sealed, bool uncached);
+void disk_close(struct disk *disk);
+
+/* Waits for requests under way, so no write reaches a replaced upper layer after this returns. */
+int disk_set_layers(struct disk *disk, const struct layer_stack *sealed, struct upper *const *uppers,
+                    size_t count);
+
+uint64_t disk_size(const struct disk *disk);
+
+/* Any alignment. A range that leaves the disk is -EINVAL. */
+int disk_read(struct disk *disk, void *buffer, uint64_t length, uint64_t offset);
+int disk_write(struct disk *disk, const void *data, uint64_t length, uint64_t offset);
+int disk_discard(struct disk *disk, uint64_t length, uint64_t offset);
+int disk_flush(struct disk *disk);
+
+/* How many writes have failed. Behind a page cache, each is data that its writer believes stored. */
+uint64_t disk_failed_writes(const struct disk *disk);

@@ -1,0 +1,18 @@
+/* ublk's data path over io_uring, for all devices at once.
+ *
+ * The kernel wants every command of a queue from one thread, so one ring thread fetches and commits all
+ * requests and does no I/O itself. Workers do that, copying between the request and their own buffer.
+ * Any thread may call the functions below. */
+#pragma once
+#include "disk.h"
+
+struct ublk_queue;
+
+/* Start the threads. Call once, before the rest. */
+int ublk_serve(void);
+
+/* Serve `disk` on an open /dev/ublkcN. Both are borrowed until ublk_detach returns. */
+int ublk_attach(int fd, struct disk *disk, struct ublk_queue **queue);
+
+/* Call after ublk_stop. Waits until the kernel has given back every tag, then frees the queue. */
+void ublk_detach(struct ublk_queue *queue);

@@ -1,0 +1,23 @@
+"""What each Firecracker release can do, from its changelog. No I/O."""
+
+from dataclasses import dataclass
+
+OLDEST = (1, 12, 0)
+
+
+@dataclass(frozen=True)
+class Features:
+    version: tuple[int, ...]
+
+    @property
+    def free_page_reporting(self) -> bool:
+        return self.version >= (1, 14)
+
+    @property
+    def dirty_tracking_key(self) -> str:
+        """What a snapshot load calls dirty page tracking."""
+        return "track_dirty_pages" if self.version >= (1, 13) else "enable_diff_snapshots"
+
+    def diffs_are_sound(self, memory_mib: int) -> bool:
+        """Before 1.14.2 a diff misplaces the pages of a guest with more than 3 GiB."""
+        return memory_mib <= 3072 or self.version >= (1, 14, 2)

@@ -1,0 +1,59 @@
+"""Fetches the official Firecracker release, pinned by its hash."""
+
+import hashlib
+import http.client
+import io
+import os
+import re
+import tarfile
+import urllib.request
+from pathlib import Path
+
+from pydantic import Field
+
+from agentenv_host.plugin import cpu
+from agentenv_host.plugin.errors import HostError
+from agentenv_host.plugin.host import Settings
+
+VERSION = "v1.15.1"
+MAX_ARCHIVE_BYTES = 256 << 20
+STALL_TIMEOUT_S = 60
+
+
+class FirecrackerSettings(Settings):
+    table = "firecracker"
+    binary: Path | None = None
+    """A statically linked build to use instead of the release."""
+    release_url: str = (
+        "https://github.com/firecracker-microvm/firecracker/releases/download"
+        f"/{VERSION}/firecracker-{VERSION}-{cpu.ARCHITECTURE}.tgz"
+    )
+    release_sha256: str = Field(
+        default="d4a32ab2322d887ca1bc4a4e7afa9cc35393e6362dfc2b3becb389d362e4275a", pattern="^[0-9a-f]{64}$"
+    )
+
+
+def download(url: str, sha256: str, target: Path) -> None:
+    """Leaves either the whole binary at `target`, or nothing."""
+    hint = "or name a Firecracker that you have in the setting firecracker.binary"
+    try:
+        with urllib.request.urlopen(url, timeout=STALL_TIMEOUT_S) as reply:
+            archive = reply.read(MAX_ARCHIVE_BYTES)
+    except (OSError, ValueError, http.client.HTTPException) as error:
+        raise HostError(f"cannot download {url}: {error}", hint=f"check the network, {hint}") from error
+    if (actual := hashlib.sha256(archive).hexdigest()) != sha256:
+        raise HostError(f"{url} has the SHA-256 {actual}, not {sha256}", hint=f"try again, {hint}")
+
+    with tarfile.open(fileobj=io.BytesIO(archive)) as tar:
+        wanted = re.compile(rf"firecracker-v[\d.]+-{cpu.ARCHITECTURE}")
+        member = next((member for member in tar if wanted.fullmatch(Path(member.name).name)), None)
+        if not (binary := member and tar.extractfile(member)):
+            raise HostError(f"{url} holds no Firecracker for {cpu.ARCHITECTURE}")
+        target.parent.mkdir(parents=True, exist_ok=True)
+        draft = target.with_suffix(".draft")
+        with draft.open("wb") as file:
+            file.write(binary.read())
+            file.flush()
+            os.fsync(file.fileno())
+    draft.chmod(0o755)
+    draft.replace(target)

@@ -1,0 +1,140 @@
+"""Boot, capture and restore on Firecracker."""
+
+import asyncio
+import json
+import os
+import re
+from collections.abc import Sequence
+from pathlib import Path
+
+from agentenv_host.plugin import cpu, network, vmm
+from agentenv_host.plugin.errors import HostError
+from agentenv_host.plugin.provider import Check, Report
+from agentenv_host.plugin.vmm import WORK, Capture, Jail, Machine, Vm, Vmm, VmmIdentity
+from agentenv_plugins.firecracker import api, release
+from agentenv_plugins.firecracker.features import OLDEST, Features
+
+_BINARY = "/firecracker"
+_STATE, _PAGES, _CONFIGURATION = "state", "pages", "vm.json"
+# A keyboard controller reset is how a guest ends Firecracker. The rest skips probing for absent hardware.
+_KERNEL_ARGUMENTS = ("reboot=k", "pci=off", "i8042.noaux", "i8042.nomux", "i8042.dumbkbd")
+
+
+class Firecracker(Vmm):
+    name = "firecracker"
+    rank = 10
+
+    def __init__(self, settings: release.FirecrackerSettings, home: Path) -> None:
+        self._settings = settings
+        self._binary = settings.binary or home / "bin" / f"firecracker-{settings.release_sha256[:12]}"
+
+    def checks(self) -> Sequence[Check]:
+        fetched = self._settings.binary is None
+        fix = "run agentenv setup" if fetched else "correct the setting firecracker.binary, or its mode"
+        # A VMM's user owns nothing, so the file must be executable by all.
+        present = self._binary.is_file() and bool(self._binary.stat().st_mode & os.X_OK)
+        return [cpu.kvm_check(), Check(f"Firecracker at {self._binary}", present, fix, met_by_setup=fetched)]
+
+    async def set_up(self, report: Report) -> None:
+        settings = self._settings
+        if not self._binary.exists():
+            report(f"Downloading {settings.release_url}")
+            await asyncio.to_thread(release.download, settings.release_url, settings.release_sha256, self._binary)
+
+    async def start(self) -> None:
+        process = await asyncio.create_subprocess_exec(self._binary, "--version", stdout=asyncio.subprocess.PIPE)
+        output, _ = await process.communicate()
+        found = re.match(rb"Firecracker v(\d+)\.(\d+)\.(\d+)", output)
+        version = tuple(map(int, found.groups())) if found else ()
+        if version < OLDEST:
+            raise HostError(
+                f"{self._binary} is not Firecracker {'.'.join(map(str, OLDEST))} or later",
+                hint="remove the setting firecracker.binary and run agentenv setup",
+            )
+        self._features = Features(version)
+
+    def identity(self) -> VmmIdentity:
+        # The snapshot format changes only with the minor version.
+        return VmmIdentity(self.name, "{}.{}".format(*self._features.version), cpu.model())
+
+    async def boot(self, jail: Jail, machine: Machine, kernel_arguments: Sequence[str]) -> Vm:
+        jail.put(_CONFIGURATION, json.dumps(self._configuration(machine, kernel_arguments)).encode())
+        await self._run(jail, "--config-file", f"{WORK}/{_CONFIGURATION}")
+        return await self.attach(jail, machine)
+
+    async def restore(self, jail: Jail, machine: Machine, state: bytes) -> Vm:
+        jail.put(_STATE, state)
+        await self._run(jail)
+        load: dict[str, object] = {
+            "snapshot_path": f"{WORK}/{_STATE}",
+            "mem_backend": {"backend_type": "File", "backend_path": vmm.MEMORY_IMAGE},
+            self._features.dirty_tracking_key: True,
+            "resume_vm": True,
+        }
+        await api.call(jail, "PUT", "/snapshot/load", load)
+        jail.discard(_STATE)
+        return await self.attach(jail, machine)
+
+    async def attach(self, jail: Jail, machine: Machine) -> Vm:
+        return _FirecrackerVm(jail, diffs=self._features.diffs_are_sound(machine.memory_mib))
+
+    async def _run(self, jail: Jail, *arguments: str) -> None:
+        jail.expose(self._binary, _BINARY)
+        for device in (cpu.KVM, Path("/dev/net/tun"), Path("/dev/urandom")):
+            jail.expose(device, str(device), writable=True)
+        await jail.run([_BINARY, "--api-sock", f"{WORK}/{api.SOCKET}", "--level", "Warning", *arguments])
+
+    def _configuration(self, machine: Machine, kernel_arguments: Sequence[str]) -> dict[str, object]:
+        configuration: dict[str, object] = {
+            "boot-source": {
+                "kernel_image_path": vmm.KERNEL,
+                "initrd_path": vmm.INITRAMFS,
+                "boot_args": " ".join([*kernel_arguments, *_KERNEL_ARGUMENTS]),
+            },
+            "machine-config": {
+                "vcpu_count": machine.cpu_count,
+                "mem_size_mib": machine.memory_mib,
+                "track_dirty_pages": True,
+            },
+            "drives": [
+                # Without Writeback the guest is offered no flush, and its fsync stops in our page cache.
+                {"drive_id": "root", "path_on_host": vmm.ROOT_DISK, "is_root_device": False, "cache_type": "Writeback"},
+                {"drive_id": "tools", "path_on_host": vmm.TOOLS_DISK, "is_root_device": False, "is_read_only": True},
+            ],
+            "network-interfaces": [{"iface_id": "eth0", "host_dev_name": network.TAP, "guest_mac": network.GUEST_MAC}],
+        }
+        if balloon := machine.balloon:
+            device: dict[str, object] = {"amount_mib": 0, "deflate_on_oom": balloon.deflate_on_oom}
+            if self._features.free_page_reporting:
+                device["free_page_reporting"] = balloon.free_page_reporting
+            configuration["balloon"] = device
+        return configuration
+
+
+class _FirecrackerVm(Vm):
+    def __init__(self, jail: Jail, *, diffs: bool) -> None:
+        self._jail = jail
+        self._diffs = diffs
+
+    async def freeze(self) -> None:
+        await api.call(self._jail, "PATCH", "/vm", {"state": "Paused"})
+
+    async def thaw(self) -> None:
+        await api.call(self._jail, "PATCH", "/vm", {"state": "Resumed"})
+
+    async def capture(self, *, previous_lost: bool) -> Capture:
+        # Every snapshot clears the dirty bits, so only a full one can make up for one that was lost.
+        request: dict[str, object] = {
+            "snapshot_type": "Diff" if self._diffs and not previous_lost else "Full",
+            "snapshot_path": f"{WORK}/{_STATE}",
+            "mem_file_path": f"{WORK}/{_PAGES}",
+        }
+        self._jail.discard(_PAGES)  # a diff is merged into a file that exists
+        try:
+            await api.call(self._jail, "PUT", "/snapshot/create", request)
+            return Capture(self._jail.take_bytes(_STATE), self._jail.take(_PAGES))
+        finally:
+            self._jail.discard(_PAGES)
+
+    async def disconnect(self) -> None:
+        """No connection is kept between calls."""

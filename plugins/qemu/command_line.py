@@ -1,0 +1,60 @@
+"""QEMU's arguments. A snapshot restores only onto the same devices, so these are a stored format. No I/O."""
+
+from collections.abc import Sequence
+
+from agentenv_host.plugin import cpu, network, vmm
+
+MONITOR_SOCKET = "monitor"
+
+# The x86-64-v2 level, which distributions and Python wheels assume. Anything wider emulates slowly.
+_EMULATED_CPU = "qemu64,+ssse3,+sse4.1,+sse4.2,+popcnt,+rdrand"
+
+
+def boot(machine: vmm.Machine, kernel_arguments: Sequence[str], *, kvm: bool) -> list[str]:
+    if not kvm:
+        # An emulated guest fails to calibrate its clock, and has no side channel that it could close.
+        emulated = [f"tsc_early_khz={cpu.timestamp_counter_khz()}", "tsc=reliable", "mitigations=off"]
+        kernel_arguments = [*kernel_arguments, *emulated]
+    return [
+        *_hardware(machine, kvm=kvm),
+        *("-object", f"memory-backend-ram,id=ram,size={machine.memory_mib}M"),
+        *("-kernel", vmm.KERNEL, "-initrd", vmm.INITRAMFS),
+        *("-append", " ".join([*kernel_arguments, "reboot=t"])),
+    ]
+
+
+def restore(machine: vmm.Machine, *, kvm: bool) -> list[str]:
+    return [
+        *_hardware(machine, kvm=kvm),
+        *("-object", f"memory-backend-file,id=ram,size={machine.memory_mib}M,mem-path={vmm.MEMORY_IMAGE},share=off"),
+        *("-incoming", "defer"),
+    ]
+
+
+def _hardware(machine: vmm.Machine, *, kvm: bool) -> list[str]:
+    # The last two let `xen-save-devices-state`, which needs no Xen, write what a migration can load.
+    board = "microvm,pit=on,pic=on,rtc=on,memory-backend=ram,suppress-vmdesc=on"
+    drive = "if=none,format=raw,cache=none,file.locking=off,werror=report"
+    arguments = [
+        *("-machine", board, "-global", "migration.send-configuration=off"),
+        *(("-accel", "kvm", "-cpu", "host") if kvm else ("-accel", "tcg,tb-size=32", "-cpu", _EMULATED_CPU)),
+        *("-smp", str(machine.cpu_count), "-m", str(machine.memory_mib)),
+        *("-nodefaults", "-no-user-config", "-no-reboot", "-display", "none"),
+        *("-sandbox", "on,obsolete=deny,elevateprivileges=deny,spawn=deny"),
+        *("-chardev", "stdio,id=console,signal=off", "-serial", "chardev:console"),
+        *("-qmp", f"unix:{vmm.WORK}/{MONITOR_SOCKET},server=on,wait=off"),
+        *("-drive", f"id=root,file={vmm.ROOT_DISK},discard=unmap,{drive}"),
+        *("-device", "virtio-blk-device,drive=root"),
+        *("-drive", f"id=tools,file={vmm.TOOLS_DISK},readonly=on,{drive}"),
+        *("-device", "virtio-blk-device,drive=tools"),
+        *("-netdev", f"tap,id=net,ifname={network.TAP},script=no,downscript=no"),
+        *("-device", f"virtio-net-device,netdev=net,mac={network.GUEST_MAC},guest_announce=off"),
+    ]
+    if balloon := machine.balloon:
+        options = f"free-page-reporting={_on(balloon.free_page_reporting)},deflate-on-oom={_on(balloon.deflate_on_oom)}"
+        arguments += ["-device", f"virtio-balloon-device,{options}"]
+    return arguments
+
+
+def _on(flag: bool) -> str:
+    return "on" if flag else "off"

@@ -1,0 +1,57 @@
+"""A client of QMP, QEMU's JSON monitor."""
+
+import asyncio
+import itertools
+import json
+import socket
+from typing import Any
+
+from agentenv_host.plugin.errors import HostError
+
+
+class Monitor:
+    """For one caller at a time. Events are read only while that caller waits for something."""
+
+    def __init__(self, reader: asyncio.StreamReader, writer: asyncio.StreamWriter) -> None:
+        self._reader = reader
+        self._writer = writer
+        self._ids = itertools.count()
+        self._events: set[str] = set()
+
+    @classmethod
+    async def open(cls, connection: socket.socket) -> "Monitor":
+        monitor = cls(*await asyncio.open_unix_connection(sock=connection))
+        try:
+            await monitor.execute("qmp_capabilities")
+        except BaseException:
+            monitor.close()
+            raise
+        return monitor
+
+    def close(self) -> None:
+        self._writer.close()
+
+    async def execute(self, command: str, arguments: dict[str, object] | None = None) -> Any:
+        # The id tells this reply from the late one of a command that was given up on.
+        call = {"execute": command, "arguments": arguments or {}, "id": next(self._ids)}
+        self._events.clear()
+        self._writer.write(json.dumps(call).encode())
+        while (reply := await self._receive()).get("id") != call["id"]:
+            pass
+        if "error" in reply:
+            raise HostError(f"QEMU refused {command}: {reply['error'].get('desc')}")
+        return reply["return"]
+
+    async def wait_for(self, event: str) -> None:
+        """Return once the event has happened since the last command was sent."""
+        while event not in self._events:
+            await self._receive()
+
+    async def _receive(self) -> dict[str, Any]:
+        try:
+            message: dict[str, Any] = json.loads(await self._reader.readline())
+        except (ConnectionError, ValueError):
+            raise HostError("QEMU closed its monitor") from None
+        if message.get("event") in ("RESUME", "STOP"):
+            self._events.add(message["event"])
+        return message

@@ -1,0 +1,118 @@
+"""Boot, capture and restore on QEMU."""
+
+import asyncio
+import re
+import shutil
+from collections.abc import Sequence
+from contextlib import ExitStack
+from pathlib import Path
+from typing import Literal
+
+from agentenv_host.plugin import cpu
+from agentenv_host.plugin.errors import HostError
+from agentenv_host.plugin.host import Settings
+from agentenv_host.plugin.provider import Check
+from agentenv_host.plugin.vmm import WORK, Capture, Jail, Machine, Vm, Vmm, VmmIdentity
+from agentenv_plugins.qemu import command_line
+from agentenv_plugins.qemu.changed_pages import copy_changed_pages
+from agentenv_plugins.qemu.monitor import Monitor
+
+_STATE = "state"
+_LIBRARIES = ("/usr", "/lib", "/lib64", "/etc/ld.so.cache")
+_DEVICES = ("/dev/net/tun", "/dev/null", "/dev/urandom")
+
+
+class QemuSettings(Settings):
+    table = "qemu"
+    binary: str = f"qemu-system-{cpu.ARCHITECTURE}"
+    accelerator: Literal["auto", "kvm", "emulated"] = "auto"
+
+
+class Qemu(Vmm):
+    name = "qemu"
+    opens_memory_for_writing = True
+
+    def __init__(self, settings: QemuSettings) -> None:
+        self._settings = settings
+        found = shutil.which(settings.binary)
+        self._binary = Path(found).resolve() if found else None
+        self._kvm = settings.accelerator == "kvm" or (settings.accelerator == "auto" and cpu.kvm_check().met)
+
+    def checks(self) -> Sequence[Check]:
+        installed = bool(self._binary and self._binary.is_relative_to("/usr"))
+        kvm = cpu.kvm_check()
+        if self._settings.accelerator != "kvm":
+            need = "KVM: without it QEMU emulates, which is slow and is not a security boundary"
+            kvm = Check(need, self._kvm, kvm.fix, optional=True)
+        return [Check(f"{self._settings.binary}, under /usr", installed, "apt install qemu-system-x86"), kvm]
+
+    async def start(self) -> None:
+        process = await asyncio.create_subprocess_exec(str(self._binary), "--version", stdout=asyncio.subprocess.PIPE)
+        output, _ = await process.communicate()
+        if not (version := re.search(rb"version (\d+\.\d+)", output)):
+            raise HostError(f"{self._binary} does not say its version", hint="reinstall QEMU")
+        self._version = version[1].decode()
+
+    def identity(self) -> VmmIdentity:
+        return VmmIdentity(self.name, self._version, f"{cpu.model()}{'' if self._kvm else ', emulated'}")
+
+    async def boot(self, jail: Jail, machine: Machine, kernel_arguments: Sequence[str]) -> Vm:
+        await self._run(jail, command_line.boot(machine, kernel_arguments, kvm=self._kvm))
+        return await self.attach(jail, machine)
+
+    async def restore(self, jail: Jail, machine: Machine, state: bytes) -> Vm:
+        await self._run(jail, command_line.restore(machine, kvm=self._kvm))
+        monitor = await Monitor.open(await jail.connect(command_line.MONITOR_SOCKET))
+        with ExitStack() as undo:
+            undo.callback(monitor.close)
+            # Through a socket, because that is the one kind of source that every version spells alike.
+            await monitor.execute("migrate-incoming", {"uri": f"unix:{WORK}/incoming"})
+            with await jail.connect("incoming") as incoming:
+                await asyncio.get_running_loop().sock_sendall(incoming, state)
+            await monitor.wait_for("RESUME")
+            undo.pop_all()
+        return _QemuVm(jail, machine, monitor)
+
+    async def attach(self, jail: Jail, machine: Machine) -> Vm:
+        return _QemuVm(jail, machine, await Monitor.open(await jail.connect(command_line.MONITOR_SOCKET)))
+
+    async def _run(self, jail: Jail, arguments: Sequence[str]) -> None:
+        for path in _LIBRARIES:
+            jail.expose(Path(path), path)
+        for path in (*_DEVICES, *([str(cpu.KVM)] if self._kvm else [])):
+            jail.expose(Path(path), path, writable=True)
+        await jail.run([str(self._binary), *arguments])
+
+
+class _QemuVm(Vm):
+    def __init__(self, jail: Jail, machine: Machine, monitor: Monitor) -> None:
+        self._jail = jail
+        self._memory_bytes = machine.memory_mib << 20
+        self._monitor = monitor
+
+    async def freeze(self) -> None:
+        await self._monitor.execute("stop")
+
+    async def thaw(self) -> None:
+        await self._monitor.execute("cont")
+
+    async def capture(self, *, previous_lost: bool) -> Capture:
+        """Always takes every page changed since the restore, so a lost capture changes nothing."""
+        # With `live`, QEMU would give up its disks for a successor to take.
+        await self._monitor.execute("xen-save-devices-state", {"filename": f"{WORK}/{_STATE}", "live": False})
+        state = self._jail.take_bytes(_STATE)
+        address = await self._memory_address()
+        with ExitStack() as undo:
+            pages = undo.enter_context(self._jail.scratch_file())
+            await asyncio.to_thread(copy_changed_pages, self._jail.pid, address, self._memory_bytes, pages)
+            undo.pop_all()
+        return Capture(state, pages)
+
+    async def _memory_address(self) -> int:
+        answer = await self._monitor.execute("human-monitor-command", {"command-line": "gpa2hva 0"})
+        if not (address := re.search(r"\(ram\) is (0x[0-9a-f]+)", answer)):
+            raise HostError(f"QEMU does not say where its guest's memory is: {answer!r}")
+        return int(address[1], 16)
+
+    async def disconnect(self) -> None:
+        self._monitor.close()

@@ -1,0 +1,76 @@
+"""The block server: the process that serves every disk and memory image, so that none needs the agent."""
+
+import fcntl
+import logging
+import os
+import resource
+import socketserver
+import sys
+from pathlib import Path
+
+import click
+from systemd import daemon
+
+from agentenv_host.plugin.errors import AgentenvError, HostError, host_failure
+from agentenv_host.plugin.runtime import DEFAULT_HOME, mount_runtime, tag_of
+from agentenv_plugins.ublk_overlaybd import protocol
+from agentenv_plugins.ublk_overlaybd.exports import Exports
+
+log = logging.getLogger(__name__)
+
+
+class _Server(socketserver.ThreadingUnixStreamServer):
+    daemon_threads = True
+    request_queue_size = 4096
+    exports: Exports
+
+
+class _Call(socketserver.StreamRequestHandler):
+    server: _Server
+
+    def handle(self) -> None:
+        line = self.rfile.readline()
+        if not line:
+            return  # the agent only wanted to know that we listen
+        try:
+            method, arguments = protocol.decode_call(line)
+            with host_failure(f"{method.replace('_', ' ')} in the block server"):
+                result = getattr(self.server.exports, method)(**arguments)
+        except AgentenvError as error:
+            self.wfile.write(protocol.encode_error(error))
+        except Exception as error:
+            log.exception("a call failed")
+            self.wfile.write(protocol.encode_error(HostError(f"the block server failed: {error!r}")))
+        else:
+            self.wfile.write(protocol.encode_result(result))
+            if method == "close_if_unused" and result:
+                os._exit(0)
+
+
+@click.command(help=__doc__)
+@click.option("--home", envvar="AGENTENV_HOME", default=DEFAULT_HOME, type=click.Path(path_type=Path))
+@click.option("--timeout-scale", envvar="AGENTENV_TIMEOUT_SCALE", default=1.0)
+def main(home: Path, timeout_scale: float) -> None:
+    logging.basicConfig(level=logging.INFO, format="%(levelname)s %(message)s")
+    os.umask(0o077)
+    _, most_files = resource.getrlimit(resource.RLIMIT_NOFILE)
+    resource.setrlimit(resource.RLIMIT_NOFILE, (most_files, most_files))
+
+    places = protocol.Places.of(home, mount_runtime(home))
+    places.lock.parent.mkdir(exist_ok=True)
+    try:
+        fcntl.flock(os.open(places.lock, os.O_CREAT | os.O_RDWR), fcntl.LOCK_EX | fcntl.LOCK_NB)
+    except BlockingIOError:
+        sys.exit(f"a block server is already running for {home}")
+
+    # Listening first makes calls wait for the recovery rather than fail.
+    places.socket.unlink(missing_ok=True)
+    with _Server(str(places.socket), _Call) as server:
+        server.exports = Exports(places, tag_of(home), timeout_scale)
+        daemon.notify("READY=1")
+        while True:
+            server.handle_request()
+
+
+if __name__ == "__main__":
+    main()

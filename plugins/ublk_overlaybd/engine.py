@@ -1,0 +1,115 @@
+"""The C engine's objects, with Python lifetimes: each keeps alive all that its C half borrows."""
+
+import os
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from typing import Any, BinaryIO
+
+from agentenv_plugins.ublk_overlaybd import lsmt
+from agentenv_plugins.ublk_overlaybd._engine import ffi, lib
+
+BLOCK_BYTES: int = lib.BLOCK_BYTES
+
+
+def check(result: int) -> int:
+    """The engine returns -errno."""
+    if result < 0:
+        raise OSError(-result, os.strerror(-result))
+    return result
+
+
+@dataclass(frozen=True)
+class Index:
+    entries: bytes
+    data_end: int
+
+    @classmethod
+    def built_by(cls, fill: Callable[[Any], int]) -> "Index":
+        index = ffi.new("struct layer_index *")
+        try:
+            check(fill(index))
+            return cls(bytes(ffi.buffer(index.entries, index.count * lsmt.ENTRY_BYTES)), index.data_end)
+        finally:
+            lib.index_free(index)
+
+
+class Stack:
+    """Sealed layers, merged. A new one is empty, and reads as zeros."""
+
+    def __init__(self, files: tuple[BinaryIO, ...] = (), size: int = 0) -> None:
+        self.size = size
+        self._files = files
+        self.native = ffi.gc(ffi.new("struct layer_stack *"), lib.stack_free)
+
+    def under(self, file: BinaryIO, index: Index, size: int) -> "Stack":
+        """This stack with one more layer on top. EBADMSG if the index is not sound."""
+        merged = Stack((*self._files, file), size)
+        entries = ffi.from_buffer("struct index_entry[]", index.entries)
+        fields = {"entries": entries, "count": len(entries), "data_end": index.data_end}
+        check(lib.stack_push(self.native, file.fileno(), ffi.new("struct layer_index *", fields), size, merged.native))
+        return merged
+
+    def write_difference(self, layer: BinaryIO, image: BinaryIO, size: int) -> Index:
+        fds = layer.fileno(), image.fileno()
+        return Index.built_by(lambda index: lib.write_difference(*fds, size, self.native, index))
+
+    def write_merged(self, layer: BinaryIO) -> Index:
+        return Index.built_by(lambda index: lib.write_merged(layer.fileno(), self.native, index))
+
+
+class Upper:
+    """A layer that takes writes, or did until a capture."""
+
+    def __init__(
+        self, info: lsmt.LayerInfo, data: BinaryIO, live_map: BinaryIO, saved_map: BinaryIO, folder_fd: int
+    ) -> None:
+        self.info = info
+        self.data = data
+        self._maps = live_map, saved_map
+        files = ffi.new("struct upper_files *", (data.fileno(), live_map.fileno(), saved_map.fileno(), folder_fd))
+        opened = ffi.new("struct upper **")
+        check(lib.upper_open(files, info.virtual_bytes, opened))
+        self.native = ffi.gc(opened[0], lib.upper_close)
+
+    def is_empty(self) -> bool:
+        return bool(lib.upper_is_empty(self.native))
+
+    def flush(self) -> None:
+        check(lib.upper_flush(self.native))
+
+    def index(self) -> Index:
+        return Index.built_by(lambda index: lib.upper_index(self.native, index))
+
+
+class Disk:
+    """What a front end serves. The last upper layer takes the writes; with none it is read-only."""
+
+    def __init__(self, sealed: Stack, uppers: Sequence[Upper] = (), *, uncached: bool = False) -> None:
+        self.size = sealed.size
+        native = lib.disk_open(self.size, sealed.native, uncached)
+        if not native:
+            raise MemoryError
+        self.native = ffi.gc(native, lib.disk_close)
+        self.set_layers(sealed, uppers)
+
+    def set_layers(self, sealed: Stack, uppers: Sequence[Upper]) -> None:
+        check(lib.disk_set_layers(self.native, sealed.native, [upper.native for upper in uppers], len(uppers)))
+        self.sealed = sealed
+        self.uppers = tuple(uppers)
+
+    def read(self, offset: int, length: int) -> bytes:
+        buffer = bytearray(length)
+        check(lib.disk_read(self.native, ffi.from_buffer(buffer), length, offset))
+        return bytes(buffer)
+
+    def write(self, offset: int, data: bytes) -> None:
+        check(lib.disk_write(self.native, ffi.from_buffer(data), len(data), offset))
+
+    def discard(self, offset: int, length: int) -> None:
+        check(lib.disk_discard(self.native, length, offset))
+
+    def flush(self) -> None:
+        check(lib.disk_flush(self.native))
+
+    def failed_writes(self) -> int:
+        return int(lib.disk_failed_writes(self.native))

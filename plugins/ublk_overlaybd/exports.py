@@ -1,0 +1,201 @@
+"""The block server's table of exports. Its public methods are the calls that the agent can make."""
+
+import hashlib
+import logging
+import threading
+import time
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager
+
+from agentenv_host.plugin.errors import AgentenvError, HostError
+from agentenv_plugins.ublk_overlaybd.engine import Disk
+from agentenv_plugins.ublk_overlaybd.export import Export, ExportRecord
+from agentenv_plugins.ublk_overlaybd.fuse_front import FuseFront
+from agentenv_plugins.ublk_overlaybd.layer_store import LayerStore
+from agentenv_plugins.ublk_overlaybd.protocol import UBLK_CONTROL, Kind, Places
+from agentenv_plugins.ublk_overlaybd.ublk_front import UblkFront
+
+log = logging.getLogger(__name__)
+
+MAX_IDLE_EXPORTS = 16
+"""Shared exports stay after their last slot leaves, so that the next clone finds their page cache warm."""
+
+
+class Exports:
+    def __init__(self, places: Places, tag: str, timeout_scale: float) -> None:
+        self._records = places.exports
+        self._records.mkdir(parents=True, exist_ok=True)
+        self._store = LayerStore(places.layers, places.live_maps)
+        self._fuse = FuseFront(places.fuse)
+        self._ublk_arguments = tag, timeout_scale
+        self._ublk_front: UblkFront | None = None
+        self._lock = threading.RLock()
+        self._exports: dict[str, Export] = {}
+        """By name, least recently attached first."""
+        self._recover()
+
+    # Attaching and releasing.
+
+    def attach(self, slot: int, kind: str, key: str, layers: list[str], ublk: bool) -> str:
+        """Slots that ask for the same kind and key get the same export."""
+        name = hashlib.sha256(f"{kind} {ublk} {key}".encode()).hexdigest()[:32]
+        sealed = None if name in self._exports else self._store.stack(layers)  # slow, so outside the lock
+        with self._lock:
+            if name not in self._exports:
+                self._create(ExportRecord(name, Kind(kind), ublk, 0, layers, [], [slot]))
+            elif kind == Kind.DISK:
+                raise HostError(f"slot {slot} already has a disk")
+            export = self._exports[name] = self._exports.pop(name)
+            if slot not in export.record.slots:
+                export.update(slots=[*export.record.slots, slot])
+            del sealed
+            return str(export.path)
+
+    def release(self, slot: int) -> None:
+        with self._lock:
+            for export in [export for export in self._exports.values() if slot in export.record.slots]:
+                if export.record.kind is Kind.DISK:
+                    self._remove(export)
+                else:
+                    export.update(slots=[other for other in export.record.slots if other != slot])
+            for export in self._idle()[:-MAX_IDLE_EXPORTS]:
+                self._remove(export)
+
+    def close_if_unused(self) -> bool:
+        """Remove every export and the FUSE folder, unless some slot is using one."""
+        with self._lock:
+            if len(self._idle()) < len(self._exports):
+                return False
+            for export in self._idle():
+                self._remove(export)
+            self._fuse.close()
+            return True
+
+    # The steps of a capture.
+
+    def block_device(self, slot: int) -> str | None:
+        with self._disk_of(slot) as export:
+            return str(export.path) if export.record.ublk else None
+
+    def flush(self, slot: int) -> None:
+        with self._disk_of(slot) as export:
+            export.disk.flush()
+
+    def switch(self, slot: int) -> None:
+        with self._disk_of(slot) as export:
+            # A block device has a page cache, so a write may fail after the guest was told it was done.
+            if export.record.ublk and export.disk.failed_writes():
+                raise HostError(
+                    "the sandbox's disk has lost writes, most likely to a full host disk",
+                    hint="copy out what you need and kill the sandbox",
+                )
+            self._store.switch(export.disk, lambda uppers: export.update(uppers=[u.info.uuid for u in uppers]))
+
+    def seal(self, slot: int) -> list[tuple[str, int]]:
+        with self._disk_of(slot) as export:
+            layers = [self._store.seal(upper) for upper in export.disk.uppers[:-1]]
+            return [(layer.id, layer.stored_bytes) for layer in layers]
+
+    def rebase(self, slot: int, layers: list[str]) -> None:
+        sealed = self._store.stack(layers)
+        with self._disk_of(slot) as export:
+            *replaced, writable = export.record.uppers
+            export.update(layers=layers, uppers=[writable])
+            export.disk.set_layers(sealed, export.disk.uppers[-1:])
+            for layer_id in replaced:
+                self._store.delete_maps(layer_id)
+
+    # Collection.
+
+    def detached_layers(self) -> list[str]:
+        with self._lock:
+            return list(self._store.ids() - self._layers_in_use())
+
+    def delete_layers(self, layers: list[str]) -> None:
+        with self._lock:
+            doomed = set(layers) - self._layers_in_use()
+            for export in self._idle():
+                if not doomed.isdisjoint(export.record.layers):
+                    self._remove(export)
+        self._store.delete(doomed)
+
+    def _layers_in_use(self) -> set[str]:
+        records = (export.record for export in self._exports.values())
+        return {layer for record in records if record.slots for layer in record.layers + record.uppers}
+
+    def _idle(self) -> list[Export]:
+        return [export for export in self._exports.values() if not export.record.slots]
+
+    @contextmanager
+    def _disk_of(self, slot: int) -> Iterator[Export]:
+        for export in list(self._exports.values()):
+            if export.record.kind is Kind.DISK and slot in export.record.slots:
+                with export.lock:
+                    yield export
+                return
+        raise HostError(f"the block server has no disk for slot {slot}", hint="see its log for the reason")
+
+    # One export's life.
+
+    def _ublk(self) -> UblkFront:
+        self._ublk_front = self._ublk_front or UblkFront(*self._ublk_arguments)
+        return self._ublk_front
+
+    def _open_disk(self, record: ExportRecord) -> Disk:
+        uppers = [self._store.open_upper(layer_id) for layer_id in record.uppers]
+        is_memory = record.kind in (Kind.MEMORY, Kind.MEMORY_WRITE_OPEN)
+        return Disk(self._store.stack(record.layers), uppers, uncached=is_memory)
+
+    def _create(self, record: ExportRecord) -> None:
+        with ExitStack() as undo:
+            disk = self._open_disk(record)
+            if record.kind is Kind.DISK:
+                disk.set_layers(disk.sealed, [self._store.create_upper(disk.size, record.layers[-1])])
+            uppers = [upper.info.uuid for upper in disk.uppers]
+            undo.callback(self._store.delete, uppers)
+            if record.ublk:
+                number = self._ublk().add(disk)
+                undo.callback(self._ublk().remove, number)
+                path = self._ublk().node(number)
+            else:
+                number = time.monotonic_ns()  # never the same twice while the folder is mounted
+                path = self._fuse.add(number, disk, record.kind)
+                undo.callback(self._fuse.remove, number)
+            export = Export(record, disk, path, self._records / f"{record.name}.json")
+            export.update(number=number, uppers=uppers)
+            undo.pop_all()
+        self._exports[record.name] = export
+
+    def _remove(self, export: Export) -> None:
+        with export.lock:
+            record = export.record
+            # First, since the kernel reuses a device's number. From here a crash leaves only a stray.
+            export.record_path.unlink(missing_ok=True)
+            (self._ublk() if record.ublk else self._fuse).remove(record.number)
+            del self._exports[record.name]
+            for layer_id in record.uppers:
+                self._store.delete_maps(layer_id)
+            # A sealed one may be in a snapshot by now. The agent's collector knows.
+            self._store.delete([layer for layer in record.uppers if not self._store.is_sealed(layer)])
+
+    def _recover(self) -> None:
+        for record_path in self._records.glob("*.json"):
+            record = ExportRecord.load(record_path)
+            try:
+                disk = self._open_disk(record)
+                if record.ublk:
+                    self._ublk().recover(record.number, disk)
+                    path = self._ublk().node(record.number)
+                else:
+                    path = self._fuse.add(record.number, disk, record.kind)
+            except (AgentenvError, OSError, ValueError) as error:
+                log.error("cannot serve the %s of slots %s again: %s", record.kind, record.slots, error)
+                record_path.unlink()
+            else:
+                self._exports[record.name] = Export(record, disk, path, record_path)
+        self._fuse.serve()
+        if UBLK_CONTROL.exists():
+            known = [export.record.number for export in self._exports.values() if export.record.ublk]
+            for number in self._ublk().strays(known):
+                log.warning("removing ublk device %d, which was left half made", number)
+                self._ublk().remove(number)

@@ -1,0 +1,176 @@
+"""The folder of layers. `<uuid>.lsmt` is a layer; while it is open for writing, `<uuid>.map` is beside it."""
+
+import dataclasses
+import errno
+import io
+import os
+import shutil
+import threading
+import uuid
+import weakref
+from collections.abc import Callable, Iterable, Sequence
+from pathlib import Path
+from typing import BinaryIO
+
+from agentenv_host.plugin.errors import HostError, InvalidError
+from agentenv_host.plugin.storage import Layer
+from agentenv_plugins.ublk_overlaybd import lsmt
+from agentenv_plugins.ublk_overlaybd.engine import BLOCK_BYTES, Disk, Index, Stack, Upper
+
+
+class _LayerFile(io.FileIO):
+    """Closes when the last stack or upper layer that borrows it goes, which is no cause for a warning."""
+
+    def __del__(self) -> None:
+        self.close()
+
+
+class LayerStore:
+    """Safe to share between threads. Its calls block."""
+
+    def __init__(self, folder: Path, live_maps: Path) -> None:
+        self._folder = folder
+        self._live_maps = live_maps
+        for path in (folder, live_maps):
+            path.mkdir(mode=0o700, parents=True, exist_ok=True)
+        self._folder_fd = os.open(folder, os.O_RDONLY | os.O_DIRECTORY)
+        weakref.finalize(self, os.close, self._folder_fd)
+        self._lock = threading.Lock()
+        self._stacks = weakref.WeakValueDictionary[tuple[str, ...], Stack]()
+        self._files = weakref.WeakValueDictionary[str, _LayerFile]()
+
+    def path(self, layer_id: str) -> Path:
+        return self._folder / f"{uuid.UUID(layer_id)}.lsmt"
+
+    def ids(self) -> set[str]:
+        return {path.stem for path in self._folder.glob("*.lsmt")}
+
+    def delete(self, layer_ids: Iterable[str]) -> None:
+        for layer_id in layer_ids:
+            self.delete_maps(layer_id)
+            self.path(layer_id).unlink(missing_ok=True)
+
+    def stack(self, layer_ids: Sequence[str]) -> Stack:
+        """Open sealed layers, lowest first. Those who open the same ones share one index."""
+        key = tuple(layer_ids)
+        depth = len(key)
+        with self._lock:
+            while (stack := self._stacks.get(key[:depth])) is None and depth:
+                depth -= 1
+        stack = stack or Stack()
+        for layer_id in key[depth:]:
+            stack = self._push(stack, layer_id)
+        with self._lock:
+            return self._stacks.setdefault(key, stack)
+
+    def _push(self, below: Stack, layer_id: str) -> Stack:
+        try:
+            with self._lock:
+                file = self._files.get(layer_id) or _LayerFile(self.path(layer_id))
+                self._files[layer_id] = file
+            fd = file.fileno()
+            size = os.fstat(fd).st_size
+            lsmt.decode_header(os.pread(fd, lsmt.HEADER_BYTES, 0))
+            info = lsmt.decode_trailer(os.pread(fd, lsmt.HEADER_BYTES, max(size - lsmt.HEADER_BYTES, 0)), size)
+            entries = os.pread(fd, info.entry_count * lsmt.ENTRY_BYTES, info.index_offset)
+            return below.under(file, Index(entries, info.index_offset), info.virtual_bytes)
+        except ValueError as error:
+            problem = f"is damaged: {error}"
+        except OSError as error:
+            problems = {errno.ENOENT: "is missing", errno.EBADMSG: "is damaged: its index is out of order or range"}
+            if error.errno not in problems:
+                raise
+            problem = problems[error.errno]
+        raise HostError(f"layer {self.path(layer_id)} {problem}", hint="restore it from a backup")
+
+    # Layers written in one go.
+
+    def write_difference(self, layer_id: str, image: BinaryIO, parent_ids: Sequence[str]) -> Layer:
+        size = os.fstat(image.fileno()).st_size
+        parents = self.stack(parent_ids)
+        if size % BLOCK_BYTES or (parent_ids and size != parents.size):
+            raise InvalidError(f"an image of {size} bytes is not whole blocks, or not its parents' size")
+        info = lsmt.LayerInfo(layer_id, parent_ids[-1] if parent_ids else lsmt.NO_PARENT, size)
+        return self._write(info, lambda file: parents.write_difference(file, image, size))
+
+    def write_merged(self, layer_id: str, layer_ids: Sequence[str]) -> Layer:
+        stack = self.stack(layer_ids)
+        with self.path(layer_ids[0]).open("rb") as lowest:
+            parent = lsmt.decode_header(lowest.read(lsmt.HEADER_BYTES)).parent_uuid
+        return self._write(lsmt.LayerInfo(layer_id, parent, stack.size, "merged"), stack.write_merged)
+
+    def _write(self, info: lsmt.LayerInfo, write_data: Callable[[BinaryIO], Index]) -> Layer:
+        with _LayerFile(self.path(info.uuid), "x") as file:
+            try:
+                return self._finish(file, info, write_data(file))
+            except BaseException:
+                self.delete([info.uuid])
+                raise
+
+    def _finish(self, file: BinaryIO, info: lsmt.LayerInfo, index: Index) -> Layer:
+        """Add the index. Doing so again writes the same bytes, so a failed seal can be repeated."""
+        count = len(index.entries) // lsmt.ENTRY_BYTES
+        info = dataclasses.replace(info, index_offset=index.data_end, entry_count=count)
+        tail = lsmt.encode_tail(info, index.entries)
+        fd = file.fileno()
+        _write_all(fd, tail, index.data_end)
+        _write_all(fd, lsmt.encode_header(info), 0)
+        os.ftruncate(fd, index.data_end + len(tail))
+        os.fchmod(fd, 0o400)
+        os.fsync(fd)
+        os.fsync(self._folder_fd)
+        return Layer(info.uuid, min(os.fstat(fd).st_blocks * 512, index.data_end + len(tail)))
+
+    # Upper layers.
+
+    def create_upper(self, size: int, parent_id: str) -> Upper:
+        info = lsmt.LayerInfo(str(uuid.uuid4()), parent_id, size)
+        try:
+            self.path(info.uuid).write_bytes(lsmt.encode_header(info))
+            for path in self._map_paths(info.uuid):
+                path.touch()
+            return self.open_upper(info.uuid)
+        except BaseException:
+            self.delete([info.uuid])
+            raise
+
+    def open_upper(self, layer_id: str) -> Upper:
+        """It has every acknowledged write; or, if the host has restarted since, every flushed one."""
+        live_map, saved_map = self._map_paths(layer_id)
+        if not live_map.exists():
+            shutil.copyfile(saved_map, live_map)
+        data = _LayerFile(self.path(layer_id), "r+")
+        info = lsmt.decode_header(data.read(lsmt.HEADER_BYTES))
+        return Upper(info, data, _LayerFile(live_map, "r+"), _LayerFile(saved_map, "r+"), self._folder_fd)
+
+    def switch(self, disk: Disk, remember: Callable[[Sequence[Upper]], None]) -> None:
+        """Send the disk's writes to a new upper layer, once `remember` has recorded it."""
+        if not disk.uppers[-1].is_empty():
+            uppers = (*disk.uppers, self.create_upper(disk.size, disk.uppers[-1].info.uuid))
+            remember(uppers)
+            disk.set_layers(disk.sealed, uppers)
+
+    def seal(self, upper: Upper) -> Layer:
+        """Write the index of a layer that has been switched away from. No data moves."""
+        upper.flush()
+        return self._finish(upper.data, upper.info, upper.index())
+
+    def is_sealed(self, layer_id: str) -> bool:
+        # The header, not the trailer: an open layer ends in bytes that the guest chose.
+        with self.path(layer_id).open("rb") as file:
+            return lsmt.decode_header(file.read(lsmt.HEADER_BYTES)).index_offset > 0
+
+    def delete_maps(self, layer_id: str) -> None:
+        for path in self._map_paths(layer_id):
+            path.unlink(missing_ok=True)
+
+    def _map_paths(self, layer_id: str) -> tuple[Path, Path]:
+        saved_map = self.path(layer_id).with_suffix(".map")
+        return self._live_maps / saved_map.name, saved_map
+
+
+def _write_all(fd: int, data: bytes, offset: int) -> None:
+    view = memoryview(data)
+    while view:
+        written = os.pwrite(fd, view, offset)
+        view, offset = view[written:], offset + written

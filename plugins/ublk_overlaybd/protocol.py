@@ -1,0 +1,68 @@
+"""What the agent and the block server agree on. A call is one line of JSON each way, on a new connection.
+
+The block server is not restarted when the agent is upgraded, so calls may be added but never changed.
+"""
+
+import enum
+import json
+from collections.abc import Mapping
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from agentenv_host.plugin.errors import AgentenvError, CapacityError, HostError
+
+VERSION = 1
+UBLK_CONTROL = Path("/dev/ublk-control")
+
+
+class Kind(enum.StrEnum):
+    DISK = "disk"
+    READ_ONLY_DISK = "read-only-disk"
+    MEMORY = "memory"
+    MEMORY_WRITE_OPEN = "memory-write-open"
+
+
+@dataclass(frozen=True)
+class Places:
+    layers: Path
+    live_maps: Path
+    exports: Path
+    fuse: Path
+    socket: Path
+    lock: Path
+
+    @classmethod
+    def of(cls, home: Path, runtime: Path) -> "Places":
+        own = runtime / "blockd"
+        return cls(home / "layers", own / "maps", own / "exports", own / "fuse", own / "socket", own / "lock")
+
+
+def encode_call(method: str, arguments: Mapping[str, object]) -> bytes:
+    return _line({"version": VERSION, "method": method, "arguments": arguments})
+
+
+def decode_call(line: bytes) -> tuple[str, dict[str, Any]]:
+    call = json.loads(line)
+    if call["version"] > VERSION:
+        raise HostError("the block server is older than the agent", hint="restart agentenv-blockd")
+    return call["method"], call["arguments"]
+
+
+def encode_result(result: object) -> bytes:
+    return _line({"result": result})
+
+
+def encode_error(error: AgentenvError) -> bytes:
+    return _line({"error": error.message, "hint": error.hint, "capacity": isinstance(error, CapacityError)})
+
+
+def decode_reply(line: bytes) -> Any:
+    reply = json.loads(line)
+    if "error" in reply:
+        raise (CapacityError if reply["capacity"] else HostError)(reply["error"], hint=reply["hint"])
+    return reply["result"]
+
+
+def _line(message: object) -> bytes:
+    return json.dumps(message).encode() + b"\n"

@@ -1,0 +1,137 @@
+"""The two block storage providers. They share layers and a server, and differ in how a disk is presented."""
+
+import asyncio
+import os
+from collections.abc import Collection, Sequence
+from pathlib import Path
+from typing import BinaryIO
+
+from agentenv_host.plugin import linux
+from agentenv_host.plugin.errors import host_failure
+from agentenv_host.plugin.host import Host
+from agentenv_host.plugin.provider import Check
+from agentenv_host.plugin.storage import BlockStorage, Layer, Layers
+from agentenv_plugins.ublk_overlaybd.client import BlockServer
+from agentenv_plugins.ublk_overlaybd.layer_store import LayerStore
+from agentenv_plugins.ublk_overlaybd.protocol import UBLK_CONTROL, Kind, Places
+
+
+class FuseStorage(BlockStorage):
+    name = "fuse"
+    layer_format = "overlaybd"
+    uses_ublk = False
+
+    def __init__(self, host: Host) -> None:
+        self._places = Places.of(host.home, host.runtime)
+        self._server = BlockServer(host)
+
+    def checks(self) -> Sequence[Check]:
+        return [
+            Check("FUSE (/dev/fuse)", Path("/dev/fuse").exists(), "modprobe fuse"),
+            Check(
+                "Linux 6.9, for sandboxes to survive a restart of the block server",
+                linux.kernel_version() >= (6, 9),
+                "upgrade the kernel",
+                optional=True,
+            ),
+        ]
+
+    async def start(self) -> None:
+        self._store = LayerStore(self._places.layers, self._places.live_maps)
+        await self.detached_layers()  # starts the server now, rather than under the first create
+
+    async def stop(self) -> None:
+        await self._server.stop_if_unused()
+
+    async def attach_disk(self, slot: int, layers: Layers) -> Path:
+        return await self._attach(slot, Kind.DISK, str(slot), layers, ublk=self.uses_ublk)
+
+    async def attach_read_only(self, slot: int, layers: Layers) -> Path:
+        key = " ".join(_ids(layers))
+        return await self._attach(slot, Kind.READ_ONLY_DISK, key, layers, ublk=self.uses_ublk)
+
+    async def attach_memory(self, slot: int, key: str, layers: Layers, *, write_open: bool) -> Path:
+        kind = Kind.MEMORY_WRITE_OPEN if write_open else Kind.MEMORY
+        return await self._attach(slot, kind, key, layers, ublk=False)
+
+    async def _attach(self, slot: int, kind: Kind, key: str, layers: Layers, *, ublk: bool) -> Path:
+        return Path(await self._server.call("attach", slot=slot, kind=kind, key=key, layers=_ids(layers), ublk=ublk))
+
+    async def release(self, slot: int) -> None:
+        await self._server.call("release", slot=slot)
+
+    async def flush_disk(self, slot: int) -> None:
+        await self._write_back(slot)
+        await self._server.call("flush", slot=slot)
+
+    async def switch_disk(self, slot: int) -> None:
+        await self._write_back(slot)
+        await self._server.call("switch", slot=slot)
+
+    async def _write_back(self, slot: int) -> None:
+        """Empty a block device's page cache into its layer.
+
+        Done from here, because a server that dies while waiting on its own device cannot be reaped.
+        """
+        if device := await self._server.call("block_device", slot=slot):
+            with host_failure("flush the sandbox's disk"):
+                await asyncio.to_thread(_fsync, device)
+
+    async def seal_disk(self, slot: int) -> Layers:
+        return tuple(Layer(*fields) for fields in await self._server.call("seal", slot=slot))
+
+    async def rebase_disk(self, slot: int, layers: Layers) -> None:
+        await self._server.call("rebase", slot=slot, layers=_ids(layers))
+
+    async def write_layer(self, layer_id: str, image: BinaryIO, parents: Layers) -> Layer:
+        with host_failure("write a layer"):
+            return await asyncio.to_thread(self._store.write_difference, layer_id, image, _ids(parents))
+
+    async def merge_layers(self, layer_id: str, layers: Layers) -> Layer:
+        with host_failure("merge layers"):
+            return await asyncio.to_thread(self._store.write_merged, layer_id, _ids(layers))
+
+    async def detached_layers(self) -> set[str]:
+        return set(await self._server.call("detached_layers"))
+
+    async def delete_layers(self, layer_ids: Collection[str]) -> None:
+        await self._server.call("delete_layers", layers=list(layer_ids))
+
+
+class UblkStorage(FuseStorage):
+    """Memory images are FUSE files here too: Firecracker maps only a regular file."""
+
+    name = "ublk"
+    rank = 10
+    uses_ublk = True
+
+    def checks(self) -> Sequence[Check]:
+        return [*super().checks(), *ublk_checks(os.uname().release)]
+
+
+def ublk_checks(kernel_release: str) -> list[Check]:
+    version = linux.kernel_version(kernel_release)
+    switch = Path("/proc/sys/kernel/io_uring_disabled")
+    return [
+        Check(f"the ublk driver ({UBLK_CONTROL})", UBLK_CONTROL.exists(), "modprobe ublk_drv"),
+        Check("Linux 6.5, for ublk's user copy", version >= (6, 5), "upgrade the kernel"),
+        Check(
+            "a kernel on which adding a ublk device does not crash (6.18.4 and 6.18.5 do)",
+            version[:3] not in ((6, 18, 4), (6, 18, 5)),
+            "upgrade the kernel",
+        ),
+        Check(
+            "io_uring",
+            not switch.exists() or switch.read_text().strip() != "2",
+            "sysctl kernel.io_uring_disabled=1, which allows it to root",
+        ),
+    ]
+
+
+def _ids(layers: Layers) -> list[str]:
+    return [layer.id for layer in layers]
+
+
+def _fsync(device: str) -> None:
+    with open(device, "rb", buffering=0) as file:
+        os.fsync(file.fileno())
