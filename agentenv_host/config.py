@@ -3,6 +3,7 @@
 import difflib
 import os
 import tomllib
+from codecs import BOM_UTF16_BE, BOM_UTF16_LE
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
@@ -97,7 +98,7 @@ def _read(environment: Mapping[str, str]) -> tuple[Path, dict[str, Any]]:
     named = environment.get("AGENTENV_CONFIG")
     path = Path(named) if named else DEFAULT_FILE
     try:
-        tables = tomllib.loads(path.read_text("utf-8-sig")) if named or path.exists() else {}
+        tables = tomllib.loads(_text(path.read_bytes())) if named or path.exists() else {}
     except OSError as error:
         raise InvalidError(f"cannot read {path}: {error.strerror}") from error
     except UnicodeDecodeError as error:
@@ -108,6 +109,11 @@ def _read(environment: Mapping[str, str]) -> tuple[Path, dict[str, Any]]:
         if not isinstance(table, dict):
             raise InvalidError(f"{path}: {name} is outside any table", hint="put it under a line such as [agent]")
     return path, tables
+
+
+def _text(content: bytes) -> str:
+    """Windows editors add a byte order mark, and PowerShell writes UTF-16."""
+    return content.decode("utf-16" if content.startswith((BOM_UTF16_LE, BOM_UTF16_BE)) else "utf-8-sig")
 
 
 def _validate(

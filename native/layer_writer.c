@@ -5,6 +5,7 @@
 #include <errno.h>
 #include <stdlib.h>
 #include <string.h>
+#include <sys/statvfs.h>
 #include <unistd.h>
 
 #define CHUNK_BYTES (1 << 20)
@@ -12,6 +13,7 @@
 /* Gathers small pieces, so that the file is written a chunk at a time. */
 struct writer {
     int fd;
+    uint64_t reserve;
     struct layer_index *index;
     size_t buffered;
     char buffer[CHUNK_BYTES];
@@ -19,12 +21,13 @@ struct writer {
     char old[CHUNK_BYTES];
 };
 
-static struct writer *writer_open(int fd, struct layer_index *index)
+static struct writer *writer_open(int fd, uint64_t reserve, struct layer_index *index)
 {
     struct writer *writer = calloc(1, sizeof *writer);
     *index = (struct layer_index){.data_end = BLOCK_BYTES};
     if (writer) {
         writer->fd = fd;
+        writer->reserve = reserve;
         writer->index = index;
     }
     return writer;
@@ -34,6 +37,11 @@ static int writer_drain(struct writer *writer)
 {
     size_t length = writer->buffered;
     writer->buffered = 0;
+    struct statvfs space;
+    if (fstatvfs(writer->fd, &space))
+        return -errno;
+    if ((uint64_t)space.f_bavail * space.f_frsize < writer->reserve + length)
+        return -ENOSPC;
     return write_exactly(writer->fd, writer->buffer, length, writer->index->data_end - length);
 }
 
@@ -81,10 +89,10 @@ static int add_changed_blocks(struct writer *writer, int source_fd, const struct
     return error;
 }
 
-int write_difference(int layer_fd, int source_fd, uint64_t size, const struct layer_stack *parent,
-                     struct layer_index *index)
+int write_difference(int layer_fd, uint64_t reserve, int source_fd, uint64_t size,
+                     const struct layer_stack *parent, struct layer_index *index)
 {
-    struct writer *writer = writer_open(layer_fd, index);
+    struct writer *writer = writer_open(layer_fd, reserve, index);
     if (!writer)
         return -ENOMEM;
     int error = 0;
@@ -114,9 +122,9 @@ static int add_extent(struct writer *writer, const struct extent *extent)
     return error;
 }
 
-int write_merged(int layer_fd, const struct layer_stack *stack, struct layer_index *index)
+int write_merged(int layer_fd, uint64_t reserve, const struct layer_stack *stack, struct layer_index *index)
 {
-    struct writer *writer = writer_open(layer_fd, index);
+    struct writer *writer = writer_open(layer_fd, reserve, index);
     if (!writer)
         return -ENOMEM;
     int error = 0;

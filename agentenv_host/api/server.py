@@ -4,12 +4,13 @@ import asyncio
 import hmac
 import logging
 import signal
+import socket
 
 from aiohttp import web
 from aiohttp.typedefs import Handler
 from systemd import daemon
 
-from agentenv_host.address import local_url, split_address
+from agentenv_host.address import split_address
 from agentenv_host.agent import Agent
 from agentenv_host.api import replies
 from agentenv_host.api.sandbox_routes import SandboxRoutes
@@ -80,15 +81,21 @@ async def serve(agent: Agent, listen: str) -> None:
 
     await runner.setup()
     try:
-        try:
-            await web.TCPSite(runner, *split_address(listen), backlog=BACKLOG).start()
-        except OSError as error:
-            raise HostError(
-                f"cannot listen on {listen}: {error.strerror}", hint="choose another with --listen"
-            ) from error
-        log.info("ready at %s", local_url(listen))
+        await _listen(runner, listen)
         daemon.notify("READY=1")
         await stopping.wait()
         log.info("stopping; running sandboxes carry on")
     finally:
         await runner.cleanup()
+
+
+async def _listen(runner: web.AppRunner, address: str) -> None:
+    """On the sockets that were passed in, as by systemd's socket activation, or else on `address`."""
+    passed = [web.SockSite(runner, socket.socket(fileno=fd), backlog=BACKLOG) for fd in daemon.listen_fds()]
+    for site in passed or [web.TCPSite(runner, *split_address(address), backlog=BACKLOG)]:
+        try:
+            await site.start()
+        except OSError as error:
+            hint = "choose another address with --listen"
+            raise HostError(f"cannot listen on {address}: {error.strerror}", hint=hint) from error
+        log.info("ready at %s", site.name)

@@ -37,6 +37,7 @@ class VmJail(Jail):
         self._root.parent.mkdir(exist_ok=True)
         self._make_folders(self._work)
         os.chown(self._work, self._uid, self._uid)
+        self._binds.append(Bind(self._work, WORK, writable=True))
 
     async def remove(self) -> None:
         """Call once the VMM has ended."""

@@ -39,8 +39,9 @@ def _confined(jail: Confinement) -> Properties:
         "Slice": ("s", "agentenv.slice"),
         "KillSignal": ("i", int(signal.SIGKILL)),  # a VMM has nothing to save
         "SuccessExitStatus": ("(aiai)", [[], [int(signal.SIGKILL)]]),
+        # Only a dynamic user may be a number that the user database lacks. It also makes the root read-only.
+        "DynamicUser": ("b", True),
         "User": ("s", str(jail.uid)),
-        "Group": ("s", str(jail.uid)),
         "NoNewPrivileges": ("b", True),
         "CapabilityBoundingSet": ("t", 0),
         "RootDirectory": ("s", str(jail.root)),

@@ -43,7 +43,10 @@ class NamespaceNetworking(network.Networking):
 
     def open_socket(self, slot: int) -> socket.socket:
         with namespace.entered(self._path(slot)):
-            return socket.socket()
+            connection = socket.socket()
+        # Closing resets. A farewell to a stopped VM would be sent again for minutes, and keep the namespace alive.
+        connection.setsockopt(socket.SOL_SOCKET, socket.SO_LINGER, struct.pack("ii", 1, 0))
+        return connection
 
     async def release(self, slot: int) -> None:
         await asyncio.to_thread(namespace.remove, self._path(slot))

@@ -49,12 +49,13 @@ class Stack:
         check(lib.stack_push(self.native, file.fileno(), ffi.new("struct layer_index *", fields), size, merged.native))
         return merged
 
-    def write_difference(self, layer: BinaryIO, image: BinaryIO, size: int) -> Index:
-        fds = layer.fileno(), image.fileno()
-        return Index.built_by(lambda index: lib.write_difference(*fds, size, self.native, index))
+    def write_difference(self, layer: BinaryIO, reserve_bytes: int, image: BinaryIO, size: int) -> Index:
+        return Index.built_by(
+            lambda index: lib.write_difference(layer.fileno(), reserve_bytes, image.fileno(), size, self.native, index)
+        )
 
-    def write_merged(self, layer: BinaryIO) -> Index:
-        return Index.built_by(lambda index: lib.write_merged(layer.fileno(), self.native, index))
+    def write_merged(self, layer: BinaryIO, reserve_bytes: int) -> Index:
+        return Index.built_by(lambda index: lib.write_merged(layer.fileno(), reserve_bytes, self.native, index))
 
 
 class Upper:

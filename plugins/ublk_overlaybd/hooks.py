@@ -3,9 +3,14 @@
 from collections.abc import Sequence
 
 from agentenv_host.plugin.hooks import hookimpl
-from agentenv_host.plugin.host import Host
+from agentenv_host.plugin.host import Host, Settings
 from agentenv_host.plugin.storage import BlockStorage
-from agentenv_plugins.ublk_overlaybd.storage import FuseStorage, UblkStorage
+from agentenv_plugins.ublk_overlaybd.storage import FuseStorage, OverlaybdSettings, UblkStorage
+
+
+@hookimpl
+def agentenv_settings() -> type[Settings]:
+    return OverlaybdSettings
 
 
 @hookimpl

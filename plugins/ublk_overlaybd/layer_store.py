@@ -28,7 +28,8 @@ class _LayerFile(io.FileIO):
 class LayerStore:
     """Safe to share between threads. Its calls block."""
 
-    def __init__(self, folder: Path, live_maps: Path) -> None:
+    def __init__(self, folder: Path, live_maps: Path, reserve_bytes: int = 0) -> None:
+        self._reserve_bytes = reserve_bytes
         self._folder = folder
         self._live_maps = live_maps
         for path in (folder, live_maps):
@@ -91,13 +92,14 @@ class LayerStore:
         if size % BLOCK_BYTES or (parent_ids and size != parents.size):
             raise InvalidError(f"an image of {size} bytes is not whole blocks, or not its parents' size")
         info = lsmt.LayerInfo(layer_id, parent_ids[-1] if parent_ids else lsmt.NO_PARENT, size)
-        return self._write(info, lambda file: parents.write_difference(file, image, size))
+        return self._write(info, lambda file: parents.write_difference(file, self._reserve_bytes, image, size))
 
     def write_merged(self, layer_id: str, layer_ids: Sequence[str]) -> Layer:
         stack = self.stack(layer_ids)
         with self.path(layer_ids[0]).open("rb") as lowest:
             parent = lsmt.decode_header(lowest.read(lsmt.HEADER_BYTES)).parent_uuid
-        return self._write(lsmt.LayerInfo(layer_id, parent, stack.size, "merged"), stack.write_merged)
+        info = lsmt.LayerInfo(layer_id, parent, stack.size, "merged")
+        return self._write(info, lambda file: stack.write_merged(file, self._reserve_bytes))
 
     def _write(self, info: lsmt.LayerInfo, write_data: Callable[[BinaryIO], Index]) -> Layer:
         with _LayerFile(self.path(info.uuid), "x") as file:

@@ -6,14 +6,22 @@ from collections.abc import Collection, Sequence
 from pathlib import Path
 from typing import BinaryIO
 
+from pydantic import Field
+
 from agentenv_host.plugin import linux
 from agentenv_host.plugin.errors import host_failure
-from agentenv_host.plugin.host import Host
+from agentenv_host.plugin.host import Host, Settings
 from agentenv_host.plugin.provider import Check
 from agentenv_host.plugin.storage import BlockStorage, Layer, Layers
 from agentenv_plugins.ublk_overlaybd.client import BlockServer
 from agentenv_plugins.ublk_overlaybd.layer_store import LayerStore
 from agentenv_plugins.ublk_overlaybd.protocol import UBLK_CONTROL, Kind, Places
+
+
+class OverlaybdSettings(Settings):
+    table = "overlaybd"
+    reserve_mib: int = Field(default=256, ge=0)
+    """Free space that captures and compaction leave for the disks of running guests."""
 
 
 class FuseStorage(BlockStorage):
@@ -24,6 +32,7 @@ class FuseStorage(BlockStorage):
     def __init__(self, host: Host) -> None:
         self._places = Places.of(host.home, host.runtime)
         self._server = BlockServer(host)
+        self._reserve_bytes = host.settings(OverlaybdSettings).reserve_mib << 20
 
     def checks(self) -> Sequence[Check]:
         return [
@@ -37,7 +46,7 @@ class FuseStorage(BlockStorage):
         ]
 
     async def start(self) -> None:
-        self._store = LayerStore(self._places.layers, self._places.live_maps)
+        self._store = LayerStore(self._places.layers, self._places.live_maps, self._reserve_bytes)
         await self.detached_layers()  # starts the server now, rather than under the first create
 
     async def stop(self) -> None:

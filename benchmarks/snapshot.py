@@ -1,0 +1,72 @@
+"""That neither unflushed writes nor a long history make snapshots slow."""
+
+from statistics import median
+
+from benchmarks.rows import Row, timed
+from tests.hosts.keeper import Keeper
+from tests.scenarios.shell import run
+
+_TIME_A_FLUSH = """
+import os, sys, time
+with open(sys.argv[1], "wb", buffering=0) as file:
+    os.unlink(file.name)
+    for _ in range(int(sys.argv[2])):
+        file.write(b"x" * (1 << 20))
+    started = time.perf_counter()
+    os.fsync(file.fileno())
+    print((time.perf_counter() - started) * 1000)
+"""
+
+
+def _capture(host, sandbox):
+    """The freeze, as the agent reports it, and the time to the reply."""
+    elapsed, reply = timed(lambda: host.api("POST", f"/sandboxes/{sandbox.sandbox_id}/snapshots"))
+    return float(reply.raise_for_status().headers["Server-Timing"].removeprefix("freeze;dur=")), elapsed
+
+
+def unflushed_writes(host):
+    mib = 128 if host.emulated_twice else 1024
+    captures, flushes = {0: [], mib: []}, []
+    for _ in range(5):
+        for written in captures:
+            with host.create() as sandbox:
+                # Otherwise ext4's own commits would flush most of it before the capture.
+                write = f"dd if=/dev/zero of=/big bs=1M count={written} oflag=direct"
+                run(sandbox, f"mount -o remount,commit=3600 / && sync && {write}", user="root")
+                captures[written].append(_capture(host, sandbox))
+            host.clear()
+            host.wait_for_collection()
+            host.run("sync")
+        flushes.append(float(host.run("python3", "-c", _TIME_A_FLUSH, host.home / "flushed", mib)))
+    (freeze_idle, reply_idle), (freeze, reply) = (map(median, zip(*captures[n], strict=True)) for n in (0, mib))
+    return [
+        Row(f"freeze added by {mib} MiB unflushed, against flushing it", freeze - freeze_idle, median(flushes), 0.1),
+        Row(f"freeze with {mib} MiB unflushed, against none", freeze, freeze_idle),
+        Row(f"reply with {mib} MiB unflushed, against none", reply, reply_idle),
+    ]
+
+
+def long_history(host):
+    count, repeats = (40, 5) if host.emulated_twice else (300, 20)
+    with host.create() as sandbox:
+        keeper, names = Keeper.start(host, sandbox), []
+        for _ in range(count):
+            keeper.grow(1024, 1024, sync=True)
+            names.append(sandbox.create_snapshot().snapshot_id)
+    host.wait_for_collection()
+
+    restores = {names[0]: [], names[-1]: []}
+    for _ in range(repeats):
+        for name, times in restores.items():
+            elapsed, child = timed(lambda name=name: host.create(name))
+            times.append(elapsed)
+            child.kill()
+    after_one, after_all = restores.values()
+    return [
+        Row(f"restore after {count} captures, against one", median(after_all), median(after_one), 1.5),
+        Row("the first of those restores, with a cold memory image", after_all[0], after_one[0]),
+    ]
+
+
+def measure(host):
+    return unflushed_writes(host) + long_history(host)

@@ -1,0 +1,71 @@
+"""A host that lacks something gets an error with its fix, and is left as it was."""
+
+import json
+import socket
+import subprocess
+import sys
+
+import pytest
+
+from agentenv_host.cli.output import printable
+from agentenv_host.plugin.runtime import runtime_of
+from tests.hosts.host import AGENTENV
+
+
+@pytest.fixture
+def agentenv(tmp_path):
+    def call(*arguments, config="", wrapper=(), **environment):
+        (tmp_path / "config.toml").write_text(config)
+        environment |= {"AGENTENV_CONFIG": str(tmp_path / "config.toml"), "AGENTENV_HOME": str(tmp_path / "home")}
+        environment["PATH"] = "/usr/sbin:/usr/bin"
+        done = subprocess.run([*wrapper, AGENTENV, *arguments], env=environment, capture_output=True, text=True)
+        assert "Traceback" not in done.stderr
+        assert not (tmp_path / "home").exists()
+        assert not runtime_of(tmp_path / "home").exists()
+        return done
+
+    return call
+
+
+NO_QEMU = '[providers]\nvmm = "qemu"\n[qemu]\nbinary = "qemu-absent"\n'
+
+
+@pytest.mark.parametrize("command", ["setup", "serve"])
+def test_a_missing_vmm_names_its_package(agentenv, command):
+    done = agentenv(command, config=NO_QEMU)
+    assert done.returncode == 1
+    assert done.stderr.endswith("needs qemu-absent, under /usr\nHint: apt install qemu-system-x86\n")
+
+
+def test_a_missing_device_names_its_module(agentenv):
+    without_dev = ["unshare", "--mount", "sh", "-c", 'mount -t tmpfs empty /dev/net && exec "$@"', "sh"]
+    done = agentenv("serve", wrapper=without_dev)
+    assert done.stderr.endswith("needs tap devices (/dev/net/tun)\nHint: modprobe tun\n")
+
+
+def test_doctor_fails_and_gives_each_fix(agentenv):
+    done = agentenv("doctor", config=NO_QEMU)
+    assert done.returncode == 1
+    assert {"host: NOT READY", "vmm: NOT READY"} <= set(done.stdout.splitlines())
+    assert "fix: agentenv setup" in done.stdout
+    assert "fix: apt install qemu-system-x86" in done.stdout
+    findings = json.loads(agentenv("doctor", "--json", config=NO_QEMU).stdout)
+    assert [finding["part"] for finding in findings if not finding["works"]] == ["host", "vmm"]
+
+
+def test_a_client_says_how_to_reach_an_agent(agentenv):
+    assert "Hint: set AGENTENV_API_KEY" in agentenv("ls").stderr
+    with socket.socket() as closed:
+        closed.bind(("127.0.0.1", 0))
+        done = agentenv("ls", AGENTENV_URL=f"http://127.0.0.1:{closed.getsockname()[1]}", AGENTENV_API_KEY="key")
+    assert "Hint: start it with agentenv serve" in done.stderr
+    assert "looks like http://" in agentenv("ls", AGENTENV_URL="no-scheme", AGENTENV_API_KEY="key").stderr
+
+
+def test_help_imports_nothing_heavy():
+    probe = "import sys, agentenv_host.cli; print(sorted({'aiohttp', 'pydantic', 'rich'} & set(sys.modules)))"
+    assert subprocess.run([sys.executable, "-c", probe], capture_output=True, text=True).stdout == "[]\n"
+
+
+def test_control_characters_never_reach_the_terminal():
+    assert printable("é\x1b[2J\n\u202e") == "é\\x1b[2J\\n\\u202e"

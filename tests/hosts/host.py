@@ -1,0 +1,146 @@
+"""What tests can do with a host, wherever it is."""
+
+import json
+import os
+import subprocess
+import sys
+import time
+import uuid
+from abc import ABC, abstractmethod
+from pathlib import Path
+
+import httpx
+from e2b import Sandbox
+
+REPOSITORY = Path(__file__).parents[2]
+CACHE = REPOSITORY / ".cache"
+AGENTENV = Path(sys.executable).with_name("agentenv")
+API_KEY = "e2b_" + "5eed" * 10
+TIMEOUT_SCALE = float(os.environ.get("AGENTENV_TIMEOUT_SCALE", "1"))
+"""The one setting that every deadline of the tests, and of the agents under test, is multiplied by."""
+
+
+def eventually(condition, seconds, what=""):
+    """Returns the first true value of `condition()`."""
+    deadline = time.monotonic() + seconds
+    while not (value := condition()):
+        assert time.monotonic() < deadline, f"not within {seconds:g} s: {what or condition}"
+        time.sleep(0.05)
+    return value
+
+
+def config_text(home, *, scale, production, memory_mib=512, firecracker=None):
+    """The providers are named, so that a host that lacks one fails rather than use another."""
+    supervisor, vmm, storage = ("systemd", "firecracker", "ublk") if production else ("process", "qemu", "fuse")
+    tables = {
+        "agent": {"home": str(home), "cache": str(CACHE / "guest"), "api_key": API_KEY, "timeout_scale": scale},
+        "providers": {"supervisor": supervisor, "vmm": vmm, "storage": storage},
+        "sandboxes": {"memory_mib": memory_mib},
+        "firecracker": {"binary": str(firecracker)} if firecracker else {},
+    }
+    return "".join(
+        f"[{name}]\n" + "".join(f"{key} = {json.dumps(value)}\n" for key, value in table.items())
+        for name, table in tables.items()
+    )
+
+
+class Host(ABC):
+    production: bool
+    emulated_twice = False
+    """Guests run under two layers of emulation, so tests use smaller counts and sizes."""
+    memory_mib = 512
+    scale = TIMEOUT_SCALE
+    url: str
+    home: Path
+    runtime: Path
+    block_server_unit: str
+
+    @abstractmethod
+    def execute(self, argv) -> subprocess.CompletedProcess:
+        """Run as root on the host, with `agentenv` on the PATH and configured as the agent is."""
+
+    @abstractmethod
+    def start_agent(self): ...
+
+    @abstractmethod
+    def stop_agent(self, *, crash=False): ...
+
+    @abstractmethod
+    def restart_machine(self):
+        """Lose all that a reboot loses. No sandbox may be running."""
+
+    @abstractmethod
+    def agent_pid(self) -> int: ...
+
+    @abstractmethod
+    def log(self) -> str:
+        """The end of what the agent and the block server have said."""
+
+    def run(self, *argv):
+        done = self.execute([str(word) for word in argv])
+        assert done.returncode == 0, f"{argv} gave {done.returncode}: {done.stdout}{done.stderr}"
+        return done.stdout
+
+    def sh(self, script, *arguments):
+        return self.run("bash", "-euc", script, "bash", *arguments)
+
+    def restart_agent(self, *, crash=False):
+        self.stop_agent(crash=crash)
+        self.start_agent()
+
+    def wait(self, condition, seconds=20, what=""):
+        return eventually(condition, seconds * self.scale, what)
+
+    def sql(self, statement, *values):
+        program = (
+            "import json, sqlite3, sys; db = sqlite3.connect(sys.argv[1], timeout=60, isolation_level=None); "
+            "print(json.dumps(db.execute(sys.argv[2], sys.argv[3:]).fetchall()))"
+        )
+        return json.loads(self.run("python3", "-IS", "-c", program, self.home / "state.db", statement, *values))
+
+    def wait_for_collection(self):
+        """Until a pass of the collector that began after this call has ended."""
+        litter = self.home / f"layers/{uuid.uuid4()}.lsmt"
+        self.run("touch", litter)
+        self.api("POST", "/sandboxes", {"templateID": "absent"})  # any use of the catalog wakes it
+        self.wait(lambda: self.execute(["test", "-e", str(litter)]).returncode, 60)
+
+    def is_healthy(self):
+        try:
+            return httpx.get(f"{self.url}/health", timeout=2, trust_env=False).is_success
+        except httpx.TransportError:
+            return False
+
+    # As a client.
+
+    def client_environment(self):
+        return {
+            "E2B_API_URL": self.url,
+            "E2B_SANDBOX_URL": self.url,
+            "E2B_DOMAIN": "sandbox.invalid",
+            "E2B_API_KEY": API_KEY,
+            "AGENTENV_URL": self.url,
+            "AGENTENV_API_KEY": API_KEY,
+        }
+
+    def sdk_options(self):
+        options = {"api_url": self.url, "sandbox_url": self.url, "domain": "sandbox.invalid", "api_key": API_KEY}
+        return options | {"request_timeout": 120 * self.scale}
+
+    def create(self, template="base", **options):
+        return Sandbox.create(template, **{"timeout": 3600} | options | self.sdk_options())
+
+    def api(self, method, path, body=None, **options):
+        options = {"headers": {"X-API-Key": API_KEY}, "timeout": 120 * self.scale, "json": body} | options
+        return httpx.request(method, self.url + path, trust_env=False, **options)
+
+    def cli(self, *arguments, **environment):
+        environment = os.environ | self.client_environment() | environment
+        return subprocess.run([AGENTENV, *arguments], env=environment, capture_output=True, text=True)
+
+    def clear(self):
+        """Delete every sandbox and snapshot."""
+        for sandbox in self.api("GET", "/v2/sandboxes?limit=1000").json():
+            self.api("DELETE", f"/sandboxes/{sandbox['sandboxID']}")
+        for snapshot in self.api("GET", "/snapshots?limit=1000").json():
+            self.api("DELETE", f"/templates/{snapshot['snapshotID']}")

@@ -1,0 +1,112 @@
+"""The lab: an emulated Debian host with systemd, ublk and a working /dev/kvm, since QEMU emulates AMD-V.
+
+Stock Firecracker runs in it. The tests run outside, against two ports forwarded from loopback; the lab can
+reach nothing.
+"""
+
+import json
+import socket
+import subprocess
+from contextlib import contextmanager
+
+from agentenv_host.plugin import cpu
+from agentenv_host.plugin.runtime import runtime_of
+from tests.hosts import lab_image
+from tests.hosts.host import TIMEOUT_SCALE, Host
+
+
+def _free_ports(count):
+    listeners = [socket.create_server(("127.0.0.1", 0)) for _ in range(count)]
+    ports = [listener.getsockname()[1] for listener in listeners]
+    for listener in listeners:
+        listener.close()
+    return ports
+
+
+class Lab(Host):
+    production = True
+    emulated_twice = True
+    memory_mib = 256
+    scale = 10 * TIMEOUT_SCALE
+    home = lab_image.HOME
+    runtime = runtime_of(home)
+    block_server_unit = "agentenv-blockd"
+
+    def __init__(self, folder):
+        self._console = folder / "console.log"
+        self._kernel, self._initramfs = lab_image.build_kernel(folder)
+        self.disk = lab_image.build_disk(folder, scale=self.scale, memory_mib=self.memory_mib)
+        self._api_port, self._command_port = _free_ports(2)
+        self.url = f"http://127.0.0.1:{self._api_port}"
+
+    def power_on(self):
+        forwards = f"hostfwd=tcp:127.0.0.1:{self._api_port}-:7480,hostfwd=tcp:127.0.0.1:{self._command_port}-:7481"
+        clock = f"tsc_early_khz={cpu.timestamp_counter_khz()} tsc=reliable"
+        self._qemu = subprocess.Popen(
+            [
+                *("qemu-system-x86_64", "-machine", "microvm,pit=on,pic=on,rtc=on", "-accel", "tcg,tb-size=1024"),
+                *("-cpu", "EPYC,+svm,+npt,check=off", "-smp", "2", "-m", "3072"),
+                *("-nodefaults", "-no-user-config", "-no-reboot", "-display", "none"),
+                *("-serial", f"file:{self._console}", "-kernel", self._kernel, "-initrd", self._initramfs),
+                *("-append", f"console=ttyS0 quiet panic=-1 reboot=t mitigations=off net.ifnames=0 {clock}"),
+                *("-drive", f"id=root,if=none,format=raw,cache=unsafe,file={self.disk}"),
+                *("-device", "virtio-blk-device,drive=root"),
+                *("-netdev", f"user,id=net,restrict=on,ipv6=off,{forwards}", "-device", "virtio-net-device,netdev=net"),
+            ],
+            stdin=subprocess.DEVNULL,
+        )
+        self.wait(self._answers, 30, "the lab's boot")
+
+    def power_off(self):
+        """Like pulling the plug: what the lab's kernel had not written is lost."""
+        self._qemu.kill()
+        self._qemu.wait()
+
+    def _answers(self):
+        assert self._qemu.poll() is None, f"the lab stopped:\n{self._console.read_text(errors='replace')[-4000:]}"
+        try:
+            return self._exchange(["true"], timeout_s=1)
+        except (OSError, ValueError):
+            return None
+
+    def _exchange(self, argv, timeout_s):
+        with socket.create_connection(("127.0.0.1", self._command_port), timeout_s) as connection:
+            connection.sendall(json.dumps(argv).encode() + b"\n")
+            with connection.makefile() as replies:
+                return subprocess.CompletedProcess(argv, *json.loads(replies.readline()))
+
+    def execute(self, argv):
+        return self._exchange(argv, 60 * self.scale)
+
+    def start_agent(self):
+        self.run("systemctl", "start", "agentenv-host")
+
+    def stop_agent(self, *, crash=False):
+        if crash:
+            self.run("systemctl", "kill", "--signal=KILL", "agentenv-host")
+        self.run("systemctl", "stop", "agentenv-host")
+
+    def restart_machine(self):
+        self.power_off()
+        self.power_on()
+        self.start_agent()
+
+    def agent_pid(self):
+        return int(self.run("systemctl", "show", "--property=MainPID", "--value", "agentenv-host"))
+
+    def log(self):
+        journal = self.run("journalctl", "--lines=60", "--no-pager", "--no-hostname")
+        return journal + self._console.read_text(errors="replace")[-2000:]
+
+
+@contextmanager
+def lab(folder):
+    host = Lab(folder)
+    try:
+        host.power_on()
+        host.run("agentenv", "setup")  # the disk came from QEMU; its memory is made again for Firecracker
+        host.start_agent()
+        yield host
+    finally:
+        host.power_off()
+        host.disk.unlink()

@@ -1,0 +1,110 @@
+"""The lab's kernel and disk. All that can be is built out here, where nothing is emulated."""
+
+import hashlib
+import os
+import shlex
+import shutil
+import subprocess
+import tomllib
+from pathlib import Path
+
+from agentenv_host.templates import debian, ext4, kernel, tools_drive
+from agentenv_host.templates.build_cache import cached
+from agentenv_host.templates.guest_files import build_guest_files
+from agentenv_host.templates.initramfs import pack_initramfs
+from tests.hosts.binaries import firecracker_for_tests, pip, project_wheel
+from tests.hosts.host import AGENTENV, CACHE, REPOSITORY, config_text
+
+FILES = Path(__file__).with_name("lab_files")
+HOME = Path("/var/lib/agentenv")
+DISK_BYTES = 8 << 30
+PYTHON = "3.13"
+SITE = f"usr/local/lib/python{PYTHON}/dist-packages"
+PACKAGES = [
+    *("dbus", "systemd", "systemd-sysv", "udev", "e2fsprogs", "iproute2", "procps"),
+    *("python3", "python3-systemd", "liburing2"),
+]
+MODULES = ["virtio_mmio", "virtio_blk", "virtio_net", "kvm-amd", "ublk_drv", "tun", "veth"]
+
+
+def build_kernel(folder):
+    """The lab runs the guests' kernel. Returns it and an initramfs."""
+    files = build_guest_files(CACHE / "guest", print)
+    drive = tools_drive.find_one(CACHE / "guest", f"runtime/*/{tools_drive.MOUNT_POINT}")
+    modules = kernel.read_modules(tools_drive.find_one(drive, "lib/modules/*"), MODULES)
+    initramfs = folder / "initramfs"
+    initramfs.write_bytes(
+        pack_initramfs((FILES / "init").read_bytes(), (drive / tools_drive.BUSYBOX).read_bytes(), modules)
+    )
+    return files.kernel, initramfs
+
+
+def build_disk(folder, *, scale, memory_mib):
+    """Debian, our wheel, the units that it ships, and a home that the portable stack has set up."""
+    disk, extras = folder / "lab.ext4", folder / "extras"
+    subprocess.run(["cp", "--sparse=always", _debian_with_dependencies(), disk], check=True)
+
+    pip(
+        "install",
+        "--no-deps",
+        "--no-compile",
+        "--root-user-action=ignore",
+        f"--target={extras / SITE}",
+        project_wheel(),
+    )
+    for script in (extras / SITE / "bin").iterdir():
+        _put(extras / "usr/local/bin" / script.name, "#!/usr/bin/python3\n" + script.read_text().partition("\n")[2])
+    _put(extras / "usr/local/bin/firecracker", firecracker_for_tests().read_bytes())
+    _put(extras / "usr/local/bin/lab-commands", (FILES / "commands.py").read_text())
+    units = extras / "etc/systemd/system"
+    shutil.copytree(extras / SITE / "agentenv_host/data/systemd", units)
+    shutil.copy(FILES / "lab-commands.service", units)
+    _put(
+        extras / "etc/agentenv/config.toml",
+        config_text(
+            HOME, scale=scale, production=True, memory_mib=memory_mib, firecracker="/usr/local/bin/firecracker"
+        ).replace("[agent]\n", '[agent]\nlisten = "0.0.0.0:7480"\n'),
+    )
+    _put(extras / "etc/agentenv/environment", f"AGENTENV_TIMEOUT_SCALE={scale}\n")
+
+    config = folder / "outside.toml"
+    config.write_text(config_text(extras / HOME.relative_to("/"), scale=scale, production=False, memory_mib=memory_mib))
+    subprocess.run([AGENTENV, "setup"], env=os.environ | {"AGENTENV_CONFIG": str(config)}, check=True)
+
+    with subprocess.Popen(["tar", "-C", extras, "-c", "."], stdout=subprocess.PIPE) as tar:
+        ext4.apply_tar(disk, tar.stdout)
+    assert tar.returncode == 0
+    shutil.rmtree(extras)
+    return disk
+
+
+def _put(path, content):
+    path.parent.mkdir(parents=True, exist_ok=True)
+    path.write_bytes(content if isinstance(content, bytes) else content.encode())
+    path.chmod(0o755)
+
+
+def _debian_with_dependencies():
+    project = tomllib.loads((REPOSITORY / "pyproject.toml").read_text())["project"]
+    wheels = [name for name in project["dependencies"] if not name.startswith("systemd-python")]
+    script = FILES / "customize.sh"
+
+    def build(output, scratch):
+        site, tar = scratch / "site", scratch / "root.tar"
+        target = [f"--target={site}", f"--python-version={PYTHON}", "--only-binary=:all:"]
+        pip("install", "--no-compile", "--root-user-action=ignore", *target, *wheels)
+        hooks = [
+            f'mkdir -p "$1/{SITE}"',
+            f"sync-in {shlex.quote(str(site))} /{SITE}",
+            f'chroot "$1" sh -eu < {shlex.quote(str(script))}',
+        ]
+        options = ["--quiet", "--mode=unshare", "--variant=minbase", f"--keyring={debian.KEYRING}"]
+        options += [f"--include={','.join(PACKAGES)}", *(f"--customize-hook={hook}" for hook in hooks)]
+        subprocess.run(["mmdebstrap", *options, debian.SUITE, tar], check=True)
+        ext4.format_image(output / "root.ext4", DISK_BYTES)
+        with tar.open("rb") as stream:
+            ext4.apply_tar(output / "root.ext4", stream)
+
+    digest = hashlib.sha256(repr([wheels, PACKAGES, DISK_BYTES, script.read_text()]).encode()).hexdigest()
+    with cached(CACHE / "lab", digest, build) as folder:
+        return folder / "root.ext4"

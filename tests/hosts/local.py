@@ -1,0 +1,108 @@
+"""This machine as the host. The agent runs in a network namespace of its own, on a socket that we pass in."""
+
+import os
+import signal
+import socket
+import subprocess
+from contextlib import ExitStack, contextmanager
+from pathlib import Path
+
+from agentenv_host.plugin import cpu
+from agentenv_host.plugin.runtime import runtime_of, tag_of
+from agentenv_host.templates.ext4 import format_image
+from tests.hosts.binaries import firecracker_for_tests
+from tests.hosts.host import AGENTENV, Host, config_text
+
+DISK_BYTES = 24 << 30
+
+
+def can_run_production():
+    return cpu.kvm_check().met and Path("/dev/ublk-control").exists() and Path("/run/systemd/system").is_dir()
+
+
+class LocalHost(Host):
+    def __init__(self, folder, listener, *, production):
+        self.production = production
+        self.folder = folder
+        self.home = folder / "home"
+        self.runtime = runtime_of(self.home)
+        self.block_server_unit = f"agentenv-blockd-{tag_of(self.home)}"
+        self.url = "http://{}:{}".format(*listener.getsockname())
+        self.namespace = folder / "netns"
+        self._listener = listener
+        self._agent = None
+        self.config = folder / "config.toml"
+        firecracker = firecracker_for_tests() if production else None
+        self.config.write_text(config_text(self.home, scale=self.scale, production=production, firecracker=firecracker))
+        self.environment = {
+            "PATH": f"{AGENTENV.parent}:/usr/sbin:/usr/bin:/sbin:/bin",
+            "AGENTENV_CONFIG": str(self.config),
+        }
+
+    def execute(self, argv):
+        argv = ["nsenter", f"--net={self.namespace}", *argv]
+        return subprocess.run(argv, env=self.environment, capture_output=True, text=True)
+
+    def start_agent(self):
+        # The socket goes in as standard input, since a plain shell can name no descriptor above 9.
+        activate = "exec 3<&0 </dev/null; LISTEN_PID=$$ LISTEN_FDS=1 exec agentenv serve"
+        with (self.folder / "agent.log").open("a") as log:
+            self._agent = subprocess.Popen(
+                ["nsenter", f"--net={self.namespace}", "sh", "-c", activate],
+                env=self.environment,
+                stdin=self._listener,
+                stdout=log,
+                stderr=log,
+            )
+        self.wait(lambda: self._agent.poll() is not None or self.is_healthy(), 60)
+        assert self._agent.poll() is None, self.log()
+
+    def stop_agent(self, *, crash=False):
+        if self._agent:
+            agent, self._agent = self._agent, None
+            agent.send_signal(signal.SIGKILL if crash else signal.SIGTERM)
+            status = agent.wait(60 * self.scale)
+            assert crash or status == 0, self.log()
+
+    def restart_machine(self):
+        """The block server and the runtime folder go, which is all of ours that a reboot would take."""
+        self.stop_agent()
+        assert not self.runtime.exists()
+        self.start_agent()
+
+    def agent_pid(self):
+        return self._agent.pid
+
+    def log(self):
+        logs = [self.folder / "agent.log", *self.home.glob("logs/*.log")]
+        return "\n".join(path.read_text(errors="replace")[-4000:] for path in logs if path.exists())
+
+    def shut_down(self):
+        """An agent that stops with no sandbox left takes its block server and its mounts with it."""
+        if not self._agent or self._agent.poll() is not None:
+            self.start_agent()
+        self.clear()
+        self.stop_agent()
+        assert not self.runtime.exists(), f"the agent left {self.runtime} behind\n{self.log()}"
+
+
+@contextmanager
+def local_host(folder, *, production=False, small_disk=True):
+    """With `small_disk` the home is a filesystem of its own, which a test may fill."""
+    with ExitStack() as undo:
+        host = LocalHost(folder, undo.enter_context(socket.create_server(("127.0.0.1", 0))), production=production)
+        host.namespace.touch()
+        subprocess.run(["unshare", f"--net={host.namespace}", "true"], check=True)
+        undo.callback(subprocess.run, ["umount", host.namespace], check=True)
+        host.home.mkdir()
+        if small_disk:
+            image = folder / "home.ext4"
+            format_image(image, DISK_BYTES)
+            undo.callback(image.unlink)
+            subprocess.run(["mount", "-o", "loop", image, host.home], check=True)
+            undo.callback(subprocess.run, ["umount", "--lazy", host.home], check=True)
+        # Outside the namespace, since the first setup on a machine downloads Debian's packages.
+        subprocess.run([AGENTENV, "setup"], env=os.environ | {"AGENTENV_CONFIG": str(host.config)}, check=True)
+        undo.callback(host.shut_down)
+        host.start_agent()
+        yield host

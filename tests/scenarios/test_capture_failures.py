@@ -1,0 +1,78 @@
+"""A capture that fails publishes nothing and loses nothing."""
+
+from contextlib import contextmanager
+
+import pytest
+from e2b import SandboxException, SandboxState
+
+from tests.scenarios.shell import run
+
+
+@contextmanager
+def _filled(host, leaving_mib):
+    script = """
+        [ "$(stat -fc '%b * %S' "$1" | xargs expr)" -lt $((32 << 30)) ]  # never fill a disk that is not the test's own
+        fallocate -l "$2"M "$1/gap"
+        fallocate -l 32G "$1/filler" || :
+        cat /dev/zero >"$1/crumbs" || :
+        [ "$2" = 1 ] || rm "$1/gap"
+    """
+    host.sh(script, host.home, leaving_mib or 1)
+    try:
+        yield "No space left"
+    finally:
+        host.sh('rm -f "$1"/{gap,filler,crumbs}; sync', host.home)
+
+
+def nearly_full_disk(host):
+    """Fails late: the disk has been switched, and the memory layer is being written."""
+    return _filled(host, 64)
+
+
+def full_disk(host):
+    return _filled(host, 0)
+
+
+@contextmanager
+def write_error(host):
+    host.run("chattr", "+i", host.home / "layers")
+    try:
+        yield "Operation not permitted"
+    finally:
+        host.run("chattr", "-i", host.home / "layers")
+
+
+@pytest.mark.parametrize(
+    "fault",
+    [
+        nearly_full_disk,
+        pytest.param(full_disk, marks=pytest.mark.full_in_lab),
+        pytest.param(write_error, marks=pytest.mark.full_in_lab),
+    ],
+)
+def test_the_guest_runs_on_and_the_next_capture_is_whole(host, sandbox, keeper, fault):
+    keeper.grow(1024, 256, sync=True)
+    keeper.verify()
+    run(sandbox, "sync")
+    keeper.ask("disk")  # nothing is left for the guest to write while the disk is full
+    with fault(host) as reason:
+        with pytest.raises(SandboxException, match=f"500: cannot .*{reason}"):
+            sandbox.create_snapshot()
+        with pytest.raises(SandboxException, match=f"500: cannot .*{reason}"):
+            sandbox.pause()
+        assert keeper.ask("memory") == keeper.memory
+        assert sandbox.get_info().state == SandboxState.RUNNING
+        assert host.api("GET", "/snapshots").json() == []
+
+    keeper.grow(256, 256)
+    assert sandbox.pause()
+    sandbox.connect()
+    keeper.verify()
+
+
+@pytest.mark.portable
+def test_a_paused_sandbox_can_be_killed_on_a_full_disk(host, baseline, sandbox):
+    sandbox.pause()
+    with full_disk(host):
+        assert sandbox.kill()
+        baseline.wait_for_return()

@@ -1,0 +1,52 @@
+"""Both ways of installing give a product that works away from the repository."""
+
+import os
+import subprocess
+import sysconfig
+import venv
+
+import pytest
+
+from agentenv_host.templates.base_image import base_digest
+from agentenv_host.templates.guest_files import guest_digest
+from tests.hosts.binaries import copy_sources, pip, project_wheel
+
+PROBE = """
+import agentenv_host, agentenv_plugins.ublk_overlaybd.engine as engine, pathlib, sys
+from agentenv_host.templates import base_image, guest_files
+package = pathlib.Path(agentenv_host.__file__).parent
+assert package.is_relative_to(sys.prefix) and engine.__file__.startswith(sys.prefix)
+print(guest_files.guest_digest(), base_image.base_digest(), *sorted(p.name for p in package.glob("data/systemd/*")))
+"""
+
+
+def wheel(_):
+    return str(project_wheel())
+
+
+def git_url(folder):
+    copy_sources(folder / "repository")
+    identity = ["-c", "user.name=test", "-c", "user.email=test@example.invalid"]
+    for command in (["init", "--quiet"], ["add", "."], [*identity, "commit", "--quiet", "--message=all"]):
+        subprocess.run(["git", *command], cwd=folder / "repository", check=True)
+    return f"git+file://{folder / 'repository'}"
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("source", [wheel, git_url])
+def test_an_installed_copy_has_its_plugins_guest_files_and_units(tmp_path, source):
+    prefix = tmp_path / "venv"
+    venv.create(prefix, symlinks=True)
+    pip(f"--python={prefix}/bin/python", "install", "--no-deps", source(tmp_path))
+    # The dependencies are borrowed. A folder named like this has its own .pth files ignored, so the editable
+    # install does not come with them.
+    next(prefix.glob("lib/*/site-packages")).joinpath("borrowed.pth").write_text(sysconfig.get_path("purelib"))
+
+    def run(*argv):
+        environment = os.environ | {"AGENTENV_HOME": str(tmp_path / "home")}
+        return subprocess.run(argv, cwd=tmp_path, env=environment, capture_output=True, text=True)
+
+    probe = run(prefix / "bin/python", "-c", PROBE)
+    units = ["agentenv-blockd.service", "agentenv-host.service", "agentenv.slice"]
+    assert probe.stdout.split() == [guest_digest(), base_digest(), *units], probe.stderr
+    assert "proxy: http" in run(prefix / "bin/agentenv", "doctor").stdout
