@@ -91,7 +91,8 @@ async def serve(agent: Agent, listen: str) -> None:
 
 async def _listen(runner: web.AppRunner, address: str) -> None:
     """On the sockets that were passed in, as by systemd's socket activation, or else on `address`."""
-    passed = [web.SockSite(runner, socket.socket(fileno=fd), backlog=BACKLOG) for fd in daemon.listen_fds()]
+    sockets = [socket.socket(fileno=fd) for fd in daemon.listen_fds()]
+    passed: list[web.BaseSite] = [web.SockSite(runner, listener, backlog=BACKLOG) for listener in sockets]
     for site in passed or [web.TCPSite(runner, *split_address(address), backlog=BACKLOG)]:
         try:
             await site.start()
