@@ -6,7 +6,7 @@ from collections.abc import Iterator
 from typing import Any
 
 PORT = 49983
-VERSION = "0.5.7"
+VERSION = "0.6.4"
 """The E2B envd release whose protocol ours speaks. The SDKs choose request forms by it."""
 
 CONTROL_HEADER = "X-Agentenv-Control"

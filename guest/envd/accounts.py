@@ -41,6 +41,14 @@ def parse_account(spec: str, passwd: str, group: str) -> Account:
     return Account(name, uid, gid, tuple(sorted({gid, *memberships})), home)
 
 
+def user_names() -> dict[int, str]:
+    return _names(_read("/etc/passwd"), width=7)
+
+
+def group_names() -> dict[int, str]:
+    return _names(_read("/etc/group"), width=4)
+
+
 def basic_auth_user(authorization: str) -> str | None:
     """The user that an Authorization header names. Other schemes are meant for proxies, and name nobody."""
     scheme, _, credentials = authorization.partition(" ")
@@ -71,6 +79,11 @@ def _find_group(name: str, group: str) -> int:
         if row[0] == name:
             return int(row[2])
     raise RequestError(Code.UNAUTHENTICATED, f"group {name!r} does not exist in the sandbox's /etc/group")
+
+
+def _names(table: str, width: int) -> dict[int, str]:
+    # Of several names for one id, the first counts.
+    return {int(row[2]): row[0] for row in reversed(list(_rows(table, "", width)))}
 
 
 def _rows(table: str, mentioning: str, width: int) -> Iterator[list[str]]:

@@ -1,14 +1,14 @@
 """The Connect protocol, version 1, as JSON over HTTP/1.1: turns methods into request handlers."""
 
 import asyncio
-from collections.abc import Awaitable, Callable
+from collections.abc import AsyncIterator, Awaitable, Callable
 from dataclasses import dataclass
 
 from .accounts import basic_auth_user
 from .control import Sandbox
-from .errors import InvalidRequest, RequestError, for_client
-from .framing import END_OF_STREAM, json_frame, only_message
-from .http_server import Exchange
+from .errors import Code, InvalidRequest, RequestError, for_client
+from .framing import END_OF_STREAM, json_frame, only_message, take_message
+from .http_server import MAX_MESSAGE_BYTES, Exchange
 from .messages import Message
 
 UNARY_TYPE = "application/json"
@@ -56,10 +56,16 @@ class Stream:
 
 
 def unary(method: Callable[[Call], Awaitable[object]]) -> Handler:
+    """`method` returns a value to encode, or bytes that are JSON already."""
+
     async def handle(exchange: Exchange, sandbox: Sandbox) -> None:
         try:
             body = await _read(exchange, UNARY_TYPE)
-            exchange.reply_json(200, await method(_call(exchange, sandbox, body)))
+            reply = await method(_call(exchange, sandbox, body))
+            if isinstance(reply, bytes):
+                exchange.reply(200, UNARY_TYPE, reply)
+            else:
+                exchange.reply_json(200, reply)
         except Exception as error:
             fail(exchange, for_client(error))
 
@@ -85,6 +91,21 @@ def server_stream(method: Callable[[Call, Stream], Awaitable[None]], keepalive: 
     return handle
 
 
+def client_stream(method: Callable[[AsyncIterator[Message]], Awaitable[object]]) -> Handler:
+    async def handle(exchange: Exchange, sandbox: Sandbox) -> None:
+        try:
+            _require_type(exchange, STREAM_TYPE)
+            async with asyncio.timeout(_timeout_s(exchange)):
+                reply = await method(_messages(exchange))
+            exchange.reply(200, STREAM_TYPE, json_frame(reply) + json_frame({}, END_OF_STREAM))
+        except TimeoutError:
+            fail(exchange, RequestError(Code.DEADLINE_EXCEEDED, "the stream timed out"))
+        except Exception as error:
+            fail(exchange, for_client(error))
+
+    return handle
+
+
 def fail(exchange: Exchange, error: RequestError) -> None:
     """Report an error in the form that the caller expects: a stream's last frame, or a status."""
     if exchange.head.media_type == STREAM_TYPE:
@@ -105,17 +126,35 @@ def _end_stream(exchange: Exchange, trailer: object) -> None:
         exchange.reply(200, STREAM_TYPE, frame)
 
 
-async def _read(exchange: Exchange, media_type: str) -> bytearray:
+def _require_type(exchange: Exchange, media_type: str) -> None:
     if exchange.head.media_type != media_type:
         raise InvalidRequest(f"{exchange.head.path} takes Content-Type: {media_type}")
+
+
+async def _read(exchange: Exchange, media_type: str) -> bytearray:
+    _require_type(exchange, media_type)
     return await exchange.read_all()
 
 
-def _call(exchange: Exchange, sandbox: Sandbox, body: bytes | bytearray) -> Call:
+async def _messages(exchange: Exchange) -> AsyncIterator[Message]:
+    buffer = bytearray()
+    while data := await exchange.read():
+        buffer += data
+        while (payload := take_message(buffer, MAX_MESSAGE_BYTES)) is not None:
+            yield Message.parse(payload)
+    if buffer:
+        raise InvalidRequest("the request ends inside a Connect message")
+
+
+def _timeout_s(exchange: Exchange) -> float | None:
     timeout_ms = exchange.head.number("connect-timeout-ms")
+    return timeout_ms / 1000 if timeout_ms else None
+
+
+def _call(exchange: Exchange, sandbox: Sandbox, body: bytes | bytearray) -> Call:
     return Call(
         Message.parse(body),
         sandbox,
         user=basic_auth_user(exchange.head.headers.get("authorization", "")) or sandbox.default_user,
-        timeout_s=timeout_ms / 1000 if timeout_ms else None,
+        timeout_s=_timeout_s(exchange),
     )

@@ -6,8 +6,10 @@ from dataclasses import dataclass, field
 
 from .errors import InvalidRequest
 from .http_server import Exchange
+from .loopback import Loopback
 from .machine import MAX_ENTROPY_BYTES, Machine
 from .messages import Message
+from .metrics import Metrics
 
 _HOST_NAME = re.compile(r"[A-Za-z0-9][A-Za-z0-9._-]{0,63}")
 
@@ -24,8 +26,10 @@ class Sandbox:
 
 
 class Control:
-    def __init__(self, machine: Machine) -> None:
+    def __init__(self, machine: Machine, loopback: Loopback) -> None:
         self._machine = machine
+        self._loopback = loopback
+        self._metrics = Metrics()
         self.sandbox: Sandbox | None = None
 
     async def init(self, exchange: Exchange) -> None:
@@ -53,11 +57,22 @@ class Control:
         self._machine.set_clock(host_time_ns + time.monotonic_ns() - arrived_ns)
         self._machine.reseed(entropy)
         self._machine.set_host_name(sandbox.id)
+        self._metrics.start_interval()
         self.sandbox = sandbox
         # Their peers were left behind when the snapshot was taken.
         exchange.connection.reset_others()
+        self._loopback.reset_connections()
         exchange.reply_no_content()
 
     async def sync(self, exchange: Exchange) -> None:
         await self._machine.sync()
         exchange.reply_no_content()
+
+    async def metrics(self, exchange: Exchange) -> None:
+        exchange.reply_json(200, self._metrics.sample())
+
+    async def loopback(self, exchange: Exchange) -> None:
+        port = Message.parse(await exchange.read_all()).required("port", int)
+        if not 0 < port <= 0xFFFF:
+            raise InvalidRequest(f"port must be 1 to 65535, not {port}")
+        exchange.reply_json(200, {"port": self._loopback.expose(port, exchange.own_address)})

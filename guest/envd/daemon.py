@@ -10,13 +10,16 @@ import signal
 import socket
 from ipaddress import IPv4Address
 
+from . import filesystem_service
 from .control import Control
 from .http_server import Server
+from .loopback import Loopback
 from .machine import BorrowedMachine, GuestMachine, Machine
 from .process_service import ProcessService
 from .processes import ProcessTable
 from .reaper import Reaper, become_subreaper
 from .routes import Router
+from .watch_service import WatchService
 
 OPEN_FILES_SOFT = 65536
 OPEN_FILES_HARD = 1048576
@@ -29,16 +32,18 @@ def main() -> None:
     parser = argparse.ArgumentParser(prog="envd", description="Run commands and move files for the E2B SDKs.")
     parser.add_argument("--listen", type=endpoint, default="0.0.0.0:49983", metavar="ADDRESS:PORT")
     parser.add_argument(
-        "--host-address", type=IPv4Address, default="169.254.0.1", help="the only source of control calls"
+        "--host-address",
+        type=IPv4Address,
+        default="169.254.0.1",
+        help="the name server, and the only source of control calls",
     )
     options = parser.parse_args()
     logging.basicConfig(level=logging.INFO, format="envd: %(message)s")
 
     os.umask(0o022)
     _reset_signals()
-    machine = _run_as_init() if os.getpid() == 1 else _run_as_ordinary_process()
     listener = socket.create_server(options.listen, backlog=BACKLOG)
-    asyncio.run(_serve(listener, str(options.host_address), machine))
+    asyncio.run(_serve(listener, str(options.host_address)))
 
 
 def endpoint(text: str) -> tuple[str, int]:
@@ -58,24 +63,27 @@ def _reset_signals() -> None:
     signal.pthread_sigmask(signal.SIG_SETMASK, ())
 
 
-def _run_as_init() -> Machine:
+def _run_as_init(host_address: str) -> Machine:
     resource.setrlimit(resource.RLIMIT_NOFILE, (OPEN_FILES_SOFT, OPEN_FILES_HARD))
     # The OOM killer spares PID 1 whatever its score, and commands would inherit any other value.
     with open("/proc/self/oom_score_adj", "wb") as score:
         score.write(b"0")
-    return GuestMachine()
+    return GuestMachine(name_server=host_address)
 
 
 def _run_as_ordinary_process() -> Machine:
-    log.info("not PID 1: leaving this machine's clock, entropy, host name, /etc/hosts and disks alone")
+    log.info("not PID 1: leaving this machine's clock, entropy, host name, /etc, cgroups and disks alone")
     _, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
     resource.setrlimit(resource.RLIMIT_NOFILE, (min(OPEN_FILES_SOFT, hard), hard))
     become_subreaper()
     return BorrowedMachine()
 
 
-async def _serve(listener: socket.socket, host_address: str, machine: Machine) -> None:
-    router = Router(host_address, Control(machine), ProcessService(ProcessTable(Reaper())))
+async def _serve(listener: socket.socket, host_address: str) -> None:
+    machine = _run_as_init(host_address) if os.getpid() == 1 else _run_as_ordinary_process()
+    processes = ProcessService(ProcessTable(Reaper(), machine.new_process_tree))
+    methods = processes.handlers() | filesystem_service.handlers() | WatchService().handlers()
+    router = Router(host_address, Control(machine, Loopback(host_address)), methods)
     server = await asyncio.get_running_loop().create_server(
         Server(router.handle).new_connection, sock=listener, backlog=BACKLOG
     )

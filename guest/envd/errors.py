@@ -1,7 +1,10 @@
 """Failures that a client is told about."""
 
 import enum
+import errno
 import logging
+from collections.abc import Iterator
+from contextlib import contextmanager
 
 log = logging.getLogger(__name__)
 
@@ -14,6 +17,7 @@ class Code(enum.Enum):
     UNAUTHENTICATED = "unauthenticated", 401
     PERMISSION_DENIED = "permission_denied", 403
     NOT_FOUND = "not_found", 404
+    ALREADY_EXISTS = "already_exists", 409
     RESOURCE_EXHAUSTED = "resource_exhausted", 429
     INTERNAL = "internal", 500
     DATA_LOSS = "data_loss", 500
@@ -24,6 +28,29 @@ class Code(enum.Enum):
     def __init__(self, connect_name: str, status: int) -> None:
         self.connect_name = connect_name
         self.status = status
+
+
+_CODES = {
+    errno.ENOENT: Code.NOT_FOUND,
+    errno.EACCES: Code.PERMISSION_DENIED,
+    errno.EPERM: Code.PERMISSION_DENIED,
+    errno.EROFS: Code.PERMISSION_DENIED,
+    errno.EINVAL: Code.INVALID_ARGUMENT,
+    errno.EISDIR: Code.INVALID_ARGUMENT,
+    errno.ELOOP: Code.INVALID_ARGUMENT,
+    errno.ENAMETOOLONG: Code.INVALID_ARGUMENT,
+    errno.ENOTDIR: Code.INVALID_ARGUMENT,
+    errno.ETXTBSY: Code.INVALID_ARGUMENT,
+    errno.ENOTSUP: Code.INVALID_ARGUMENT,
+    errno.EXDEV: Code.INVALID_ARGUMENT,
+    errno.EBUSY: Code.FAILED_PRECONDITION,
+    errno.EEXIST: Code.FAILED_PRECONDITION,
+    errno.ENOTEMPTY: Code.FAILED_PRECONDITION,
+    errno.EMFILE: Code.RESOURCE_EXHAUSTED,
+    errno.EDQUOT: Code.NO_SPACE,
+    errno.EFBIG: Code.NO_SPACE,
+    errno.ENOSPC: Code.NO_SPACE,
+}
 
 
 class RequestError(Exception):
@@ -44,3 +71,13 @@ def for_client(error: Exception) -> RequestError:
         return error
     log.error("a request failed", exc_info=error)
     return RequestError(Code.INTERNAL, f"envd failed: {error!r}")
+
+
+@contextmanager
+def explaining(action: str, path: str) -> Iterator[None]:
+    """Turn the kernel's refusal of a file operation into an error for the client."""
+    try:
+        yield
+    except OSError as error:
+        code = _CODES.get(error.errno or 0, Code.INTERNAL)
+        raise RequestError(code, f"cannot {action} {path!r}: {error.strerror}") from error

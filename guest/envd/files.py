@@ -4,46 +4,39 @@ As in E2B, these act with root's rights. The user only decides where relative pa
 what is written.
 """
 
-import errno
 import os
-from collections.abc import AsyncIterator, Iterator
-from contextlib import ExitStack, contextmanager, suppress
+import zlib
+from collections.abc import AsyncIterator
+from contextlib import ExitStack
 from io import BufferedReader
 
 from .accounts import Account, find_account
 from .control import Sandbox
-from .errors import Code, InvalidRequest, RequestError
-from .gunzip import Gunzip
+from .directories import make_directories
+from .entries import as_unicode
+from .errors import InvalidRequest, explaining
+from .gunzip import GZIP_FORMAT, Gunzip
 from .http_server import Exchange
+from .metadata import metadata_in, replace_metadata
 from .multipart import MultipartParser, Part
 from .regular_files import open_regular
 from .worker import Worker
 
 BLOCK_BYTES = 256 * 1024
+MAX_FILES_PER_UPLOAD = 10_000
 OCTET_STREAM = "application/octet-stream"
-
-_CODES = {
-    errno.ENOENT: Code.NOT_FOUND,
-    errno.EACCES: Code.PERMISSION_DENIED,
-    errno.EPERM: Code.PERMISSION_DENIED,
-    errno.EROFS: Code.PERMISSION_DENIED,
-    errno.EINVAL: Code.INVALID_ARGUMENT,
-    errno.EISDIR: Code.INVALID_ARGUMENT,
-    errno.ELOOP: Code.INVALID_ARGUMENT,
-    errno.ENAMETOOLONG: Code.INVALID_ARGUMENT,
-    errno.ENOTDIR: Code.INVALID_ARGUMENT,
-    errno.ETXTBSY: Code.INVALID_ARGUMENT,
-    errno.EDQUOT: Code.NO_SPACE,
-    errno.EFBIG: Code.NO_SPACE,
-    errno.ENOSPC: Code.NO_SPACE,
-}
 
 
 async def download(exchange: Exchange, sandbox: Sandbox) -> None:
     path = _account(exchange, sandbox).resolve(_required_path(exchange.head.query.get("path")))
-    with Worker() as worker, _explaining("read", path):
+    with Worker() as worker, explaining("read", path):
         file, block = await worker.run(_open_and_read, path)
         worker.on_exit(file.close)
+        # HTTP libraries offer a list of encodings unasked. Only a client that names gzip alone wants it enough
+        # to spend the guest's CPU on it.
+        if exchange.head.headers.get("accept-encoding", "").lower() == "gzip":
+            await _send_gzipped(exchange, worker, file, block)
+            return
         # The length comes from reading, never from stat: logs grow, and /proc and /sys misstate theirs.
         if len(block) < BLOCK_BYTES:
             exchange.reply(200, OCTET_STREAM, block)
@@ -55,10 +48,19 @@ async def download(exchange: Exchange, sandbox: Sandbox) -> None:
         exchange.end_stream(b"")
 
 
+async def _send_gzipped(exchange: Exchange, worker: Worker, file: BufferedReader, block: bytes) -> None:
+    packer = zlib.compressobj(zlib.Z_BEST_SPEED, wbits=GZIP_FORMAT)
+    exchange.start_stream(OCTET_STREAM, b"", encoding="gzip")
+    while block:
+        exchange.write(await worker.run(packer.compress, block))
+        await exchange.connection.drain()
+        block = await worker.run(file.read, BLOCK_BYTES)
+    exchange.end_stream(packer.flush())
+
+
 async def upload(exchange: Exchange, sandbox: Sandbox) -> None:
-    if any(name.startswith("x-metadata-") for name in exchange.head.headers):
-        raise RequestError(Code.UNIMPLEMENTED, "envd does not implement file metadata")
-    writer = _Writer(_account(exchange, sandbox))
+    metadata = metadata_in(exchange.head.headers)
+    writer = _Writer(_account(exchange, sandbox), metadata)
     with Worker() as worker:
         worker.on_exit(writer.close)
         async for item in _paths_and_content(exchange):
@@ -70,7 +72,8 @@ async def upload(exchange: Exchange, sandbox: Sandbox) -> None:
         await worker.run(writer.close)
     if not writer.paths:
         raise InvalidRequest("the form has no field named 'file'")
-    entries = [{"name": os.path.basename(path), "path": path, "type": "file"} for path in writer.paths]
+    alike = {"type": "file", "metadata": metadata} if metadata else {"type": "file"}
+    entries = [{"name": os.path.basename(path), "path": path, **alike} for path in map(as_unicode, writer.paths)]
     exchange.reply_json(200, entries)
 
 
@@ -131,8 +134,9 @@ async def _gunzipped(exchange: Exchange) -> AsyncIterator[bytes]:
 class _Writer:
     """Writes one file after another, in place, so that links to it and its mode survive. It blocks."""
 
-    def __init__(self, account: Account) -> None:
+    def __init__(self, account: Account, metadata: dict[str, str]) -> None:
         self._account = account
+        self._metadata = metadata
         self._fd: int | None = None
         self.paths: list[str] = []
 
@@ -140,38 +144,30 @@ class _Writer:
         self.close()
         if name.endswith("/"):
             raise InvalidRequest(f"cannot write {name!r}: the path names a directory")
+        if len(self.paths) == MAX_FILES_PER_UPLOAD:
+            raise InvalidRequest(f"one upload can hold at most {MAX_FILES_PER_UPLOAD} files")
         path = self._account.resolve(name)
         self.paths.append(path)
-        with _explaining("write", path):
-            self._make_directories(os.path.dirname(path))
+        with explaining("write", path):
+            make_directories(os.path.dirname(path), self._account)
             self._fd = open_regular(path, os.O_WRONLY | os.O_CREAT | os.O_TRUNC)
             # Even a chown that changes nothing clears the setuid bit.
             if os.fstat(self._fd).st_uid != self._account.uid:
                 os.fchown(self._fd, self._account.uid, self._account.gid)
+            replace_metadata(self._fd, self._metadata)
 
     def write(self, data: bytes) -> None:
         assert self._fd is not None, "a path comes before its content"
         rest = memoryview(data)
-        with _explaining("write", self.paths[-1]):
+        with explaining("write", self.paths[-1]):
             while rest:
                 rest = rest[os.write(self._fd, rest) :]
 
     def close(self) -> None:
         fd, self._fd = self._fd, None
         if fd is not None:
-            with _explaining("write", self.paths[-1]):
+            with explaining("write", self.paths[-1]):
                 os.close(fd)
-
-    def _make_directories(self, path: str) -> None:
-        missing = []
-        while not os.path.lexists(path):
-            missing.append(path)
-            path = os.path.dirname(path)
-        for directory in reversed(missing):
-            # Another upload may get there first.
-            with suppress(FileExistsError):
-                os.mkdir(directory, 0o755)
-                os.chown(directory, self._account.uid, self._account.gid, follow_symlinks=False)
 
 
 def _open_and_read(path: str) -> tuple[BufferedReader, bytes]:
@@ -191,12 +187,3 @@ def _required_path(path: str | None) -> str:
     if not path:
         raise InvalidRequest("the request names no path")
     return path
-
-
-@contextmanager
-def _explaining(action: str, path: str) -> Iterator[None]:
-    try:
-        yield
-    except OSError as error:
-        code = _CODES.get(error.errno or 0, Code.INTERNAL)
-        raise RequestError(code, f"cannot {action} {path!r}: {error.strerror}") from error

@@ -24,3 +24,18 @@ def only_message(body: bytes | bytearray) -> bytes:
     if len(body) >= _PREFIX.size and _PREFIX.unpack_from(body) == (MESSAGE, len(body) - _PREFIX.size):
         return bytes(body[_PREFIX.size :])
     raise InvalidRequest("the request must be exactly one uncompressed Connect message")
+
+
+def take_message(buffer: bytearray, limit_bytes: int) -> bytes | None:
+    """Remove the first message of a request stream and return its payload, or None if it has yet to arrive."""
+    if len(buffer) < _PREFIX.size:
+        return None
+    flags, size = _PREFIX.unpack_from(buffer)
+    if flags != MESSAGE or size > limit_bytes:
+        raise InvalidRequest(f"each Connect message must be uncompressed and at most {limit_bytes} bytes")
+    end = _PREFIX.size + size
+    if len(buffer) < end:
+        return None
+    payload = bytes(buffer[_PREFIX.size : end])
+    del buffer[:end]
+    return payload

@@ -6,19 +6,18 @@ from collections.abc import Iterator
 from .errors import InvalidRequest
 
 PIECE_BYTES = 256 * 1024
-
-_GZIP_FORMAT = 16 + zlib.MAX_WBITS
+GZIP_FORMAT = 16 + zlib.MAX_WBITS
 
 
 class Gunzip:
     def __init__(self) -> None:
-        self._member = zlib.decompressobj(_GZIP_FORMAT)
+        self._member = zlib.decompressobj(GZIP_FORMAT)
 
     def feed(self, data: bytes) -> Iterator[bytes]:
         # A member's checksum comes last, so zlib cannot use up a whole member and still hold output back.
         while data:
             if self._member.eof:
-                self._member = zlib.decompressobj(_GZIP_FORMAT)
+                self._member = zlib.decompressobj(GZIP_FORMAT)
             try:
                 piece = self._member.decompress(data, PIECE_BYTES)
             except zlib.error as error:

@@ -18,9 +18,9 @@ from .http_wire import Head, body_of, take_head
 
 READ_AHEAD_BYTES = 256 * 1024
 MAX_MESSAGE_BYTES = 16 * 1024 * 1024
+RESET_ON_CLOSE = struct.pack("ii", 1, 0)  # A value for SO_LINGER.
 
 _STATUS_LINES = {status.value: f"HTTP/1.1 {status.value} {status.phrase}\r\n" for status in HTTPStatus}
-_RESET_ON_CLOSE = struct.pack("ii", 1, 0)
 
 
 class Server:
@@ -87,7 +87,7 @@ class Connection(asyncio.BufferedProtocol):
 
     def reset(self) -> None:
         """End with a TCP reset, which leaves no socket retransmitting and cannot pass for a whole reply."""
-        self._set_option(socket.SOL_SOCKET, socket.SO_LINGER, _RESET_ON_CLOSE)
+        self._set_option(socket.SOL_SOCKET, socket.SO_LINGER, RESET_ON_CLOSE)
         self.transport.abort()
         self._task.cancel()
 
@@ -142,6 +142,10 @@ class Exchange:
     def peer_address(self) -> str:
         return cast(str, self.connection.transport.get_extra_info("peername")[0])
 
+    @property
+    def own_address(self) -> str:
+        return cast(str, self.connection.transport.get_extra_info("sockname")[0])
+
     async def read(self) -> bytes:
         """The next piece of the body; empty at its end."""
         if self._owes_continue:
@@ -183,8 +187,10 @@ class Exchange:
         keep_alive = self._begin_reply()
         self.connection.transport.write(_reply_head(204, "", keep_alive))
 
-    def start_stream(self, content_type: str, data: bytes) -> None:
+    def start_stream(self, content_type: str, data: bytes, encoding: str | None = None) -> None:
         headers = f"Content-Type: {content_type}\r\nTransfer-Encoding: chunked\r\n"
+        if encoding:
+            headers += f"Content-Encoding: {encoding}\r\n"
         keep_alive = self._begin_reply()
         self.connection.transport.write(_reply_head(200, headers, keep_alive) + _chunk(data))
 

@@ -6,10 +6,13 @@ import os
 import socket
 import struct
 import time
+from collections.abc import Callable
 from typing import Protocol
 
-from .hosts import name_host
-from .worker import Worker
+from .cgroups import Cgroups
+from .name_files import name_host, set_line
+from .process_tree import ProcessTree, Session
+from .worker import in_thread
 
 MAX_ENTROPY_BYTES = 512
 
@@ -24,15 +27,18 @@ class Machine(Protocol):
     def set_clock(self, unix_ns: int) -> None: ...
     def reseed(self, entropy: bytes) -> None: ...
     def set_host_name(self, name: str) -> None: ...
+    def new_process_tree(self) -> ProcessTree: ...
     async def sync(self) -> None: ...
 
 
 class GuestMachine:
     """The VM of which envd is PID 1."""
 
-    def __init__(self) -> None:
+    def __init__(self, name_server: str) -> None:
         # Held open, so that a restore does not depend on what the workload has done to /dev.
         self._random = os.open("/dev/urandom", os.O_WRONLY)
+        self._cgroups = Cgroups()
+        _update(set_line, "/etc/resolv.conf", f"nameserver {name_server}")
 
     def set_clock(self, unix_ns: int) -> None:
         time.clock_settime_ns(time.CLOCK_REALTIME, unix_ns)
@@ -44,14 +50,14 @@ class GuestMachine:
 
     def set_host_name(self, name: str) -> None:
         socket.sethostname(name)
-        try:
-            name_host("/etc/hosts", name)
-        except OSError as error:
-            log.warning("the host name %s will not resolve: cannot update /etc/hosts: %s", name, error)
+        _update(name_host, "/etc/hosts", name)
+        _update(set_line, "/etc/hostname", name)
+
+    def new_process_tree(self) -> ProcessTree:
+        return self._cgroups.new_group()
 
     async def sync(self) -> None:
-        with Worker() as worker:
-            await worker.run(os.sync)
+        await in_thread(os.sync)
 
 
 class BorrowedMachine:
@@ -66,5 +72,16 @@ class BorrowedMachine:
     def set_host_name(self, name: str) -> None:
         pass
 
+    def new_process_tree(self) -> ProcessTree:
+        return Session()
+
     async def sync(self) -> None:
         pass
+
+
+def _update(write: Callable[[str, str], None], path: str, text: str) -> None:
+    """A sandbox with a full or read-only disk must still start."""
+    try:
+        write(path, text)
+    except OSError as error:
+        log.warning("cannot update %s: %s", path, error)

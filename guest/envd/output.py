@@ -91,6 +91,11 @@ class Output:
         return chunk
 
     @property
+    def unclaimed_bytes(self) -> int:
+        """What is held for a reader that may never come."""
+        return 0 if self._readers else self._size_bytes
+
+    @property
     def _end(self) -> int:
         return self._oldest + len(self._chunks)
 

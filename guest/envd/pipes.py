@@ -1,13 +1,14 @@
-"""envd's ends of a command's pipes."""
+"""envd's ends of a command's pipes or terminal."""
 
 import asyncio
+import errno
 import fcntl
 import os
 import struct
 import termios
 from collections.abc import Callable
-from contextlib import suppress
 
+from . import terminal
 from .errors import Code, RequestError
 from .output import CHUNK_BYTES
 
@@ -35,22 +36,34 @@ class OutputPipe:
 
         Children left in the background may hold it open for ever, and closing it would kill them by SIGPIPE.
         """
-        if self._fd is not None:
-            (held_bytes,) = struct.unpack("i", fcntl.ioctl(self._fd, termios.FIONREAD, bytes(4)))
-            for _ in range(0, held_bytes, CHUNK_BYTES):
-                if self._fd is not None:
-                    self._read(self._fd)
+        left_bytes = 0 if self._fd is None else _most_held_bytes(self._fd)
+        while left_bytes > 0 and self._fd is not None and (read_bytes := self._read(self._fd)):
+            left_bytes -= read_bytes
         self._deliver = None
 
-    def _read(self, fd: int) -> None:
-        with suppress(BlockingIOError):
+    def _read(self, fd: int) -> int:
+        try:
             data = os.read(fd, CHUNK_BYTES)
-            if not data:
-                self.set_flowing(False)
-                self._fd = None
-                os.close(fd)
-            elif self._deliver is not None:
-                self._deliver(data)
+        except BlockingIOError:
+            return 0
+        except OSError as error:
+            if error.errno != errno.EIO:  # A terminal's way to end.
+                raise
+            data = b""
+        if not data:
+            self.set_flowing(False)
+            self._fd = None
+            os.close(fd)
+        elif self._deliver is not None:
+            self._deliver(data)
+        return len(data)
+
+
+def _most_held_bytes(fd: int) -> int:
+    if os.isatty(fd):
+        # It would count only what has already passed its line discipline.
+        return terminal.CAPACITY_BYTES
+    return int(struct.unpack("i", fcntl.ioctl(fd, termios.FIONREAD, bytes(4)))[0])
 
 
 class InputPipe:

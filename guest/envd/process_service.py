@@ -4,18 +4,22 @@ import asyncio
 import binascii
 import os
 import signal
-from collections.abc import Mapping
+from collections.abc import AsyncIterator, Mapping
+from contextlib import suppress
 
 from .accounts import find_account
-from .connect import Call, Handler, Stream, server_stream, unary
+from .connect import Call, Handler, Stream, client_stream, server_stream, unary
 from .errors import Code, InvalidRequest, RequestError
 from .framing import frame, json_frame
+from .messages import Message
 from .output import Chunk
 from .processes import Command, Process, ProcessTable
 from .spawn import Launch
+from .terminal import TerminalSize
 
 DEFAULT_PATH = "/usr/local/sbin:/usr/local/bin:/usr/sbin:/usr/bin:/sbin:/bin"
 SIGNALS = {"SIGNAL_SIGTERM": signal.SIGTERM, "SIGNAL_SIGKILL": signal.SIGKILL}
+KILL_WAIT_S = 2
 KEEPALIVE = json_frame({"event": {"keepalive": {}}})
 
 
@@ -29,6 +33,8 @@ class ProcessService:
             "/process.Process/Connect": server_stream(self._connect, KEEPALIVE),
             "/process.Process/List": unary(self._list),
             "/process.Process/SendInput": unary(self._send_input),
+            "/process.Process/StreamInput": client_stream(self._stream_input),
+            "/process.Process/Update": unary(self._update),
             "/process.Process/CloseStdin": unary(self._close_stdin),
             "/process.Process/SendSignal": unary(self._send_signal),
         }
@@ -42,7 +48,7 @@ class ProcessService:
         await stream.send(_end_event(process))
 
     async def _connect(self, call: Call, stream: Stream) -> None:
-        process = _select(call, self._table.running() + self._table.ended())
+        process = _select(call.request, self._table.running() + self._table.ended())
         try:
             async with asyncio.timeout(call.timeout_s):
                 await _relay_output(process, stream)
@@ -54,28 +60,47 @@ class ProcessService:
         return {"processes": [_describe(process) for process in self._table.running()]}
 
     async def _send_input(self, call: Call) -> object:
-        process = _select(call, self._table.running())
-        source = call.request.message("input")
-        if "pty" in source:
-            raise RequestError(Code.UNIMPLEMENTED, "envd does not implement terminals")
-        await process.stdin.write(source.binary("stdin"))
+        await _write_input(_select(call.request, self._table.running()), call.request.message("input"))
+        return {}
+
+    async def _stream_input(self, messages: AsyncIterator[Message]) -> object:
+        process = None
+        async for message in messages:
+            if "start" in message:
+                process = _select(message.message("start"), self._table.running())
+            elif "data" in message:
+                if process is None:
+                    raise InvalidRequest("an input stream must begin with start")
+                await _write_input(process, message.message("data").message("input"))
+        return {}
+
+    async def _update(self, call: Call) -> object:
+        process = _select(call.request, self._table.running())
+        if size := _terminal_size(call.request):
+            process.resize(size)
         return {}
 
     async def _close_stdin(self, call: Call) -> object:
-        await _select(call, self._table.running()).stdin.close()
+        process = _select(call.request, self._table.running())
+        if process.command.terminal:
+            raise RequestError(Code.FAILED_PRECONDITION, "a terminal's input cannot be closed; send it Ctrl-D (0x04)")
+        await process.stdin.close()
         return {}
 
     async def _send_signal(self, call: Call) -> object:
         name = call.request.required("signal", str)
         if name not in SIGNALS:
             raise InvalidRequest(f"signal must be {' or '.join(SIGNALS)}, not {name!r}")
-        _select(call, self._table.running()).send_signal(SIGNALS[name])
+        process = _select(call.request, self._table.running())
+        process.send_signal(SIGNALS[name])
+        if SIGNALS[name] == signal.SIGKILL:
+            # So that the caller's next command finds it gone, unless it is stuck in the kernel.
+            with suppress(TimeoutError):
+                await asyncio.wait_for(process.exited.wait(), KILL_WAIT_S)
         return {}
 
 
 def _command(call: Call) -> Command:
-    if "pty" in call.request:
-        raise RequestError(Code.UNIMPLEMENTED, "envd does not implement terminals")
     config = call.request.message("process")
     return Command(
         cmd=config.required("cmd", str),
@@ -86,7 +111,22 @@ def _command(call: Call) -> Command:
         # Clients that predate this field expect a pipe.
         stdin=call.request.optional("stdin", bool) is not False,
         timeout_s=call.timeout_s,
+        terminal=_terminal_size(call.request),
     )
+
+
+def _terminal_size(request: Message) -> TerminalSize | None:
+    if "pty" not in request:
+        return None
+    size = Message(request.message("pty").optional("size", dict) or {})
+    return TerminalSize(rows=size.optional("rows", int) or 0, columns=size.optional("cols", int) or 0)
+
+
+async def _write_input(process: Process, source: Message) -> None:
+    channel, other = ("pty", "stdin") if process.command.terminal else ("stdin", "pty")
+    if other in source:
+        raise RequestError(Code.FAILED_PRECONDITION, f"this command takes its input as {channel}, not {other}")
+    await process.stdin.write(source.binary(channel))
 
 
 def _launch(command: Command, call: Call) -> Launch:
@@ -109,8 +149,8 @@ def _launch(command: Command, call: Call) -> Launch:
     return Launch([command.cmd, *command.args], environment, cwd, account)
 
 
-def _select(call: Call, candidates: list[Process]) -> Process:
-    selector = call.request.message("process")
+def _select(request: Message, candidates: list[Process]) -> Process:
+    selector = request.message("process")
     pid, tag = selector.optional("pid", int), selector.optional("tag", str)
     if (pid is None) == (tag is None):
         raise InvalidRequest("select a process by either pid or tag")

@@ -1,6 +1,7 @@
 """The one place that waits for children, whether envd started them or inherited them as orphans."""
 
 import asyncio
+import ctypes
 import os
 import signal
 from collections.abc import Callable
@@ -35,7 +36,5 @@ class Reaper:
 
 def become_subreaper() -> None:
     """Inherit orphans as PID 1 would."""
-    import ctypes  # Here, because a guest never needs it and its Python may not have it.
-
     if ctypes.CDLL(None, use_errno=True).prctl(PR_SET_CHILD_SUBREAPER, ctypes.c_ulong(1)):
         raise OSError(ctypes.get_errno(), "cannot become a subreaper")

@@ -1,28 +1,31 @@
 """What envd serves, and who may call it."""
 
 import hmac
+from collections.abc import Mapping
 
 from . import connect, files
 from .control import Control, Sandbox
 from .errors import Code, RequestError
 from .http_server import Exchange
-from .process_service import ProcessService
+from .signatures import check_signature
 
 RPC_PREFIXES = ("/process.", "/filesystem.")
+FILE_ROUTES = {("GET", "/files"): files.download, ("POST", "/files"): files.upload}
 
 
 class Router:
-    def __init__(self, host_address: str, control: Control, processes: ProcessService) -> None:
+    def __init__(self, host_address: str, control: Control, methods: Mapping[str, connect.Handler]) -> None:
         self._host_address = host_address
         self._control = control
         self._host_routes = {
             ("POST", "/init"): control.init,
             ("POST", "/sync"): control.sync,
+            ("GET", "/metrics"): control.metrics,
+            ("POST", "/loopback"): control.loopback,
         }
         self._client_routes: dict[tuple[str, str], connect.Handler] = {
-            ("GET", "/files"): files.download,
-            ("POST", "/files"): files.upload,
-            **{("POST", path): handler for path, handler in processes.handlers().items()},
+            **FILE_ROUTES,
+            **{("POST", path): handler for path, handler in methods.items()},
         }
 
     async def handle(self, exchange: Exchange) -> None:
@@ -44,9 +47,16 @@ class Router:
             raise RequestError(Code.PERMISSION_DENIED, f"only the host may call {exchange.head.path}")
 
     def _authenticate(self, exchange: Exchange) -> Sandbox | None:
-        sandbox = self._control.sandbox
-        token = exchange.head.headers.get("x-access-token", "").encode(errors="surrogateescape")
-        return sandbox if sandbox and hmac.compare_digest(token, sandbox.access_token) else None
+        sandbox, head = self._control.sandbox, exchange.head
+        if sandbox is None:
+            return None
+        token = head.headers.get("x-access-token", "").encode(errors="surrogateescape")
+        if hmac.compare_digest(token, sandbox.access_token):
+            return sandbox
+        if (head.method, head.path) in FILE_ROUTES and "signature" in head.query:
+            check_signature(head.method, head.query, sandbox.access_token)
+            return sandbox
+        return None
 
 
 def _refuse_token(exchange: Exchange) -> None:

@@ -1,21 +1,21 @@
-"""Starting a program as a user, in a session of its own, and signalling that session."""
+"""Starting a program as a user, in a session of its own, on pipes or on a terminal."""
 
 import errno
 import os
-import signal
 import subprocess
 import threading
-from collections.abc import Iterator
-from contextlib import ExitStack, contextmanager, suppress
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass
 from functools import partial
 
+from . import terminal
 from .accounts import Account
 from .errors import Code, InvalidRequest, RequestError
+from .process_tree import ProcessTree
+from .terminal import TerminalSize
 
-MAX_KILL_SWEEPS = 16
-
-_SHORTAGES = {errno.EAGAIN, errno.ENOMEM, errno.EMFILE, errno.ENFILE}
+_SHORTAGES = {errno.EAGAIN, errno.ENOMEM, errno.EMFILE, errno.ENFILE, errno.ENOSPC}
 
 
 @dataclass(frozen=True, slots=True)
@@ -28,15 +28,15 @@ class Launch:
 
 @dataclass(frozen=True, slots=True)
 class Child:
-    """A started program, and envd's non-blocking ends of its pipes, which the caller must close."""
+    """A started program, and envd's descriptors for it, which the caller must close."""
 
     pid: int
     stdin: int | None
-    stdout: int
-    stderr: int
+    outputs: dict[bytes, int]  # By channel.
+    terminal: int | None = None  # The program's end. While it is open, the other end cannot hang up.
 
 
-def spawn_piped(launch: Launch, with_stdin: bool) -> Child:
+def spawn_piped(launch: Launch, tree: ProcessTree, with_stdin: bool) -> Child:
     with ExitStack() as ours, ExitStack() as theirs:
 
         def pipe(child_reads: bool) -> tuple[int, int]:
@@ -53,36 +53,34 @@ def spawn_piped(launch: Launch, with_stdin: bool) -> Child:
             stdin, child_stdin = pipe(child_reads=True) if with_stdin else (None, subprocess.DEVNULL)
             stdout, child_stdout = pipe(child_reads=False)
             stderr, child_stderr = pipe(child_reads=False)
-            pid = _spawn(launch, child_stdin, child_stdout, child_stderr)
+            with tree.planting():
+                pid = _spawn(launch, child_stdin, child_stdout, child_stderr)
         except OSError as error:
             raise _explain(error, launch) from error
         ours.pop_all()
-        return Child(pid, stdin, stdout, stderr)
+        return Child(pid, stdin, {b"stdout": stdout, b"stderr": stderr})
 
 
-def signal_session(leader: int, number: signal.Signals) -> None:
-    """Signal every process in the session, including those that moved to a process group of their own."""
-    # By group, since the kernel lets no fork slip past a group's signal. A process can still found a new
-    # group during a sweep, so a kill sweeps again.
-    signalled: set[int] = set()
-    for _ in range(MAX_KILL_SWEEPS if number == signal.SIGKILL else 1):
-        groups = {leader, *_groups_in(leader)} - signalled
-        if not groups:
-            return
-        for group in groups:
-            with suppress(ProcessLookupError):
-                os.killpg(group, number)
-        signalled |= groups
+def spawn_on_terminal(launch: Launch, tree: ProcessTree, size: TerminalSize) -> Child:
+    with ExitStack() as undo:
+        try:
+            screen, device = os.openpty()
+            undo.callback(os.close, screen)
+            undo.callback(os.close, device)
+            os.set_blocking(screen, False)
+            keyboard = os.dup(screen)
+            undo.callback(os.close, keyboard)
+            os.fchown(device, launch.account.uid, -1)
+            terminal.set_up(device, size)
+            with tree.planting():
+                pid = _spawn(launch, device, device, device, before_exec=terminal.take_control)
+        except OSError as error:
+            raise _explain(error, launch) from error
+        undo.pop_all()
+        return Child(pid, keyboard, {b"pty": screen}, device)
 
 
-def _groups_in(session: int) -> Iterator[int]:
-    for pid in map(int, filter(str.isdigit, os.listdir("/proc"))):
-        with suppress(ProcessLookupError):
-            if os.getsid(pid) == session:
-                yield os.getpgid(pid)
-
-
-def _spawn(launch: Launch, stdin: int, stdout: int, stderr: int) -> int:
+def _spawn(launch: Launch, stdin: int, stdout: int, stderr: int, before_exec: Callable[[], None] | None = None) -> int:
     account = launch.account
     popen = partial(
         subprocess.Popen,
@@ -93,6 +91,7 @@ def _spawn(launch: Launch, stdin: int, stdout: int, stderr: int) -> int:
         stdout=stdout,
         stderr=stderr,
         start_new_session=True,
+        preexec_fn=before_exec,
     )
     if account.uid == os.geteuid() != 0:
         # An unprivileged envd has only its own identity to give.

@@ -32,3 +32,8 @@ class Worker:
     def on_exit(self, callback: Callable[[], object]) -> None:
         """Run `callback` last, so that it cannot race with a call that a cancelled request left running."""
         self._on_exit.append(callback)
+
+
+async def in_thread(function: Callable[[*Args], T], *args: *Args) -> T:
+    with Worker() as worker:
+        return await worker.run(function, *args)

@@ -11,14 +11,16 @@ import sys
 import tempfile
 import time
 from collections.abc import Callable, Iterator
-from contextlib import ExitStack, contextmanager
+from contextlib import ExitStack, contextmanager, suppress
 from pathlib import Path
 
 import httpx
 import pytest
-from e2b import Sandbox
+from e2b import AsyncSandbox, Sandbox
 from e2b.connection_config import ConnectionConfig
 from packaging.version import Version
+
+from agentenv_host.plugin.envd import VERSION
 
 GUEST = Path(__file__).parents[2] / "guest"
 
@@ -46,18 +48,31 @@ class Envd:
         return self.http.post("/init", json=self.init_body(**changes), headers={"X-Agentenv-Control": "1"})
 
     def sdk(self, token: str = token) -> Sandbox:
+        return Sandbox(**self._sdk_options(token))
+
+    def async_sdk(self) -> AsyncSandbox:
+        return AsyncSandbox(**self._sdk_options(self.token))
+
+    def _sdk_options(self, token: str) -> dict[str, object]:
         url = f"http://127.0.0.1:{self.port}"
         config = ConnectionConfig(
             api_url=url, sandbox_url=url, debug=False, extra_sandbox_headers={"X-Access-Token": token}
         )
-        return Sandbox(
-            sandbox_id="sbx1",
-            sandbox_domain="sandbox.invalid",
-            envd_version=Version("0.6.4"),
-            envd_access_token=token,
-            traffic_access_token=None,
-            connection_config=config,
-        )
+        return {
+            "sandbox_id": "sbx1",
+            "sandbox_domain": "sandbox.invalid",
+            "envd_version": Version(VERSION),
+            "envd_access_token": token,
+            "traffic_access_token": None,
+            "connection_config": config,
+        }
+
+    def descriptors(self) -> list[str]:
+        targets = []
+        for link in Path(f"/proc/{self.pid}/fd").iterdir():
+            with suppress(FileNotFoundError):
+                targets.append(os.readlink(link))
+        return targets
 
     def dial(self) -> socket.socket:
         return socket.create_connection(("127.0.0.1", self.port), timeout=20)

@@ -13,7 +13,6 @@ from e2b import (
     CommandExitException,
     InvalidArgumentException,
     NotFoundException,
-    PtySize,
     SandboxException,
     TimeoutException,
 )
@@ -138,11 +137,23 @@ def test_a_malformed_command_is_refused(envd, config):
         assert [frame["error"]["code"] for frame in frames] == ["invalid_argument"]
 
 
-def test_terminals_and_other_methods_say_they_are_not_implemented(sandbox):
-    with pytest.raises(SandboxException, match="does not implement terminals"):
-        sandbox.pty.create(PtySize(rows=24, cols=80))
-    with pytest.raises(SandboxException, match="does not implement /filesystem"):
-        sandbox.files.list("/")
+def test_an_unknown_method_says_it_is_not_implemented(envd):
+    assert envd.http.post("/process.Process/Unknown", json={}).json()["code"] == "unimplemented"
+
+
+def test_streamed_input_arrives_whole_and_in_order(sandbox):
+    pieces = [os.urandom(size) for size in (1, 300_000, 7, 70_000)]
+    command = sandbox.commands.run("sha256sum", background=True, stdin=True)
+    sandbox.commands.stream_input(command.pid, pieces)
+    sandbox.commands.close_stdin(command.pid)
+    assert command.wait().stdout.split()[0] == hashlib.sha256(b"".join(pieces)).hexdigest()
+
+
+@pytest.mark.parametrize("body", [b"\0\0\0\0\x09{}", b"\0\xff\0\0\0", b'\0\0\0\0\x0b{"data":{}}'])
+def test_a_malformed_input_stream_is_refused(envd, body):
+    headers = {"Content-Type": "application/connect+json"}
+    reply = envd.http.post("/process.Process/StreamInput", content=body, headers=headers)
+    assert json.loads(reply.content[5:])["error"]["code"] == "invalid_argument"
 
 
 def test_stdin_takes_more_than_a_pipe_holds_and_then_closes(sandbox):

@@ -1,4 +1,6 @@
 import json
+import os
+import shutil
 import signal
 
 import httpx
@@ -27,18 +29,30 @@ def test_a_wrong_token_is_an_authentication_error(envd, token):
         stranger.files.read("/etc/passwd")
 
 
-@pytest.mark.parametrize("path", ["/init", "/sync"])
-def test_control_calls_need_both_the_header_and_the_hosts_address(envd, sandbox, path):
+@pytest.mark.parametrize("route", ["POST /init", "POST /sync", "GET /metrics", "POST /loopback"])
+def test_control_calls_need_both_the_header_and_the_hosts_address(envd, sandbox, route):
     body = envd.init_body(accessToken="stolen")
-    assert envd.http.post(path, json=body).status_code == 403
+    assert envd.http.request(*route.split(), json=body).status_code == 403
     transport = httpx.HTTPTransport(local_address="127.0.0.2")
     with httpx.Client(base_url=envd.http.base_url, transport=transport, trust_env=False) as neighbour:
-        assert neighbour.post(path, json=body, headers=CONTROL).status_code == 403
+        assert neighbour.request(*route.split(), json=body, headers=CONTROL).status_code == 403
     assert sandbox.commands.run("true").exit_code == 0
 
 
 def test_the_host_may_sync(envd):
     assert envd.http.post("/sync", headers=CONTROL).status_code == 204
+
+
+def test_metrics_describe_the_machine(envd, sandbox):
+    envd.http.get("/metrics", headers=CONTROL)
+    sandbox.commands.run("timeout 0.1 sh -c 'while :; do :; done'; true")
+    metrics = envd.http.get("/metrics", headers=CONTROL).json()
+    assert metrics["cpuCount"] == os.cpu_count()
+    assert 0 < metrics["cpuUsedPct"] <= 100
+    assert metrics["memTotal"] == os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")
+    assert 0 < metrics["memUsed"] < metrics["memTotal"]
+    assert 0 < metrics["memCache"] < metrics["memTotal"]
+    assert 0 < metrics["diskUsed"] <= metrics["diskTotal"] == shutil.disk_usage("/").total
 
 
 def test_init_replaces_the_token_environment_and_defaults(fresh_envd):

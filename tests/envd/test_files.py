@@ -12,7 +12,6 @@ from e2b import (
     FileNotFoundException,
     InvalidArgumentException,
     NotEnoughSpaceException,
-    SandboxException,
 )
 
 OCTETS = {"Content-Type": "application/octet-stream"}
@@ -99,9 +98,30 @@ def test_only_regular_files_are_transferred(sandbox, folder, make):
         sandbox.files.write(f"{folder}/odd", "x")
 
 
-def test_metadata_is_refused_rather_than_dropped(sandbox, folder):
-    with pytest.raises(SandboxException, match="metadata"):
-        sandbox.files.write(f"{folder}/file", "x", metadata={"key": "value"})
+def test_each_upload_replaces_the_metadata_and_no_other_attribute(sandbox, folder):
+    path = f"{folder}/file"
+    assert sandbox.files.write(path, "x", metadata={"Old": "1", "both": "1"}).metadata == {"old": "1", "both": "1"}
+    os.setxattr(path, "user.other", b"kept")
+    sandbox.files.write(path, "x", metadata={"both": "2"})
+    assert sandbox.files.get_info(path).metadata == {"both": "2"}
+    assert sorted(os.listxattr(path)) == ["user.e2b.both", "user.other"]
+
+
+@pytest.mark.parametrize("metadata", [{"k" * 247: ""}, {"key": "v" * 4000}], ids=["key", "total"])
+def test_too_much_metadata_is_refused_before_the_file_is_touched(sandbox, folder, metadata):
+    with pytest.raises(InvalidArgumentException, match="metadata"):
+        sandbox.files.write(f"{folder}/file", "x", metadata=metadata)
+    assert not (folder / "file").exists()
+
+
+@pytest.mark.parametrize("size", [0, 700_000])
+def test_a_download_is_compressed_only_on_request(envd, sandbox, folder, size):
+    data = random.Random(size).randbytes(size)
+    (folder / "file").write_bytes(data)
+    assert sandbox.files.read(f"{folder}/file", format="bytes", gzip=True) == data
+    for accepted, encoding in [("gzip", "gzip"), ("gzip, deflate", None)]:
+        reply = envd.http.get("/files", params={"path": f"{folder}/file"}, headers={"Accept-Encoding": accepted})
+        assert (reply.headers.get("content-encoding"), reply.content) == (encoding, data)
 
 
 @pytest.mark.parametrize(

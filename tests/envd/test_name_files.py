@@ -3,7 +3,7 @@ import os
 
 import pytest
 
-from envd.hosts import name_host
+from envd.name_files import name_host, set_line
 
 
 def test_a_missing_file_is_created(tmp_path):
@@ -31,3 +31,16 @@ def test_a_full_disk_leaves_the_file_as_it_was(tmp_path, monkeypatch):
     with pytest.raises(OSError, match="disk full"):
         name_host(str(hosts), "one")
     assert hosts.read_text() == "10.0.0.1 db\n"
+
+
+@pytest.mark.parametrize("found", ["nothing", "a dangling link", "a longer file"])
+def test_a_line_is_set_whatever_the_image_had(tmp_path, found):
+    path = tmp_path / "etc/resolv.conf"
+    if found != "nothing":
+        path.parent.mkdir()
+    if found == "a dangling link":
+        path.symlink_to("../run/resolve/stub.conf")
+    if found == "a longer file":
+        path.write_text("# old\n" * 20)
+    set_line(str(path), "nameserver 192.0.2.1")
+    assert path.read_text() == "nameserver 192.0.2.1\n"

@@ -1,6 +1,7 @@
-"""envd's lines in /etc/hosts."""
+"""The files in /etc through which programs learn the host name and resolve others."""
 
 import os
+from collections.abc import Callable
 
 from .regular_files import open_regular
 
@@ -8,13 +9,25 @@ MARK = b" # set by envd"
 
 
 def name_host(path: str, name: str) -> None:
-    """Make `localhost` and `name` resolve, replacing the lines of an earlier call and keeping all others.
+    """Make `localhost` and `name` resolve, replacing the lines of an earlier call and keeping all others."""
+    _rewrite(path, lambda hosts: _with_name(hosts, name))
 
-    The file is rewritten in place: this runs on every restore, and a new file would cost disk I/O.
-    """
+
+def set_line(path: str, line: str) -> None:
+    """Make `line` the whole of the file."""
+    _rewrite(path, lambda _: f"{line}\n".encode())
+
+
+def _rewrite(path: str, edit: Callable[[bytes], bytes]) -> None:
+    """In place: this runs on every restore, and a new file would cost disk I/O."""
+    if not os.path.isfile(path):
+        os.makedirs(os.path.dirname(path), exist_ok=True)
+        # Images often link these to a file that only their own init would have made.
+        if os.path.islink(path):
+            os.unlink(path)
     with open(open_regular(path, os.O_RDWR | os.O_CREAT), "r+b") as file:
         old = file.read()
-        new = _with_name(old, name)
+        new = edit(old)
         if new == old:
             return
         if len(new) > len(old):

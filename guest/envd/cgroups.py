@@ -1,0 +1,111 @@
+"""A cgroup for each command, which neither setsid nor a double fork can leave.
+
+The init script makes `envd`, which holds this process, and `commands`, the parent of the groups made here.
+"""
+
+import asyncio
+import errno
+import itertools
+import logging
+import os
+import select
+import signal
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
+from functools import partial
+
+ROOT = "/sys/fs/cgroup"
+CONTROLLERS = "+cpu +pids"
+
+log = logging.getLogger(__name__)
+
+
+class Cgroups:
+    def __init__(self) -> None:
+        # Held open, so that commands still start after the workload has mounted something over the path.
+        self.root = os.open(ROOT, os.O_RDONLY | os.O_DIRECTORY)
+        self._numbers = itertools.count(1)
+        self._occupied: dict[int, str] = {}  # By the descriptor of their cgroup.events.
+        # That file signals with EPOLLPRI, which asyncio can wait for only through another epoll.
+        self._changes = select.epoll()
+        asyncio.get_running_loop().add_reader(self._changes, self._on_changes)
+
+        with open("/proc/sys/kernel/threads-max", "rb") as file:
+            # A user may have half, so a fork bomb leaves room even for its own user's next command.
+            self.tasks_per_command = int(file.read()) // 4
+        self.write("commands/pids.max", 3 * self.tasks_per_command)
+        self.write("commands/cgroup.subtree_control", CONTROLLERS)
+
+    def new_group(self) -> "Cgroup":
+        return Cgroup(self, f"commands/{next(self._numbers)}")
+
+    def write(self, path: str, value: object) -> None:
+        with open(path, "wb", buffering=0, opener=partial(os.open, dir_fd=self.root)) as file:
+            file.write(str(value).encode())
+
+    def members(self, group: str) -> Iterator[int]:
+        for _, _, _, folder in os.fwalk(group, dir_fd=self.root):
+            # The workload's own subgroups may vanish, or be threaded and list no processes.
+            with suppress(OSError), open("cgroup.procs", "rb", opener=partial(os.open, dir_fd=folder)) as file:
+                yield from map(int, file)
+
+    def remove_when_empty(self, group: str) -> None:
+        try:
+            os.rmdir(group, dir_fd=self.root)
+        except OSError as error:
+            if error.errno == errno.EBUSY:
+                events = os.open(f"{group}/cgroup.events", os.O_RDONLY, dir_fd=self.root)
+                self._occupied[events] = group
+                self._changes.register(events, select.EPOLLPRI)
+                self._remove_if_empty(events)
+            elif error.errno != errno.ENOENT:
+                raise
+
+    def _on_changes(self) -> None:
+        for events, _ in self._changes.poll(0):
+            self._remove_if_empty(events)
+
+    def _remove_if_empty(self, events: int) -> None:
+        group = self._occupied[events]
+        try:
+            if b"populated 1" in os.pread(events, 256, 0):
+                return
+            for path, _, _, _ in os.fwalk(group, topdown=False, dir_fd=self.root):
+                os.rmdir(path, dir_fd=self.root)
+        except OSError as error:
+            log.warning("cannot remove the cgroup %s: %s", group, error)
+        del self._occupied[events]
+        self._changes.unregister(events)
+        os.close(events)
+
+
+class Cgroup:
+    def __init__(self, cgroups: Cgroups, path: str) -> None:
+        self._cgroups = cgroups
+        self._path = path
+
+    @contextmanager
+    def planting(self) -> Iterator[None]:
+        """envd steps in and out itself. Moving the child instead would miss whatever it had forked by then."""
+        os.mkdir(self._path, dir_fd=self._cgroups.root)
+        self._cgroups.write(f"{self._path}/pids.max", self._cgroups.tasks_per_command)
+        self._cgroups.write(f"{self._path}/cgroup.procs", 0)
+        try:
+            yield
+        finally:
+            self._cgroups.write("envd/cgroup.procs", 0)
+
+    def send_signal(self, leader: int, number: signal.Signals) -> None:
+        # With root's rights, the leader may have moved to another cgroup and even removed this one.
+        targets = {leader}
+        with suppress(FileNotFoundError):
+            if number == signal.SIGKILL:
+                self._cgroups.write(f"{self._path}/cgroup.kill", 1)
+            else:
+                targets.update(self._cgroups.members(self._path))
+        for pid in targets:
+            with suppress(ProcessLookupError):
+                os.kill(pid, number)
+
+    def release(self) -> None:
+        self._cgroups.remove_when_empty(self._path)
