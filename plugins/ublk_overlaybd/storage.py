@@ -2,7 +2,7 @@
 
 import asyncio
 import os
-from collections.abc import Collection, Sequence
+from collections.abc import Callable, Collection, Sequence
 from pathlib import Path
 from typing import BinaryIO
 
@@ -93,12 +93,10 @@ class FuseStorage(BlockStorage):
         await self._server.call("rebase", slot=slot, layers=_ids(layers))
 
     async def write_layer(self, layer_id: str, image: BinaryIO, parents: Layers) -> Layer:
-        with host_failure("write a layer"):
-            return await asyncio.to_thread(self._store.write_difference, layer_id, image, _ids(parents))
+        return await _written("write a layer", lambda: self._store.write_difference(layer_id, image, _ids(parents)))
 
     async def merge_layers(self, layer_id: str, layers: Layers) -> Layer:
-        with host_failure("merge layers"):
-            return await asyncio.to_thread(self._store.write_merged, layer_id, _ids(layers))
+        return await _written("merge layers", lambda: self._store.write_merged(layer_id, _ids(layers)))
 
     async def detached_layers(self) -> set[str]:
         return set(await self._server.call("detached_layers"))
@@ -135,6 +133,15 @@ def ublk_checks(kernel_release: str) -> list[Check]:
             "sysctl kernel.io_uring_disabled=1, which allows it to root",
         ),
     ]
+
+
+async def _written(doing: str, write: Callable[[], Layer]) -> Layer:
+    with host_failure(doing):
+        try:
+            return await asyncio.to_thread(write)
+        except OSError as error:
+            # Its frames hold layers open, and on a full disk that would keep deleted ones from freeing space.
+            raise error.with_traceback(None) from None
 
 
 def _ids(layers: Layers) -> list[str]:

@@ -14,6 +14,10 @@ from agentenv_host.plugin.runtime import runtime_of
 from tests.hosts import lab_image
 from tests.hosts.host import TIMEOUT_SCALE, Host
 
+# QEMU has every processor that restores FPU state rewrite the first one's flags, without a lock. Those flags
+# also say whether nested paging is on, so a guest that runs there triple-faults now and then, or the lab does.
+_SPARE_CPU = "isolcpus=0"
+
 
 def _free_ports(count):
     listeners = [socket.create_server(("127.0.0.1", 0)) for _ in range(count)]
@@ -45,10 +49,13 @@ class Lab(Host):
         self._qemu = subprocess.Popen(
             [
                 *("qemu-system-x86_64", "-machine", "microvm,pit=on,pic=on,rtc=on", "-accel", "tcg,tb-size=1024"),
-                *("-cpu", "EPYC,+svm,+npt,check=off", "-smp", "2", "-m", "3072"),
+                *("-cpu", "EPYC,+svm,+npt,check=off", "-smp", "3", "-m", "3072"),
                 *("-nodefaults", "-no-user-config", "-no-reboot", "-display", "none"),
                 *("-serial", f"file:{self._console}", "-kernel", self._kernel, "-initrd", self._initramfs),
-                *("-append", f"console=ttyS0 quiet panic=-1 reboot=t mitigations=off net.ifnames=0 {clock}"),
+                *(
+                    "-append",
+                    f"console=ttyS0 quiet panic=-1 reboot=t mitigations=off net.ifnames=0 {clock} {_SPARE_CPU}",
+                ),
                 *("-drive", f"id=root,if=none,format=raw,cache=unsafe,file={self.disk}"),
                 *("-device", "virtio-blk-device,drive=root"),
                 *("-netdev", f"user,id=net,restrict=on,ipv6=off,{forwards}", "-device", "virtio-net-device,netdev=net"),
@@ -95,8 +102,10 @@ class Lab(Host):
         return int(self.run("systemctl", "show", "--property=MainPID", "--value", "agentenv-host"))
 
     def log(self):
-        journal = self.run("journalctl", "--lines=60", "--no-pager", "--no-hostname")
-        return journal + self._console.read_text(errors="replace")[-2000:]
+        console = self._console.read_text(errors="replace")[-2000:]
+        if self._qemu.poll() is not None:
+            return f"the lab stopped with status {self._qemu.returncode}\n{console}"
+        return self.run("journalctl", "--lines=60", "--no-pager", "--no-hostname") + console
 
 
 @contextmanager
