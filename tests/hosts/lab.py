@@ -17,6 +17,8 @@ from tests.hosts.host import TIMEOUT_SCALE, Host
 # QEMU has every processor that restores FPU state rewrite the first one's flags, without a lock. Those flags
 # also say whether nested paging is on, so a guest that runs there triple-faults now and then, or the lab does.
 _SPARE_CPU = "isolcpus=0"
+# Without cx16, whose emulation in QEMU 7.2 can leave junk in the flags and crash the kernel's allocator.
+_CPU = "EPYC,+svm,+npt,-cx16,check=off"
 
 
 def _free_ports(count):
@@ -49,7 +51,7 @@ class Lab(Host):
         self._qemu = subprocess.Popen(
             [
                 *("qemu-system-x86_64", "-machine", "microvm,pit=on,pic=on,rtc=on", "-accel", "tcg,tb-size=1024"),
-                *("-cpu", "EPYC,+svm,+npt,check=off", "-smp", "3", "-m", "3072"),
+                *("-cpu", _CPU, "-smp", "3", "-m", "3072"),
                 *("-nodefaults", "-no-user-config", "-no-reboot", "-display", "none"),
                 *("-serial", f"file:{self._console}", "-kernel", self._kernel, "-initrd", self._initramfs),
                 *(
