@@ -22,6 +22,7 @@ from agentenv_host.sandboxes.recovery import recover, refuse_change_of_providers
 from agentenv_host.sandboxes.registry import Registry
 from agentenv_host.sandboxes.sandbox import Machinery
 from agentenv_host.sandboxes.slots import SlotTable
+from agentenv_host.sandboxes.traffic import SandboxRouter
 from agentenv_host.snapshots.catalog import Catalog
 from agentenv_host.snapshots.upkeep import Upkeep
 from agentenv_host.templates.guest import GuestStore
@@ -39,6 +40,7 @@ class Agent:
     names: TemplateNames
     warm: WarmSnapshots
     orchestrator: Orchestrator
+    router: SandboxRouter
 
 
 @asynccontextmanager
@@ -80,7 +82,7 @@ async def open_agent(config: Config, plugins: PluginManager, *, set_up: Report |
         stack.push_async_callback(_let_go, registry, launcher)
 
         orchestrator = Orchestrator(machinery, registry, names, warm, config.sandboxes)
-        yield Agent(config, host.tag, providers, catalog, guests, names, warm, orchestrator)
+        yield Agent(config, host.tag, providers, catalog, guests, names, warm, orchestrator, SandboxRouter(registry))
 
 
 async def _let_go(registry: Registry, launcher: Launcher) -> None:

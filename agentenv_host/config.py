@@ -7,9 +7,9 @@ from codecs import BOM_UTF16_BE, BOM_UTF16_LE
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any, TypeVar
+from typing import Annotated, Any, TypeVar
 
-from pydantic import Field, ValidationError, field_validator
+from pydantic import AfterValidator, Field, ValidationError
 
 from agentenv_host.address import DEFAULT_LISTEN, split_address
 from agentenv_host.plugin.errors import InvalidError
@@ -22,25 +22,32 @@ _VARIABLES = {"home": "AGENTENV_HOME", "api_key": "AGENTENV_API_KEY", "timeout_s
 SettingsT = TypeVar("SettingsT", bound=Settings)
 
 
+def _is_address(address: str) -> str:
+    split_address(address)
+    return address
+
+
+_Address = Annotated[str, AfterValidator(_is_address)]
+_AbsolutePath = Annotated[Path, AfterValidator(lambda path: path.resolve())]
+
+
+class TlsSettings(Settings):
+    listen: _Address
+    certificate: Path
+    key: Path
+
+
 class AgentSettings(Settings):
     table = "agent"
-    home: Path = DEFAULT_HOME
-    cache: Path | None = None
+    home: _AbsolutePath = DEFAULT_HOME
+    cache: _AbsolutePath | None = None
     """Where setup keeps its downloads and builds. `<home>/cache` by default."""
-    listen: str = DEFAULT_LISTEN
+    listen: _Address = DEFAULT_LISTEN
     api_key: str | None = Field(default=None, pattern=r"^[!-~]+$")
     timeout_scale: float = Field(default=1.0, gt=0, le=1000)
-
-    @field_validator("home", "cache")
-    @classmethod
-    def _absolute(cls, path: Path) -> Path:
-        return path.resolve()
-
-    @field_validator("listen")
-    @classmethod
-    def _is_address(cls, address: str) -> str:
-        split_address(address)
-        return address
+    domain: str | None = Field(default=None, pattern=r"^[a-z0-9.-]+(:\d{1,5})?$")
+    """What `<port>-<id>.` and `api.` go in front of, with the TLS port unless that is 443."""
+    tls: TlsSettings | None = None
 
 
 class ProviderSettings(Settings):
@@ -123,10 +130,15 @@ def _validate(
         return model.model_validate({**tables.get(model.table, {}), **overrides})
     except ValidationError as error:
         problem = error.errors()[0]
-        key = str(problem["loc"][0]) if problem["loc"] else ""
+        key = ".".join(map(str, problem["loc"]))
         where = _VARIABLES[key] if key in overrides else f"{path}: {model.table}.{key}"
         if problem["type"] == "extra_forbidden":
-            raise InvalidError(f"{where} is not a setting", hint=_nearest(key, list(model.model_fields))) from None
+            raise InvalidError(
+                f"{where} is not a setting",
+                hint=_nearest(
+                    key, [*model.model_fields, *(f"tls.{name}" for name in TlsSettings.model_fields if "." in key)]
+                ),
+            ) from None
         raise InvalidError(f"{where}: {problem['msg']}") from None
 
 

@@ -22,7 +22,7 @@ from agentenv_host.providers import Survey
 from agentenv_host.sandboxes.envd_client import EnvdClient, Identity, guest_session
 from agentenv_host.snapshots.manifest import Manifest
 from agentenv_host.supervisor.jail import VmJail
-from agentenv_plugins.netns.networking import NamespaceNetworking
+from agentenv_plugins.netns import tap
 from agentenv_plugins.ublk_overlaybd.engine import Disk
 from agentenv_plugins.ublk_overlaybd.layer_store import LayerStore
 
@@ -95,7 +95,8 @@ async def serve():
     manifest, state = template_snapshot(config.agent.home, provider.identity())
     jail = Chroot(ROOT, 0, "", None)
     furnish(jail, LayerStore(config.agent.home / "layers", Path("maps")), manifest)
-    namespace = await NamespaceNetworking(Path.cwd()).attach(0, 0)
+    namespace = Path.cwd() / "0"
+    await asyncio.to_thread(tap.build, namespace, 0)
     linux.setns(os.open(namespace, os.O_RDONLY), linux.CLONE_NEWNET)
 
     while Path("orders").read_text() == "restore\n":  # noqa: ASYNC240

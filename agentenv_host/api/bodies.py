@@ -3,13 +3,12 @@
 A known field that we cannot honour is refused if ignoring it would weaken isolation or lose data.
 """
 
-from typing import Annotated, Any, Self, TypeVar
+from typing import Annotated, Any, Self
 
-from aiohttp import web
-from pydantic import AfterValidator, BaseModel, ConfigDict, Field, ValidationError, model_validator
+from pydantic import AfterValidator, BaseModel, ConfigDict, Field, model_validator
 from pydantic.alias_generators import to_camel
 
-from agentenv_host.plugin.errors import InvalidError
+from agentenv_host.api.network_bodies import Network
 from agentenv_host.sandboxes.orchestrator import Creation, Start
 from agentenv_host.sandboxes.records import Policy
 
@@ -17,6 +16,13 @@ MAX_TIMEOUT_S = 30 * 86400
 MAX_RETENTION_S = 100 * 366 * 86400
 MAX_FORKS = 100
 MAX_METADATA_KEYS = 256
+MAX_METADATA_CHARACTERS = 64 << 10
+
+
+def _small(metadata: dict[str, str]) -> dict[str, str]:
+    if sum(len(key) + len(value) for key, value in metadata.items()) > MAX_METADATA_CHARACTERS:
+        raise ValueError(f"keys and values may have {MAX_METADATA_CHARACTERS} characters in all")
+    return metadata
 
 
 def _settable(environment: dict[str, str]) -> dict[str, str]:
@@ -33,22 +39,6 @@ Name = Annotated[str, Field(min_length=1, max_length=256)]
 
 class Body(BaseModel):
     model_config = ConfigDict(strict=True, alias_generator=to_camel)
-
-
-BodyT = TypeVar("BodyT", bound=Body)
-
-
-async def parse(request: web.Request, model: type[BodyT]) -> BodyT:
-    try:
-        return model.model_validate_json(await request.read() or b"{}")
-    except ValidationError as error:
-        raise invalid("request body", error) from None
-
-
-def invalid(what: str, error: ValidationError) -> InvalidError:
-    problem = error.errors()[0]
-    where = ".".join(str(part)[:64] for part in problem["loc"])
-    return InvalidError(f"bad {what}: {f'{where}: ' if where else ''}{problem['msg'].removeprefix('Value error, ')}")
 
 
 class _Starting(Body):
@@ -71,24 +61,22 @@ class _AutoResume(Body):
 
 class Create(_Starting):
     template_id: Name = Field(alias="templateID")
-    metadata: Annotated[dict[str, str], Field(max_length=MAX_METADATA_KEYS)] | None = None
+    metadata: Annotated[dict[str, str], Field(max_length=MAX_METADATA_KEYS), AfterValidator(_small)] | None = None
     env_vars: Annotated[dict[str, str], AfterValidator(_settable)] | None = None
     auto_pause: bool = False
     auto_pause_memory: bool = True
     auto_resume: _AutoResume | None = None
     paused_retention_seconds: Retention | None = None
-    network: dict[str, Any] | None = None
+    network: Network | None = None
+    allow_internet_access: bool | None = Field(default=None, alias="allow_internet_access")
     mcp: Any = None
     iam: Any = None
     volume_mounts: Any = None
 
     @model_validator(mode="after")
     def _is_possible(self) -> Self:
-        network = {key: value for key, value in (self.network or {}).items() if value not in (None, [], {})}
-        if network.get("allowPublicTraffic") is True:
-            del network["allowPublicTraffic"]
         unsupported = {"mcp": self.mcp is not None, "iam": self.iam, "volumeMounts": self.volume_mounts}
-        for name, given in (unsupported | {f"network.{key[:64]}": True for key in network}).items():
+        for name, given in unsupported.items():
             if given:
                 raise ValueError(f"{name} is not supported")
         if self.auto_resume and self.auto_resume.enabled and self.auto_pause and not self.auto_pause_memory:
@@ -102,7 +90,17 @@ class Create(_Starting):
             auto_resume=bool(self.auto_resume and self.auto_resume.enabled),
             paused_retention_s=self.paused_retention_seconds,
         )
-        return Creation(self.template_id, policy, self.start(), self.metadata or {}, self.env_vars or {})
+        network = self.network or Network()
+        return Creation(
+            self.template_id,
+            policy,
+            self.start(),
+            private_ports=not network.allow_public_traffic,
+            host_mask=network.mask_request_host,
+            metadata=self.metadata or {},
+            environment=self.env_vars or {},
+            egress=network.egress(self.allow_internet_access),
+        )
 
 
 class SetTimeout(Body):

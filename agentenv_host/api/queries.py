@@ -1,4 +1,4 @@
-"""Query strings of the list routes, and their page tokens."""
+"""Query strings, and the tokens of pages."""
 
 import base64
 import json
@@ -6,15 +6,16 @@ from collections.abc import Callable, Sequence
 from typing import Annotated, Literal, TypeVar
 from urllib.parse import unquote
 
-from aiohttp import web
-from pydantic import AwareDatetime, BaseModel, BeforeValidator, ConfigDict, Field, ValidationError
+from pydantic import AwareDatetime, BaseModel, BeforeValidator, ConfigDict, Field, WithJsonSchema
 from pydantic.alias_generators import to_camel
+from pydantic_core import from_json
 
-from agentenv_host.api.bodies import MAX_METADATA_KEYS, invalid
+from agentenv_host.api.bodies import MAX_METADATA_KEYS
 from agentenv_host.sandboxes.records import Query
 from agentenv_host.templates.names import DEFAULT_TAG
 
 MAX_PAGE = 1000
+_AS_TEXT = WithJsonSchema({"type": "string"})
 
 ItemT = TypeVar("ItemT")
 Position = tuple[float, str]
@@ -22,8 +23,8 @@ Position = tuple[float, str]
 
 def _from_token(token: str) -> object:
     try:
-        return json.loads(base64.urlsafe_b64decode(token))
-    except (ValueError, RecursionError):
+        return from_json(base64.urlsafe_b64decode(token))
+    except ValueError:
         raise ValueError("not a token that this agent gave out") from None
 
 
@@ -38,34 +39,22 @@ def _from_metadata_filter(text: str) -> dict[str, str]:
 class Page(BaseModel):
     model_config = ConfigDict(alias_generator=to_camel)
     limit: int = Field(default=100, ge=1, le=MAX_PAGE)
-    next_token: Annotated[Position, BeforeValidator(_from_token)] | None = None
+    next_token: Annotated[Position, BeforeValidator(_from_token), _AS_TEXT] | None = None
 
-    def reply(
-        self, items: Sequence[ItemT], render: Callable[[ItemT], object], position: Callable[[ItemT], Position]
-    ) -> web.Response:
-        """`items` has one more than the limit if there is another page."""
-        response = web.json_response([render(item) for item in items[: self.limit]])
+    def cut(
+        self, items: Sequence[ItemT], headers: dict[str, str], position: Callable[[ItemT], Position]
+    ) -> Sequence[ItemT]:
+        """`items` has one more than the limit if there is another page, whose token then goes in `headers`."""
         if len(items) > self.limit:
             token = json.dumps(position(items[self.limit - 1])).encode()
-            response.headers["X-Next-Token"] = base64.urlsafe_b64encode(token).decode()
-        return response
-
-
-PageT = TypeVar("PageT", bound=Page)
-
-
-def parse(request: web.Request, model: type[PageT]) -> PageT:
-    values = {name: ",".join(request.query.getall(name)) for name in request.query}
-    try:
-        return model.model_validate({name: value for name, value in values.items() if value})
-    except ValidationError as error:
-        raise invalid("query", error) from None
+            headers["X-Next-Token"] = base64.urlsafe_b64encode(token).decode()
+        return items[: self.limit]
 
 
 class SandboxPage(Page):
     state: Annotated[set[Literal["running", "paused"]], BeforeValidator(lambda text: text.split(","))] = set()
     metadata: Annotated[
-        dict[str, str], Field(max_length=MAX_METADATA_KEYS), BeforeValidator(_from_metadata_filter)
+        dict[str, str], Field(max_length=MAX_METADATA_KEYS), BeforeValidator(_from_metadata_filter), _AS_TEXT
     ] = {}
     template: str | None = None
     started_after: AwareDatetime | None = None
@@ -86,3 +75,8 @@ class SandboxPage(Page):
 class SnapshotPage(Page):
     sandbox_id: str | None = Field(default=None, alias="sandboxID")
     name: str | None = None
+
+
+class Period(BaseModel):
+    start: int | None = None
+    end: int | None = None

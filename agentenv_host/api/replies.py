@@ -1,16 +1,23 @@
-"""Reply bodies, in E2B's spelling. The SDKs fail on a missing field, and on any other shape of error."""
+"""Reply bodies, in E2B's spelling. The SDKs fail on a missing field, and on any other shape of error.
+
+A field that is not set is left out, which to the SDKs is not always the same as null.
+"""
 
 from datetime import UTC, datetime
+from typing import Any, Literal, Self
 
 from aiohttp import web
+from pydantic import BaseModel, ConfigDict
+from pydantic.alias_generators import to_camel
 
+from agentenv_host.agent import Agent
 from agentenv_host.plugin import envd, errors
+from agentenv_host.plugin.vmm import VmmIdentity
 from agentenv_host.sandboxes.capture import Captured
 from agentenv_host.sandboxes.records import Record
+from agentenv_host.sandboxes.usage import Usage
 from agentenv_host.snapshots.manifest import Manifest
 from agentenv_host.templates.names import Template
-
-Json = dict[str, object]
 
 # The SDKs repeat a request after 429 and 503, so those are only for errors that changed nothing.
 _STATUS = {
@@ -22,77 +29,170 @@ _STATUS = {
 }
 
 
-def status_of(error: errors.AgentenvError) -> int:
-    return next((status for kind, status in _STATUS.items() if isinstance(error, kind)), 500)
+def _e2b_spelling(name: str) -> str:
+    return to_camel(name).replace("Id", "ID").replace("Mb", "MB")
 
 
-def error(status: int, message: str) -> Json:
-    return {"code": status, "message": message}
+def _moment(seconds: float) -> datetime:
+    return datetime.fromtimestamp(seconds, UTC)
 
 
-def error_response(status: int, message: str) -> web.Response:
-    return web.json_response(error(status, message), status=status)
+class Reply(BaseModel):
+    model_config = ConfigDict(alias_generator=_e2b_spelling, populate_by_name=True)
 
 
-def timestamp(seconds: float) -> str:
-    return datetime.fromtimestamp(seconds, UTC).isoformat(timespec="microseconds")
+class Error(Reply):
+    code: int
+    message: str
+
+    @classmethod
+    def of(cls, error: errors.AgentenvError) -> Self:
+        status = next((status for kind, status in _STATUS.items() if isinstance(error, kind)), 500)
+        return cls(code=status, message=str(error))
+
+    def response(self) -> web.Response:
+        return web.json_response(self.model_dump(), status=self.code)
 
 
-def _identity(record: Record, node: str) -> Json:
-    return {
-        "sandboxID": record.id,
-        "templateID": record.template,
-        "alias": record.template,
-        "clientID": node,
-        "envdVersion": envd.VERSION,
-    }
+class _Sandbox(Reply):
+    sandbox_id: str
+    template_id: str
+    alias: str
+    client_id: str
+    envd_version: str
+
+    @classmethod
+    def of(cls, record: Record, agent: Agent) -> Self:
+        return cls(**cls._fields(record, agent))
+
+    @classmethod
+    def _fields(cls, record: Record, agent: Agent) -> dict[str, Any]:
+        names = {"sandbox_id": record.id, "template_id": record.template, "alias": record.template}
+        return names | {"client_id": agent.tag, "envd_version": envd.VERSION}
 
 
-def connection(record: Record, node: str) -> Json:
-    return _identity(record, node) | {"envdAccessToken": record.access_token}
+class Connection(_Sandbox):
+    envd_access_token: str
+    traffic_access_token: str | None
+    domain: str | None
+
+    @classmethod
+    def _fields(cls, record: Record, agent: Agent) -> dict[str, Any]:
+        tokens = {"envd_access_token": record.access_token, "traffic_access_token": record.ingress.traffic_token}
+        return super()._fields(record, agent) | tokens | {"domain": agent.config.agent.domain}
 
 
-def listed(record: Record, node: str) -> Json:
-    return _identity(record, node) | {
-        "state": "paused" if record.paused else "running",
-        "startedAt": timestamp(record.started_at),
-        "endAt": timestamp(record.end_at),
-        "cpuCount": record.size.cpu_count,
-        "memoryMB": record.size.memory_mib,
-        "diskSizeMB": record.disk_mib,
-        "metadata": record.metadata,
-        "pausedRetentionSeconds": record.policy.paused_retention_s,
-        "expiresAt": timestamp(record.deadline) if record.paused and record.deadline else None,
-    }
+class Listed(_Sandbox):
+    state: Literal["running", "paused"]
+    started_at: datetime
+    end_at: datetime
+    cpu_count: int
+    memory_mb: int
+    disk_size_mb: int
+    metadata: dict[str, str]
+    paused_retention_seconds: int | None
+    expires_at: datetime | None
+
+    @classmethod
+    def _fields(cls, record: Record, agent: Agent) -> dict[str, Any]:
+        return super()._fields(record, agent) | {
+            "state": "paused" if record.paused else "running",
+            "started_at": _moment(record.started_at),
+            "end_at": _moment(record.end_at),
+            "cpu_count": record.size.cpu_count,
+            "memory_mb": record.size.memory_mib,
+            "disk_size_mb": record.disk_mib,
+            "metadata": record.metadata,
+            "paused_retention_seconds": record.policy.paused_retention_s,
+            "expires_at": _moment(record.deadline) if record.paused and record.deadline else None,
+        }
 
 
-def detail(record: Record, node: str) -> Json:
-    on_timeout = "kill" if record.policy.on_timeout == "kill" else "pause"
-    body = listed(record, node) | connection(record, node)
-    body["lifecycle"] = {"onTimeout": on_timeout, "autoResume": record.policy.auto_resume}
-    if record.paused:
-        body["pauseMode"] = "full" if record.paused_with_memory else "filesystem"
-    return body
+class Lifecycle(Reply):
+    on_timeout: Literal["kill", "pause"]
+    auto_resume: bool
 
 
-def snapshot(template: Template) -> Json:
-    return {
-        "snapshotID": template.reference,
-        "names": [template.reference],
-        "sandboxID": template.sandbox_id,
-        "createdAt": timestamp(template.created_at),
-    }
+class NetworkState(Reply):
+    allow_out: tuple[str, ...]
+    deny_out: tuple[str, ...]
+    allow_public_traffic: bool
+    mask_request_host: str | None = None
 
 
-def snapshot_detail(template: Template, manifest: Manifest) -> Json:
-    return snapshot(template) | {
-        "cpuCount": manifest.size.cpu_count,
-        "memoryMB": manifest.size.memory_mib,
-        "addedBytes": manifest.added_bytes,
-        "diskLayers": [layer.id for layer in manifest.disk],
-        "memoryLayers": [layer.id for layer in manifest.memory_layers],
-        "vmm": vars(manifest.memory.platform.vmm) if manifest.memory else None,
-    }
+class Detail(Listed, Connection):
+    lifecycle: Lifecycle
+    allow_internet_access: bool
+    network: NetworkState
+    pause_mode: Literal["full", "filesystem"] | None = None
+
+    @classmethod
+    def _fields(cls, record: Record, agent: Agent) -> dict[str, Any]:
+        policy, ingress, egress = record.policy, record.ingress, record.egress
+        network = NetworkState(
+            allow_out=egress.allow, deny_out=egress.deny, allow_public_traffic=not ingress.traffic_token
+        )
+        if ingress.host_mask:
+            network.mask_request_host = ingress.host_mask
+        lifecycle = Lifecycle(
+            on_timeout="kill" if policy.on_timeout == "kill" else "pause", auto_resume=policy.auto_resume
+        )
+        fields = super()._fields(record, agent) | {"lifecycle": lifecycle, "network": network}
+        fields["allow_internet_access"] = egress.internet_access
+        if record.paused:
+            fields["pause_mode"] = "full" if record.paused_with_memory else "filesystem"
+        return fields
+
+
+class ForkOutcome(Reply):
+    """Has one of the two."""
+
+    sandbox: Connection | None = None
+    error: Error | None = None
+
+
+class Metric(Usage):
+    timestamp: datetime
+    timestamp_unix: int
+
+    @classmethod
+    def of(cls, at: float, usage: Usage) -> Self:
+        return cls.model_validate(
+            usage.model_dump(by_alias=True) | {"timestamp": _moment(at), "timestampUnix": int(at)}
+        )
+
+
+class Snapshot(Reply):
+    snapshot_id: str
+    names: list[str]
+    sandbox_id: str | None
+    created_at: datetime
+
+    @classmethod
+    def of(cls, template: Template) -> Self:
+        name, created_at = template.reference, _moment(template.created_at)
+        return cls(snapshot_id=name, names=[name], sandbox_id=template.sandbox_id, created_at=created_at)
+
+
+class SnapshotDetail(Snapshot):
+    cpu_count: int
+    memory_mb: int
+    added_bytes: int
+    disk_layers: list[str]
+    memory_layers: list[str]
+    vmm: VmmIdentity | None
+
+    @classmethod
+    def with_manifest(cls, template: Template, manifest: Manifest) -> Self:
+        return cls(
+            **dict(Snapshot.of(template)),
+            cpu_count=manifest.size.cpu_count,
+            memory_mb=manifest.size.memory_mib,
+            added_bytes=manifest.added_bytes,
+            disk_layers=[layer.id for layer in manifest.disk],
+            memory_layers=[layer.id for layer in manifest.memory_layers],
+            vmm=manifest.memory.platform.vmm if manifest.memory else None,
+        )
 
 
 def capture_headers(captured: Captured) -> dict[str, str]:

@@ -1,90 +1,100 @@
 """The routes under /sandboxes. SDK 2.45 uses the plain paths and later ones /v2, so some have both."""
 
-from aiohttp import web
-
-from agentenv_host.agent import Agent
 from agentenv_host.api import bodies, queries, replies
+from agentenv_host.api.network_bodies import UpdateNetwork
+from agentenv_host.api.operations import Call, Operations
 from agentenv_host.plugin.errors import AgentenvError
 
+operations = Operations()
 
-class SandboxRoutes:
-    def __init__(self, agent: Agent) -> None:
-        self._sandboxes = agent.orchestrator
-        self._node = agent.tag
 
-    def table(self) -> list[web.RouteDef]:
-        return [
-            web.post("/sandboxes", self.create),
-            web.post("/v2/sandboxes", self.create),
-            web.get("/v2/sandboxes", self.search),
-            web.get("/sandboxes/{id}", self.get),
-            web.delete("/sandboxes/{id}", self.kill),
-            web.post("/sandboxes/{id}/timeout", self.set_timeout),
-            web.post("/sandboxes/{id}/connect", self.connect),
-            web.post("/v2/sandboxes/{id}/connect", self.connect),
-            web.post("/sandboxes/{id}/resume", self.resume),
-            web.post("/sandboxes/{id}/pause", self.pause),
-            web.put("/sandboxes/{id}/paused-retention", self.set_paused_retention),
-            web.post("/sandboxes/{id}/fork", self.fork),
-            web.post("/sandboxes/{id}/rollback", self.roll_back),
-        ]
+@operations.add("POST", "/sandboxes", "/v2/sandboxes", status=201)
+async def create(call: Call, body: bodies.Create) -> replies.Connection:
+    """Start a sandbox from a template or a snapshot."""
+    return replies.Connection.of(await call.agent.orchestrator.create(body.creation()), call.agent)
 
-    async def create(self, request: web.Request) -> web.Response:
-        body = await bodies.parse(request, bodies.Create)
-        record = await self._sandboxes.create(body.creation())
-        return web.json_response(replies.connection(record, self._node), status=201)
 
-    async def search(self, request: web.Request) -> web.Response:
-        page = queries.parse(request, queries.SandboxPage)
-        records = await self._sandboxes.search(page.query())
-        return page.reply(records, lambda r: replies.listed(r, self._node), lambda r: (r.started_at, r.id))
+@operations.add("GET", "/v2/sandboxes", status=200)
+async def search(call: Call, query: queries.SandboxPage) -> list[replies.Listed]:
+    """List sandboxes. The header X-Next-Token leads to the next page."""
+    found = await call.agent.orchestrator.search(query.query())
+    return [replies.Listed.of(r, call.agent) for r in query.cut(found, call.headers, lambda r: (r.started_at, r.id))]
 
-    async def get(self, request: web.Request) -> web.Response:
-        return web.json_response(replies.detail(self._sandboxes.get(request.match_info["id"]), self._node))
 
-    async def kill(self, request: web.Request) -> web.Response:
-        await self._sandboxes.kill(request.match_info["id"])
-        return web.Response(status=204)
+@operations.add("GET", "/sandboxes/{id}", status=200)
+async def get(call: Call) -> replies.Detail:
+    """Describe a sandbox."""
+    return replies.Detail.of(call.agent.orchestrator.get(call.id), call.agent)
 
-    async def set_timeout(self, request: web.Request) -> web.Response:
-        body = await bodies.parse(request, bodies.SetTimeout)
-        await self._sandboxes.set_timeout(request.match_info["id"], body.timeout)
-        return web.Response(status=204)
 
-    async def connect(self, request: web.Request) -> web.Response:
-        body = await bodies.parse(request, bodies.Connect)
-        record, resumed = await self._sandboxes.connect(request.match_info["id"], body.timeout, body.start())
-        return web.json_response(replies.connection(record, self._node), status=201 if resumed else 200)
+@operations.add("GET", "/sandboxes/{id}/metrics", status=200)
+async def metrics(call: Call, query: queries.Period) -> list[replies.Metric]:
+    """Take a sample of the guest's use of processor, memory and disk, and list those taken so far."""
+    history = await call.agent.orchestrator.usage(call.id)
+    return [replies.Metric.of(*sample) for sample in history.between(query.start, query.end)]
 
-    async def resume(self, request: web.Request) -> web.Response:
-        body = await bodies.parse(request, bodies.Connect)
-        record = await self._sandboxes.resume(request.match_info["id"], body.timeout, body.start())
-        return web.json_response(replies.connection(record, self._node), status=201)
 
-    async def pause(self, request: web.Request) -> web.Response:
-        body = await bodies.parse(request, bodies.Pause)
-        captured = await self._sandboxes.pause(
-            request.match_info["id"], memory=body.memory, require_healthy=body.require_healthy_guest
-        )
-        return web.Response(status=204, headers=replies.capture_headers(captured))
+@operations.add("DELETE", "/sandboxes/{id}", status=204)
+async def kill(call: Call) -> None:
+    """End a sandbox, running or paused."""
+    await call.agent.orchestrator.kill(call.id)
 
-    async def set_paused_retention(self, request: web.Request) -> web.Response:
-        body = await bodies.parse(request, bodies.SetRetention)
-        await self._sandboxes.set_paused_retention(request.match_info["id"], body.paused_retention_seconds)
-        return web.Response(status=204)
 
-    async def fork(self, request: web.Request) -> web.Response:
-        body = await bodies.parse(request, bodies.Fork)
-        children, captured = await self._sandboxes.fork(request.match_info["id"], body.count, body.timeout)
-        outcomes = [
-            {"error": replies.error(replies.status_of(child), str(child))}
-            if isinstance(child, AgentenvError)
-            else {"sandbox": replies.connection(child, self._node)}
-            for child in children
-        ]
-        return web.json_response(outcomes, status=201, headers=replies.capture_headers(captured))
+@operations.add("POST", "/sandboxes/{id}/timeout", status=204)
+async def set_timeout(call: Call, body: bodies.SetTimeout) -> None:
+    """Set how much longer a sandbox may run."""
+    await call.agent.orchestrator.set_timeout(call.id, body.timeout)
 
-    async def roll_back(self, request: web.Request) -> web.Response:
-        body = await bodies.parse(request, bodies.Rollback)
-        await self._sandboxes.roll_back(request.match_info["id"], body.snapshot_id, boot=not body.memory)
-        return web.Response(status=204)
+
+@operations.add("PUT", "/sandboxes/{id}/network", status=204)
+async def set_network(call: Call, body: UpdateNetwork) -> None:
+    """Replace the policy that says where a sandbox may connect."""
+    await call.agent.orchestrator.set_egress(call.id, body.egress(body.allow_internet_access))
+
+
+@operations.add("POST", "/sandboxes/{id}/connect", "/v2/sandboxes/{id}/connect", status=(200, 201))
+async def connect(call: Call, body: bodies.Connect) -> replies.Connection:
+    """Resume a paused sandbox (201), or extend the life of a running one."""
+    record, resumed = await call.agent.orchestrator.connect(call.id, body.timeout, body.start())
+    if resumed:
+        call.status = 201
+    return replies.Connection.of(record, call.agent)
+
+
+@operations.add("POST", "/sandboxes/{id}/resume", status=201)
+async def resume(call: Call, body: bodies.Connect) -> replies.Connection:
+    """Resume a paused sandbox."""
+    return replies.Connection.of(await call.agent.orchestrator.resume(call.id, body.timeout, body.start()), call.agent)
+
+
+@operations.add("POST", "/sandboxes/{id}/pause", status=204)
+async def pause(call: Call, body: bodies.Pause) -> None:
+    """Save a sandbox durably and stop its VM."""
+    orchestrator = call.agent.orchestrator
+    captured = await orchestrator.pause(call.id, memory=body.memory, require_healthy=body.require_healthy_guest)
+    call.headers |= replies.capture_headers(captured)
+
+
+@operations.add("PUT", "/sandboxes/{id}/paused-retention", status=204)
+async def set_paused_retention(call: Call, body: bodies.SetRetention) -> None:
+    """Set how long a sandbox may stay paused before it is deleted."""
+    await call.agent.orchestrator.set_paused_retention(call.id, body.paused_retention_seconds)
+
+
+@operations.add("POST", "/sandboxes/{id}/fork", status=201)
+async def fork(call: Call, body: bodies.Fork) -> list[replies.ForkOutcome]:
+    """Start copies of a sandbox. Each succeeds or fails alone."""
+    children, captured = await call.agent.orchestrator.fork(call.id, body.count, body.timeout)
+    call.headers |= replies.capture_headers(captured)
+    return [
+        replies.ForkOutcome(error=replies.Error.of(child))
+        if isinstance(child, AgentenvError)
+        else replies.ForkOutcome(sandbox=replies.Connection.of(child, call.agent))
+        for child in children
+    ]
+
+
+@operations.add("POST", "/sandboxes/{id}/rollback", status=204)
+async def roll_back(call: Call, body: bodies.Rollback) -> None:
+    """Put a sandbox back to a snapshot, under the same id and tokens."""
+    await call.agent.orchestrator.roll_back(call.id, body.snapshot_id, boot=not body.memory)

@@ -1,67 +1,29 @@
-"""The HTTP server. The API and the traffic for guests share its one port."""
+"""Listening. The API and the traffic for guests share each port."""
 
 import asyncio
-import hmac
 import logging
 import signal
 import socket
+import ssl
 
 from aiohttp import web
-from aiohttp.typedefs import Handler
 from systemd import daemon
 
 from agentenv_host.address import split_address
 from agentenv_host.agent import Agent
-from agentenv_host.api import replies
-from agentenv_host.api.sandbox_routes import SandboxRoutes
-from agentenv_host.api.snapshot_routes import SnapshotRoutes
+from agentenv_host.api.app import make_app
+from agentenv_host.config import AgentSettings
 from agentenv_host.home import stored_api_key
-from agentenv_host.plugin.errors import AgentenvError, HostError
+from agentenv_host.plugin.envd import MAX_HEADER_BYTES
+from agentenv_host.plugin.errors import HostError, InvalidError
 
 log = logging.getLogger(__name__)
 
-MAX_BODY_BYTES = 1 << 20
 IDLE_CONNECTION_S = 3600
 """Far above the SDKs' 300, since they do not repeat a request that finds its connection closed."""
+MAX_HEADERS = 128
 BACKLOG = 4096
 LINGER_AT_EXIT_S = 1
-
-
-def make_app(agent: Agent, api_key: str) -> web.Application:
-    proxy = agent.providers.proxy
-
-    @web.middleware
-    async def errors_as_json(request: web.Request, handler: Handler) -> web.StreamResponse:
-        try:
-            return await handler(request)
-        except AgentenvError as error:
-            if (status := replies.status_of(error)) >= 500:
-                log.error("%s %r failed: %s", request.method, request.path, error)
-            return replies.error_response(status, str(error))
-        except web.HTTPException as error:
-            response = replies.error_response(error.status, f"{request.method} {request.path[:200]}: {error.reason}")
-            if "Allow" in error.headers:
-                response.headers["Allow"] = error.headers["Allow"]
-            return response
-        except Exception:
-            log.exception("%s %r failed", request.method, request.path)
-            return replies.error_response(500, "the agent failed; its log has the reason")
-
-    @web.middleware
-    async def gate(request: web.Request, handler: Handler) -> web.StreamResponse:
-        if proxy.claims(request):
-            return await proxy.relay(request, agent.orchestrator.route)
-        given = request.headers.get("X-API-Key", "").encode(errors="surrogateescape")
-        if request.path != "/health" and not hmac.compare_digest(given, api_key.encode()):
-            return replies.error_response(401, f"the X-API-Key header is {'wrong' if given else 'missing'}")
-        return await handler(request)
-
-    async def health(request: web.Request) -> web.Response:
-        return web.json_response({"status": "ready"})
-
-    app = web.Application(middlewares=[errors_as_json, gate], client_max_size=MAX_BODY_BYTES)
-    app.add_routes([web.get("/health", health), *SandboxRoutes(agent).table(), *SnapshotRoutes(agent).table()])
-    return app
 
 
 async def serve(agent: Agent, listen: str) -> None:
@@ -74,6 +36,9 @@ async def serve(agent: Agent, listen: str) -> None:
         handler_cancellation=True,  # a client that leaves must release its stream, however silent
         keepalive_timeout=IDLE_CONNECTION_S,
         shutdown_timeout=LINGER_AT_EXIT_S,
+        max_line_size=MAX_HEADER_BYTES,
+        max_field_size=MAX_HEADER_BYTES,
+        max_headers=MAX_HEADERS,
     )
     stopping = asyncio.Event()
     for number in (signal.SIGTERM, signal.SIGINT):
@@ -81,7 +46,14 @@ async def serve(agent: Agent, listen: str) -> None:
 
     await runner.setup()
     try:
-        await _listen(runner, listen)
+        for site in _sites(runner, listen, settings):
+            try:
+                await site.start()
+            except OSError as error:
+                raise HostError(
+                    f"cannot listen at {site.name}: {error.strerror}", hint="choose another address"
+                ) from error
+            log.info("ready at %s", site.name)
         daemon.notify("READY=1")
         await stopping.wait()
         log.info("stopping; running sandboxes carry on")
@@ -89,14 +61,20 @@ async def serve(agent: Agent, listen: str) -> None:
         await runner.cleanup()
 
 
-async def _listen(runner: web.AppRunner, address: str) -> None:
-    """On the sockets that were passed in, as by systemd's socket activation, or else on `address`."""
-    sockets = [socket.socket(fileno=fd) for fd in daemon.listen_fds()]
-    passed: list[web.BaseSite] = [web.SockSite(runner, listener, backlog=BACKLOG) for listener in sockets]
-    for site in passed or [web.TCPSite(runner, *split_address(address), backlog=BACKLOG)]:
+def _sites(runner: web.AppRunner, address: str, settings: AgentSettings) -> list[web.BaseSite]:
+    """Sockets that were passed in, as by systemd's socket activation, take the place of `address`."""
+    passed = [socket.socket(fileno=fd) for fd in daemon.listen_fds()]
+    sites: list[web.BaseSite] = [web.SockSite(runner, listener, backlog=BACKLOG) for listener in passed]
+    if not passed:
+        sites.append(web.TCPSite(runner, *split_address(address), backlog=BACKLOG))
+    if tls := settings.tls:
+        context = ssl.create_default_context(ssl.Purpose.CLIENT_AUTH)
+        context.set_alpn_protocols(["http/1.1"])
         try:
-            await site.start()
+            context.load_cert_chain(tls.certificate, tls.key, password=b"")
         except OSError as error:
-            hint = "choose another address with --listen"
-            raise HostError(f"cannot listen on {address}: {error.strerror}", hint=hint) from error
-        log.info("ready at %s", site.name)
+            hint = "both must be PEM files, and the key the certificate's own, without a password"
+            raise InvalidError(f"cannot load {tls.certificate} and {tls.key}: {error.strerror}", hint=hint) from error
+        # First, so that the agent does not report itself healthy and then fail to listen here.
+        sites.insert(0, web.TCPSite(runner, *split_address(tls.listen), ssl_context=context, backlog=BACKLOG))
+    return sites

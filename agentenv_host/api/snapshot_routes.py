@@ -1,42 +1,36 @@
-"""The routes that make, list and delete snapshots."""
+"""The routes that make, list and delete snapshots. A name may hold a slash."""
 
-from aiohttp import web
-
-from agentenv_host.agent import Agent
 from agentenv_host.api import bodies, queries, replies
+from agentenv_host.api.operations import Call, Operations
+
+operations = Operations()
 
 
-class SnapshotRoutes:
-    def __init__(self, agent: Agent) -> None:
-        self._agent = agent
+@operations.add("POST", "/sandboxes/{id}/snapshots", status=201)
+async def create(call: Call, body: bodies.TakeSnapshot) -> replies.Snapshot:
+    """Save a sandbox durably, and let it run on. The snapshot's id works as a template."""
+    template, captured = await call.agent.orchestrator.snapshot(call.id, body.name, memory=body.memory)
+    call.headers |= replies.capture_headers(captured)
+    return replies.Snapshot.of(template)
 
-    def table(self) -> list[web.RouteDef]:
-        return [
-            web.post("/sandboxes/{id}/snapshots", self.create),
-            web.get("/snapshots", self.search),
-            web.get("/snapshots/{id:.+}", self.get),
-            web.delete("/templates/{id:.+}", self.delete),
-        ]
 
-    async def create(self, request: web.Request) -> web.Response:
-        body = await bodies.parse(request, bodies.TakeSnapshot)
-        template, captured = await self._agent.orchestrator.snapshot(
-            request.match_info["id"], body.name, memory=body.memory
-        )
-        return web.json_response(replies.snapshot(template), status=201, headers=replies.capture_headers(captured))
+@operations.add("GET", "/snapshots", status=200)
+async def search(call: Call, query: queries.SnapshotPage) -> list[replies.Snapshot]:
+    """List snapshots, newest first. The header X-Next-Token leads to the next page."""
+    found = await call.agent.names.snapshots(
+        sandbox_id=query.sandbox_id, reference=query.name, after=query.next_token, limit=query.limit + 1
+    )
+    return [replies.Snapshot.of(t) for t in query.cut(found, call.headers, lambda t: (t.created_at, t.reference))]
 
-    async def search(self, request: web.Request) -> web.Response:
-        page = queries.parse(request, queries.SnapshotPage)
-        templates = await self._agent.names.snapshots(
-            sandbox_id=page.sandbox_id, reference=page.name, after=page.next_token, limit=page.limit + 1
-        )
-        return page.reply(templates, replies.snapshot, lambda t: (t.created_at, t.reference))
 
-    async def get(self, request: web.Request) -> web.Response:
-        template = await self._agent.names.get(request.match_info["id"])
-        manifest = await self._agent.catalog.manifest(template.snapshot_id)
-        return web.json_response(replies.snapshot_detail(template, manifest))
+@operations.add("GET", "/snapshots/{id:.+}", status=200)
+async def get(call: Call) -> replies.SnapshotDetail:
+    """Describe a snapshot and its layers."""
+    template = await call.agent.names.get(call.id)
+    return replies.SnapshotDetail.with_manifest(template, await call.agent.catalog.manifest(template.snapshot_id))
 
-    async def delete(self, request: web.Request) -> web.Response:
-        await self._agent.names.delete(request.match_info["id"])
-        return web.Response(status=204)
+
+@operations.add("DELETE", "/templates/{id:.+}", status=204)
+async def delete(call: Call) -> None:
+    """Delete a snapshot or a template. Sandboxes that came from it are not affected."""
+    await call.agent.names.delete(call.id)

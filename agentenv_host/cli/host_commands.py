@@ -5,6 +5,7 @@ import os
 import shlex
 import sys
 from typing import TYPE_CHECKING
+from urllib.parse import urlsplit
 
 import click
 
@@ -99,10 +100,13 @@ def doctor(as_json: bool) -> None:
 @click.command()
 def env() -> None:
     """Print the variables that point the E2B SDKs and this command at the agent."""
-    url, key = agent_address()
-    variables = {
-        "E2B_API_URL": url,
-        "E2B_SANDBOX_URL": url,
+    from agentenv_host.config import load_agent_settings
+
+    (url, key), settings = agent_address(), load_agent_settings()
+    # With TLS and a domain the SDKs make up every address themselves, as they do for E2B.
+    addresses = {} if settings.tls and settings.domain else {"E2B_API_URL": url, "E2B_SANDBOX_URL": url}
+    variables = addresses | {
+        "E2B_DOMAIN": settings.domain or f"localhost:{urlsplit(url).port or 80}",
         "E2B_API_KEY": key,
         # Each running command holds a connection, and the SDK's own limit is 200.
         "E2B_MAX_CONNECTIONS": "4096",

@@ -1,8 +1,8 @@
-"""Facts about envd's wire, and Connect's stream framing. No I/O."""
+"""Facts about envd's wire, and Connect's stream framing."""
 
 import json
 import struct
-from collections.abc import Iterator
+from collections.abc import Awaitable, Callable, Iterator
 from typing import Any
 
 PORT = 49983
@@ -15,6 +15,9 @@ CONTROL_HEADER = "X-Agentenv-Control"
 STREAM_CONTENT_TYPE = "application/connect+json"
 END_OF_STREAM = 2
 MAX_FRAME_BYTES = 4 << 20
+MAX_HEADER_BYTES = 16 << 10
+"""Of a request line or one header, from a client or a guest."""
+MAX_CONTROL_REPLY_BYTES = 1024
 
 _PREFIX = struct.Struct(">BI")
 
@@ -47,3 +50,11 @@ class FrameSplitter:
 def decode(whole_frame: bytes) -> tuple[int, Any]:
     """The flags and the message."""
     return whole_frame[0], json.loads(whole_frame[_PREFIX.size :])
+
+
+async def read_short(read: Callable[[int], Awaitable[bytes]]) -> bytes:
+    """The start of a reply, since a guest could make it endless."""
+    text = b""
+    while more := await read(MAX_CONTROL_REPLY_BYTES - len(text)):
+        text += more
+    return text

@@ -1,11 +1,16 @@
-"""The networking provider, and the addresses that every guest has.
+"""The networking provider, the policy that it enforces, and the addresses that every guest has.
 
 Clones wake with their snapshot's addresses, so all guests have the same ones, each in its own namespace.
 """
 
+import re
 import socket
 from abc import ABC, abstractmethod
+from ipaddress import IPv4Network
 from pathlib import Path
+from typing import Annotated
+
+from pydantic import AfterValidator, BaseModel, ConfigDict, Field
 
 from agentenv_host.plugin.provider import Provider
 
@@ -16,11 +21,57 @@ GATEWAY_MAC = "02:61:65:00:00:01"
 GUEST_ADDRESS = "169.254.0.2"
 GUEST_MAC = "02:61:65:00:00:02"
 
+MAX_DESTINATIONS = 1024
+_MAX_NAME_LENGTH = 253
+# The last label starts with a letter, so that a mistyped address is not taken for a name.
+_DOMAIN = re.compile(r"(\*\.)?([a-z0-9_-]{1,63}\.)*[a-z][a-z0-9-]{0,62}", re.ASCII | re.IGNORECASE)
+
+
+def parse_destination(entry: str) -> IPv4Network | str:
+    """A range of addresses, or a domain name in lower case that may start with `*.`."""
+    name = entry.removesuffix(".")
+    if len(name) <= _MAX_NAME_LENGTH and _DOMAIN.fullmatch(name):
+        return name.lower()
+    try:
+        return IPv4Network(entry, strict=False)
+    except ValueError:
+        raise ValueError(
+            f"{entry[:64]!r} is not an IPv4 address, an IPv4 CIDR block, or a name like example.com or *.example.com"
+        ) from None
+
+
+def _checked(entry: str) -> str:
+    parse_destination(entry)
+    return entry
+
+
+Destinations = Annotated[tuple[Annotated[str, AfterValidator(_checked)], ...], Field(max_length=MAX_DESTINATIONS)]
+
+
+class EgressPolicy(BaseModel):
+    """Where a guest may connect, as its client spelled it. Allow beats deny, and what neither names is allowed."""
+
+    model_config = ConfigDict(frozen=True, extra="forbid")
+    allow: Destinations = ()
+    deny: Destinations = ()
+    internet_access: bool = True
+    """False is the same as 0.0.0.0/0 in `deny`."""
+
 
 class Networking(Provider, ABC):
     @abstractmethod
     async def attach(self, slot: int, uid: int) -> Path:
-        """Make a network namespace whose TAP is the gateway and may be opened by `uid`; return its file."""
+        """Make a network namespace whose TAP is the gateway and may be opened by `uid`; return its file.
+
+        The guest has no way out until it is given a policy.
+        """
+
+    @abstractmethod
+    async def set_policy(self, slot: int, policy: EgressPolicy) -> None:
+        """Let the guest out as far as `policy` says. On return it holds for open connections too.
+
+        Also called for each VM that an agent adopts, and must then disturb nothing that the policy allows.
+        """
 
     @abstractmethod
     def open_socket(self, slot: int) -> socket.socket:
@@ -28,4 +79,4 @@ class Networking(Provider, ABC):
 
     @abstractmethod
     async def release(self, slot: int) -> None:
-        """Remove what `attach` made, or the part of it that exists."""
+        """Remove what `attach` and `set_policy` made, or the part of it that exists."""

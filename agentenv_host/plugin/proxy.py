@@ -2,7 +2,7 @@
 
 import asyncio
 from abc import ABC, abstractmethod
-from collections.abc import Awaitable, Callable
+from collections.abc import Iterator
 from dataclasses import dataclass
 
 from aiohttp import ClientSession, web
@@ -20,8 +20,29 @@ class Route:
     """Resolves, to a sentence for the client, as the VM stops. A stopped VM closes no connection itself."""
 
 
-Router = Callable[[str], Awaitable[Route]]
-"""Finds the route to a sandbox by id, resuming it if it asked for that. Raises NotFoundError."""
+@dataclass(frozen=True)
+class Ingress:
+    """The terms on which a sandbox's ports are reached. envd's port has its own token instead."""
+
+    traffic_token: str | None = None
+    """What a request must carry, if the ports are private."""
+    host_mask: str | None = None
+    """The Host header that the guest sees, with ${PORT} standing for the port."""
+
+
+class Router(ABC):
+    """The proxy's view of the sandboxes. An unknown id raises NotFoundError."""
+
+    @abstractmethod
+    def ingress(self, sandbox_id: str) -> Ingress: ...
+
+    @abstractmethod
+    async def route(self, sandbox_id: str) -> Route:
+        """Resumes the sandbox if it asked for that, so check `ingress` first. A paused one is not found."""
+
+    @abstractmethod
+    def access_tokens(self) -> Iterator[tuple[str, str]]:
+        """Each sandbox's id and envd token. A signed URL names its sandbox in no other way."""
 
 
 class Proxy(Provider, ABC):

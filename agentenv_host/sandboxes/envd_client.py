@@ -12,17 +12,18 @@ from dataclasses import dataclass
 from typing import Any
 
 import aiohttp
+from pydantic import ValidationError
 
 from agentenv_host.plugin import envd
 from agentenv_host.plugin.errors import SLOW_HOST_HINT, GuestError
 from agentenv_host.plugin.network import GUEST_ADDRESS
+from agentenv_host.sandboxes.usage import Usage
 from agentenv_host.snapshots.manifest import Defaults
 
 BOOT_TIMEOUT_S = 120
 CALL_TIMEOUT_S = 30
 HEALTH_TIMEOUT_S = 5
 SYNC_TIMEOUT_S = 120
-_MAX_REPLY_BYTES = 1024
 _IDLE_CONNECTION_S = 300
 
 
@@ -42,6 +43,8 @@ def guest_session(open_socket: Callable[[], socket.socket]) -> aiohttp.ClientSes
         timeout=aiohttp.ClientTimeout(),
         cookie_jar=aiohttp.DummyCookieJar(),
         auto_decompress=False,
+        max_line_size=envd.MAX_HEADER_BYTES,
+        max_field_size=envd.MAX_HEADER_BYTES,
     )
 
 
@@ -84,6 +87,12 @@ class EnvdClient:
     async def sync(self) -> None:
         await self._call("sync its disk", SYNC_TIMEOUT_S, "POST", "/sync")
 
+    async def usage(self) -> Usage:
+        try:
+            return Usage.model_validate_json(await self._call("report its usage", CALL_TIMEOUT_S, "GET", "/metrics"))
+        except ValidationError:
+            raise GuestError("the guest's report of its usage makes no sense") from None
+
     async def warm_up(self, identity: Identity) -> None:
         """Run a login shell, so that clones find it in shared memory. An image may have none, which is fine."""
         await self._call(
@@ -97,18 +106,17 @@ class EnvdClient:
 
     async def _call(
         self, doing: str, timeout_s: float, method: str, path: str, headers: dict[str, str] | None = None, **body: Any
-    ) -> None:
+    ) -> bytes:
         url = f"http://{GUEST_ADDRESS}:{envd.PORT}{path}"
         headers = {envd.CONTROL_HEADER: "1", **(headers or {})}
         async with (
             self._deadline(doing, timeout_s),
             self._session.request(method, url, headers=headers, allow_redirects=False, **body) as reply,
         ):
-            text = b""
-            while len(text) < _MAX_REPLY_BYTES and (more := await reply.content.read(_MAX_REPLY_BYTES)):
-                text += more
+            text = await envd.read_short(reply.content.read)
             if reply.status >= 300:
                 raise GuestError(f"the guest failed to {doing}: {reply.status} {text!r}")
+            return text
 
     @asynccontextmanager
     async def _deadline(self, doing: str, timeout_s: float) -> AsyncIterator[None]:

@@ -81,8 +81,19 @@ class Launcher:
             hint='send "memory": false to boot from its disk, as after a power cut',
         )
 
-    async def start(self, identity: Identity, snapshot: Snapshot, size: Size, *, boot: bool) -> Instance:
-        """Restore the snapshot. If it has no memory, or `boot` is set, boot from its disk instead."""
+    async def start(
+        self,
+        identity: Identity,
+        snapshot: Snapshot,
+        size: Size,
+        *,
+        boot: bool,
+        egress: network.EgressPolicy | None = None,
+    ) -> Instance:
+        """Restore the snapshot. If it has no memory, or `boot` is set, boot from its disk instead.
+
+        Without `egress` the guest has no way out.
+        """
         self.check_can_start(snapshot.manifest, size, boot=boot)
         memory = None if boot else snapshot.manifest.memory
         platform = memory.platform if memory else await self.boot_platform()
@@ -92,6 +103,9 @@ class Launcher:
             jail = self._jail(slot)
             try:
                 with host_failure("start the VM"):
+                    jail.create(await self._providers.network.attach(slot.number, self._uid(slot)))
+                    if egress:
+                        await self.set_egress(slot, egress)
                     vm = await self._start_vmm(slot, jail, snapshot, size, boot=not memory)
                 instance = self._instance(slot, size, jail.process, vm)
                 undo.push_async_callback(self.let_go, instance)
@@ -108,7 +122,6 @@ class Launcher:
     async def _start_vmm(self, slot: Slot, jail: VmJail, snapshot: Snapshot, size: Size, *, boot: bool) -> vmm.Vm:
         providers, manifest = self._providers, snapshot.manifest
         storage, machine = providers.storage, slot.platform.machine(size)
-        jail.create(await providers.network.attach(slot.number, self._uid(slot)))
         jail.expose(await storage.attach_disk(slot.number, manifest.disk), vmm.ROOT_DISK, writable=True)
         jail.expose(await storage.attach_read_only(slot.number, slot.platform.tools), vmm.TOOLS_DISK)
         if boot:
@@ -136,6 +149,9 @@ class Launcher:
         instance = self._instance(slot, size, process, vm)
         instance.capture_lost = True
         return instance
+
+    async def set_egress(self, slot: Slot, egress: network.EgressPolicy) -> None:
+        await self._providers.network.set_policy(slot.number, egress)
 
     async def stop(self, instance: Instance, reason: str) -> None:
         """`reason` finishes the sentence that open streams end with."""

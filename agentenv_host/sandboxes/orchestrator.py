@@ -10,21 +10,21 @@ from typing import Any, Concatenate, ParamSpec, TypeVar
 
 from agentenv_host.config import SandboxSettings
 from agentenv_host.ids import new_id, new_token
-from agentenv_host.plugin.errors import AgentenvError, ConflictError, InvalidError, NotFoundError
-from agentenv_host.plugin.proxy import Route
+from agentenv_host.plugin.errors import AgentenvError, ConflictError, GuestError, InvalidError
+from agentenv_host.plugin.network import EgressPolicy
+from agentenv_host.plugin.proxy import Ingress
 from agentenv_host.sandboxes.capture import Captured
-from agentenv_host.sandboxes.lifecycle import REACHABLE, State
+from agentenv_host.sandboxes.lifecycle import State
 from agentenv_host.sandboxes.records import Policy, Query, Record
 from agentenv_host.sandboxes.registry import Registry
 from agentenv_host.sandboxes.sandbox import Machinery, Sandbox
+from agentenv_host.sandboxes.usage import UsageHistory
 from agentenv_host.snapshots.catalog import Hold, Snapshot
 from agentenv_host.snapshots.manifest import Size
 from agentenv_host.templates.names import DEFAULT_TAG, Template, TemplateNames
 from agentenv_host.templates.warm import WarmSnapshots
 
 log = logging.getLogger(__name__)
-
-MIN_AUTO_RESUME_S = 300
 
 Arguments = ParamSpec("Arguments")
 ResultT = TypeVar("ResultT")
@@ -45,8 +45,11 @@ class Creation:
     template: str
     policy: Policy
     start: Start = Start()
+    private_ports: bool = False
+    host_mask: str | None = None
     metadata: Mapping[str, str] = field(default_factory=dict)
     environment: Mapping[str, str] = field(default_factory=dict)
+    egress: EgressPolicy = field(default_factory=EgressPolicy)
 
 
 def _uninterrupted(
@@ -82,21 +85,15 @@ class Orchestrator:
     async def search(self, query: Query) -> list[Record]:
         return await self._with.records.search(query)
 
-    async def route(self, sandbox_id: str) -> Route:
+    async def usage(self, sandbox_id: str) -> UsageHistory:
         sandbox = self._registry.get(sandbox_id)
-        if sandbox.state in REACHABLE and sandbox.instance:
-            return sandbox.instance.route
-        return await self._route_in_turn(sandbox_id)
-
-    @_uninterrupted
-    async def _route_in_turn(self, sandbox_id: str) -> Route:
-        async with self._registry.turn(sandbox_id) as sandbox:
-            record = sandbox.record
-            if record.paused and record.paused_with_memory and record.policy.auto_resume:
-                await sandbox.resume(max(record.policy.timeout_s, MIN_AUTO_RESUME_S), record.size, boot=False)
-            if not sandbox.instance:
-                raise NotFoundError(f"sandbox {sandbox_id} was not found: it is paused")
-            return sandbox.instance.route
+        if instance := sandbox.instance:
+            try:
+                await sandbox.usage.refresh(instance.envd.usage)
+            except GuestError:
+                if sandbox.instance is instance:  # otherwise it was paused or killed as we asked
+                    raise
+        return sandbox.usage
 
     # Starting.
 
@@ -110,11 +107,13 @@ class Orchestrator:
                 id=new_id(),
                 access_token=new_token(),
                 template=template.reference.removesuffix(f":{DEFAULT_TAG}"),
+                ingress=Ingress(new_token() if creation.private_ports else None, creation.host_mask),
                 metadata=dict(creation.metadata),
                 defaults=defaults.model_copy(update={"environment": environment}),
                 size=size,
                 disk_mib=snapshot.manifest.disk_mib,
                 policy=creation.policy,
+                egress=creation.egress,
                 started_at=time.time(),
                 end_at=time.time(),
                 snapshot_id=snapshot.id,
@@ -129,6 +128,7 @@ class Orchestrator:
             record = parent.changed(
                 id=new_id(),
                 access_token=new_token(),
+                ingress=Ingress(parent.ingress.traffic_token and new_token(), parent.ingress.host_mask),
                 policy=parent.policy.model_copy(update={"timeout_s": timeout_s}),
                 started_at=time.time(),
             )
@@ -196,6 +196,11 @@ class Orchestrator:
     async def set_paused_retention(self, sandbox_id: str, retention_s: int | None) -> None:
         async with self._registry.turn(sandbox_id) as sandbox:
             await sandbox.update(policy=sandbox.record.policy.model_copy(update={"paused_retention_s": retention_s}))
+
+    @_uninterrupted
+    async def set_egress(self, sandbox_id: str, egress: EgressPolicy) -> None:
+        async with self._registry.turn(sandbox_id) as sandbox:
+            await sandbox.set_egress(egress)
 
     @_uninterrupted
     async def pause(self, sandbox_id: str, *, memory: bool, require_healthy: bool) -> Captured:

@@ -7,6 +7,8 @@ from typing import Any, Literal
 from pydantic import BaseModel, ConfigDict
 
 from agentenv_host.database import Database
+from agentenv_host.plugin.network import EgressPolicy
+from agentenv_host.plugin.proxy import Ingress
 from agentenv_host.snapshots.manifest import Defaults, Size
 
 
@@ -25,12 +27,14 @@ class Record(BaseModel):
     format: Literal[1] = 1
     id: str
     access_token: str
+    ingress: Ingress = Ingress()
     template: str
     metadata: dict[str, str]
     defaults: Defaults
     size: Size
     disk_mib: int
     policy: Policy
+    egress: EgressPolicy = EgressPolicy()
     started_at: float
     end_at: float
     """When it times out or, once paused, when it stopped running."""

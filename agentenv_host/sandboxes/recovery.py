@@ -59,7 +59,13 @@ async def _adopt(launcher: Launcher, slot: Slot, record: Record | None) -> Insta
     if not record or record.slot != slot.number:
         return None
     try:
-        return await launcher.adopt(slot, record.size)
+        instance = await launcher.adopt(slot, record.size)
     except AgentenvError as error:
         log.error("cannot adopt sandbox %s: %s", record.id, error)
         return None
+    try:
+        if instance:  # the last agent may have died between the record and the firewall
+            await launcher.set_egress(slot, record.egress)
+    except AgentenvError as error:
+        log.error("sandbox %s keeps the network rules that it had: %s", record.id, error)
+    return instance

@@ -3,7 +3,7 @@
 import asyncio
 import logging
 import time
-from collections.abc import AsyncIterator, Coroutine
+from collections.abc import AsyncIterator, Coroutine, Iterator
 from contextlib import asynccontextmanager, suppress
 from typing import Any, TypeVar
 
@@ -29,6 +29,9 @@ class Registry:
         self._tasks: set[asyncio.Task[Any]] = set()
         self._closing = False
 
+    def __iter__(self) -> Iterator[Sandbox]:
+        return iter(self._sandboxes.values())
+
     def add(self, sandbox: Sandbox) -> None:
         self._sandboxes[sandbox.record.id] = sandbox
         self._follow(sandbox)
@@ -36,7 +39,7 @@ class Registry:
     def get(self, sandbox_id: str) -> Sandbox:
         sandbox = self._sandboxes.get(sandbox_id)
         if sandbox is None or sandbox.state is State.GONE:
-            raise NotFoundError(f"sandbox {sandbox_id[:64]} was not found: {KILLED}")
+            raise NotFoundError(f"sandbox {sandbox_id[:64]!r} was not found: {KILLED}")
         return sandbox
 
     @asynccontextmanager

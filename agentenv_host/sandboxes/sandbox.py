@@ -9,12 +9,14 @@ from dataclasses import dataclass
 from typing import Any
 
 from agentenv_host.plugin.errors import BusyError, ConflictError
+from agentenv_host.plugin.network import EgressPolicy
 from agentenv_host.sandboxes import lifecycle
 from agentenv_host.sandboxes.capture import Captured, Capturer, Lineage
 from agentenv_host.sandboxes.envd_client import Identity
 from agentenv_host.sandboxes.launcher import Instance, Launcher
 from agentenv_host.sandboxes.lifecycle import Event, State
 from agentenv_host.sandboxes.records import Record, RecordStore
+from agentenv_host.sandboxes.usage import UsageHistory
 from agentenv_host.snapshots.catalog import Catalog, Hold, Snapshot
 from agentenv_host.snapshots.manifest import Size
 
@@ -38,6 +40,7 @@ class Sandbox:
         self.state = state
         self.instance = instance
         self.lock = asyncio.Lock()
+        self.usage = UsageHistory()
 
     async def start(self, snapshot: Snapshot, *, boot: bool) -> None:
         with self._passing(None):
@@ -104,6 +107,16 @@ class Sandbox:
         self._with.catalog.changed.set()
         log.info("sandbox %s is gone: %s", self.record.id, reason)
 
+    async def set_egress(self, egress: EgressPolicy) -> None:
+        before = self.record.egress
+        await self.update(egress=egress)
+        if self.instance:
+            try:
+                await self._with.launcher.set_egress(self.instance.slot, egress)
+            except BaseException:
+                await self.update(egress=before)
+                raise
+
     async def update(self, *, durable: bool = True, **fields: Any) -> None:
         record = self.record.changed(**fields)
         await self._with.records.save(record, durable=durable)
@@ -112,7 +125,7 @@ class Sandbox:
     async def _run(self, snapshot: Snapshot, size: Size, timeout_s: float | None, *, boot: bool) -> None:
         record, launcher = self.record, self._with.launcher
         identity = Identity(record.id, record.access_token, record.defaults)
-        instance = await launcher.start(identity, snapshot, size, boot=boot)
+        instance = await launcher.start(identity, snapshot, size, boot=boot, egress=record.egress)
         try:
             await self.update(
                 durable=False,

@@ -18,13 +18,18 @@ def _coming_back() -> Iterator[None]:
             linux.setns(own.fileno(), linux.CLONE_NEWNET)
 
 
+def pin(path: Path) -> None:
+    """Make `path` stand for the namespace that this thread is in."""
+    path.touch(exist_ok=False)
+    linux.mount(_OWN, path, flags=linux.MS_BIND)
+
+
 @contextmanager
 def created(path: Path) -> Iterator[None]:
     """Make a namespace at `path`, and run the block in it."""
-    path.touch(exist_ok=False)
     with _coming_back():
         linux.unshare(linux.CLONE_NEWNET)
-        linux.mount(_OWN, path, flags=linux.MS_BIND)
+        pin(path)
         yield
 
 

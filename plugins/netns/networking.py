@@ -1,82 +1,102 @@
-"""Each namespace holds one tap and no other link, so a guest can reach nothing but the agent's sockets.
+"""The provider: a namespace for each VM, and from its first policy on, a way out through the host.
 
-The agent opens those inside the namespace. The host needs no address or route for a sandbox, and a
-connection cannot reach a later guest of the same slot.
+The agent opens its sockets to a guest inside the namespace, so a connection cannot reach a later guest of the
+same slot. The host's own networking is not touched until some sandbox needs a way out.
 """
 
 import asyncio
-import fcntl
 import socket
 import struct
 from collections.abc import Sequence
+from ipaddress import IPv4Address, IPv4Network
 from pathlib import Path
 
-from pyroute2 import AsyncIPRoute, NetlinkError
-
 from agentenv_host.plugin import network
-from agentenv_host.plugin.errors import HostError, host_failure
+from agentenv_host.plugin.errors import host_failure
+from agentenv_host.plugin.host import Host
 from agentenv_host.plugin.provider import Check
-from agentenv_plugins.netns import namespace
+from agentenv_plugins.netns import address_blocks, host_router, host_rules, namespace, nftables, tap, uplink
+from agentenv_plugins.netns.client import NetworkDaemon
+from agentenv_plugins.netns.protocol import Assignment, Places
+from agentenv_plugins.netns.settings import NetnsSettings
 
-TUN = Path("/dev/net/tun")
-_TUNSETIFF, _TUNSETPERSIST, _TUNSETOWNER = 0x400454CA, 0x400454CB, 0x400454CC
-_IFF_TAP, _IFF_NO_PI, _IFF_VNET_HDR = 0x2, 0x1000, 0x4000
-_NUD_PERMANENT = 0x80
+DNS_TIMEOUT_S = 2
 
 
 class NamespaceNetworking(network.Networking):
     name = "netns"
 
-    def __init__(self, folder: Path) -> None:
-        self._folder = folder
+    def __init__(self, host: Host) -> None:
+        self._host = host
+        self._settings = host.settings(NetnsSettings)
+        self._closed = self._settings.closed_ranges()
+        self._places = Places(host.runtime)
+        self._daemon = NetworkDaemon(host, self._places)
+        self._block: IPv4Network | None = None
+        self._preparing = asyncio.Lock()
 
     def checks(self) -> Sequence[Check]:
-        return [Check(f"tap devices ({TUN})", TUN.exists(), "modprobe tun")]
+        return [
+            Check(f"tap devices ({tap.TUN})", tap.TUN.exists(), "modprobe tun"),
+            Check(nftables.LIBRARY, nftables.is_installed(), "apt install libnftables1"),
+        ]
 
     async def start(self) -> None:
-        self._folder.mkdir(exist_ok=True)
+        self._places.namespaces.mkdir(exist_ok=True)
+        self._places.folder.mkdir(exist_ok=True)
+
+    async def stop(self) -> None:
+        await self._daemon.let_go()
+        if self._places.host_namespace.exists() and not self._places.slots_with_state():
+            await self._daemon.end()
+            await asyncio.to_thread(self._leave_host)
 
     async def attach(self, slot: int, uid: int) -> Path:
         with host_failure("make the sandbox's network"):
-            await asyncio.to_thread(_build, self._path(slot), uid)
-        return self._path(slot)
+            await asyncio.to_thread(tap.build, self._places.namespace(slot), uid)
+        return self._places.namespace(slot)
+
+    async def set_policy(self, slot: int, policy: network.EgressPolicy) -> None:
+        with host_failure("give the sandbox a way out"):
+            async with self._preparing:
+                self._block = self._block or await asyncio.to_thread(self._prepare_host)
+            assignment = Assignment(
+                egress=policy,
+                address=self._block[slot],
+                closed=self._closed,
+                max_connections=self._settings.max_connections,
+                dns_servers=self._settings.dns_servers,
+                dns_timeout_s=DNS_TIMEOUT_S * self._host.timeout_scale,
+            )
+            await self._daemon.assign(slot, assignment)  # first, so that there is never a link without a firewall
+            await asyncio.to_thread(self._connect, slot, assignment.address)
 
     def open_socket(self, slot: int) -> socket.socket:
-        with namespace.entered(self._path(slot)):
+        with namespace.entered(self._places.namespace(slot)):
             connection = socket.socket()
         # Closing resets. A farewell to a stopped VM would be sent again for minutes, and keep the namespace alive.
         connection.setsockopt(socket.SOL_SOCKET, socket.SO_LINGER, struct.pack("ii", 1, 0))
         return connection
 
     async def release(self, slot: int) -> None:
-        await asyncio.to_thread(namespace.remove, self._path(slot))
+        await asyncio.to_thread(uplink.remove, host_rules.link_name(self._host.tag, slot))
+        if self._block or self._places.state(slot).exists():  # a call that timed out may yet be obeyed
+            await self._daemon.assign(slot, None)
+        await asyncio.to_thread(namespace.remove, self._places.namespace(slot))
 
-    def _path(self, slot: int) -> Path:
-        return self._folder / str(slot)
+    def _prepare_host(self) -> IPv4Network:
+        """The pin comes first and goes last, so it also tells a later agent that there is something to undo."""
+        namespace.remove(self._places.host_namespace)
+        namespace.pin(self._places.host_namespace)
+        host_router.install(self._host.tag)
+        return address_blocks.claim(self._host.runtime, self._settings.address_pool)
 
+    def _leave_host(self) -> None:
+        host_router.uninstall(self._host.tag)
+        address_blocks.give_up(self._host.runtime)
+        namespace.remove(self._places.host_namespace)
 
-def _build(path: Path, uid: int) -> None:
-    with namespace.created(path):
-        # The guest has no IPv6 address, and solicitations would wake it for nothing.
-        ipv6_switch = Path("/proc/sys/net/ipv6/conf/default/disable_ipv6")
-        if ipv6_switch.exists():
-            ipv6_switch.write_text("1")
-        with TUN.open("r+b", buffering=0) as tun:
-            request = struct.pack("16sH22x", network.TAP.encode(), _IFF_TAP | _IFF_NO_PI | _IFF_VNET_HDR)
-            fcntl.ioctl(tun, _TUNSETIFF, request)
-            fcntl.ioctl(tun, _TUNSETOWNER, uid)
-            fcntl.ioctl(tun, _TUNSETPERSIST, 1)
-        try:
-            asyncio.run(_configure_tap(socket.if_nametoindex(network.TAP)))
-        except NetlinkError as error:
-            raise HostError(f"cannot configure the sandbox's tap: {error}") from error
-
-
-async def _configure_tap(index: int) -> None:
-    """Both MAC addresses are fixed, so a restored guest's ARP cache is right and ours needs no round trip."""
-    async with AsyncIPRoute(groups=0) as netlink:
-        await netlink.link("set", index=index, address=network.GATEWAY_MAC, state="up")
-        await netlink.addr("add", index=index, address=network.GATEWAY_ADDRESS, prefixlen=network.PREFIX_LENGTH)
-        await netlink.neigh(
-            "add", ifindex=index, dst=network.GUEST_ADDRESS, lladdr=network.GUEST_MAC, state=_NUD_PERMANENT
-        )
+    def _connect(self, slot: int, address: IPv4Address) -> None:
+        host_router.forward_replies()
+        if not uplink.exists(link := host_rules.link_name(self._host.tag, slot)):
+            uplink.build(link, self._places.namespace(slot), address)

@@ -1,4 +1,4 @@
-"""Proxying: streams HTTP between clients and guests."""
+"""Proxying: streams HTTP, server-sent events and WebSockets between clients and guests."""
 
 from collections.abc import Sequence
 

@@ -13,6 +13,7 @@ find "$runtime/blockd/fuse" -mindepth 1 -printf 'FUSE file\n'
 find "$runtime/blockd/exports" -mindepth 1 -printf 'export\n'
 awk -v runtime="$runtime" 'index($2, runtime) == 1 {print "mount", $2}' /proc/mounts
 ip -oneline link | cut -d: -f2 | sed 's/^/link/'
+nft --terse --stateless list ruleset | sed 's/^/firewall /'
 find "$runtime" "$home" -xdev -mindepth 2 -not -path '*/exports/*' -not -path '*/logs/*' -printf 'file %p\n'
 find "/proc/$agent/fd" -type l -not -lname 'socket:*' -printf 'descriptor %l\n' | sed 's/:\[[0-9]*\]//'
 """

@@ -12,6 +12,8 @@ from pathlib import Path
 import httpx
 from e2b import Sandbox
 
+from tests.hosts import internet
+
 REPOSITORY = Path(__file__).parents[2]
 CACHE = REPOSITORY / ".cache"
 AGENTENV = Path(sys.executable).with_name("agentenv")
@@ -36,6 +38,7 @@ def config_text(home, *, scale, production, memory_mib=512, firecracker=None):
         "agent": {"home": str(home), "cache": str(CACHE / "guest"), "api_key": API_KEY, "timeout_scale": scale},
         "providers": {"supervisor": supervisor, "vmm": vmm, "storage": storage},
         "sandboxes": {"memory_mib": memory_mib},
+        "netns": {"dns_servers": [internet.RESOLVER], "open_private_ranges": [internet.OPENED_RANGE]},
         "firecracker": {"binary": str(firecracker)} if firecracker else {},
     }
     return "".join(

@@ -1,16 +1,20 @@
 """Runs in a guest: keeps random chunks in memory and on disk, and reports their checksums over HTTP.
+It also serves an echo, an event stream and a WebSocket.
 
 It imports almost nothing, because an emulated guest takes seconds over http.server.
 """
 
+import _sha1
 import _socket
+import binascii
 import os
-import time
+import select
 import zlib
 
 PATH = "/home/user/kept"
 chunks = []
 sizes_on_disk = []
+streams = []
 
 
 def grow_memory(kib):
@@ -43,16 +47,33 @@ def disk():
         return [zlib.crc32(file.read(size)) for size in sizes_on_disk] + list(file.read(1))
 
 
-def stream(connection):
-    connection.sendall(b"HTTP/1.1 200 OK\r\nTransfer-Encoding: chunked\r\n\r\n5\r\nfirst\r\n")
-    if os.fork() == 0:
-        time.sleep(86400)
+def announce(text):
+    event = f"data: {text}\n\n".encode()
+    for connection in streams:
+        connection.sendall(b"%x\r\n%s\r\n" % (len(event), event))
+    return len(streams)
 
 
-def echo(connection, request):
-    connection.sendall(
-        b"HTTP/1.1 200 OK\r\nConnection: close\r\nContent-Length: %d\r\n\r\n%s" % (len(request), request)
-    )
+def websocket(connection, request):
+    """Echoes every frame, closing ones included, but takes `close CODE` and `drop` as orders."""
+    key = request.partition(b"Sec-WebSocket-Key: ")[2].split()[0] + b"258EAFA5-E914-47DA-95CA-C5AB0DC85B11"
+    head = b"HTTP/1.1 101 Switching Protocols\r\nUpgrade: websocket\r\nConnection: Upgrade\r\nSec-WebSocket-Accept: "
+    # The greeting shares a packet with the handshake, where a proxy can easily lose it.
+    connection.sendall(head + binascii.b2a_base64(_sha1.sha1(key).digest(), newline=False) + b"\r\n\r\n\x81\2hi")
+    with open(connection.fileno(), "rb", closefd=False) as incoming:
+        while start := incoming.read(2):
+            kind, short = start[:1], start[1] & 127
+            extended = incoming.read({126: 2, 127: 8}.get(short, 0))
+            length = int.from_bytes(extended) if extended else short
+            mask = (incoming.read(4) * (length // 4 + 1))[:length]
+            payload = (int.from_bytes(incoming.read(length)) ^ int.from_bytes(mask)).to_bytes(length)
+            if payload == b"drop":
+                return
+            if payload.startswith(b"close "):
+                kind, short, payload = b"\x88", 2, int(payload[6:]).to_bytes(2)
+            connection.sendall(kind + bytes([short]) + extended + payload)
+            if kind == b"\x88":
+                return
 
 
 def answer(connection):
@@ -61,18 +82,35 @@ def answer(connection):
         request += connection.recv(65536) or b"GET /memory \r\n\r\n"
     name, *arguments = request.split()[1].decode()[1:].split("/")
     if name == "stream":
-        return stream(connection)
-    if name == "echo":
-        return echo(connection, request)
-    return echo(connection, repr(globals()[name](*arguments)).encode())
+        connection.sendall(b"HTTP/1.1 200 OK\r\nContent-Type: text/event-stream\r\nTransfer-Encoding: chunked\r\n\r\n")
+        streams.append(connection)
+        return
+    if name == "websocket":
+        if os.fork() == 0:
+            websocket(connection, request)
+            os._exit(0)
+    elif name == "upgrade":
+        connection.sendall(b"HTTP/1.1 101 Switching Protocols\r\nUpgrade: websocket\r\nConnection: Upgrade\r\n\r\n")
+    else:
+        body = request if name == "echo" else repr(globals()[name](*arguments)).encode()
+        connection.sendall(b"HTTP/1.1 200 OK\r\nConnection: close\r\nContent-Length: %d\r\n\r\n%s" % (len(body), body))
+    connection.close()
 
 
-listener = _socket.socket()
-listener.bind(("", 8000))
-listener.listen(16)
+def listen(family, *address):
+    listener = _socket.socket(family)
+    listener.bind(address)
+    listener.listen(16)
+    return listener
+
+
+listeners = [
+    listen(_socket.AF_INET, "", 8000),
+    listen(_socket.AF_INET, "127.0.0.1", 8001),
+    listen(_socket.AF_INET6, "::1", 8002),
+]
 if os.fork():
     os._exit(0)
 while True:
-    accepted = _socket.socket(fileno=listener._accept()[0])
-    answer(accepted)
-    accepted.close()
+    for ready in select.select(listeners, [], [])[0]:
+        answer(_socket.socket(fileno=ready._accept()[0]))

@@ -21,10 +21,13 @@ DISK_BYTES = 8 << 30
 PYTHON = "3.13"
 SITE = f"usr/local/lib/python{PYTHON}/dist-packages"
 PACKAGES = [
-    *("dbus", "systemd", "systemd-sysv", "udev", "e2fsprogs", "iproute2", "procps"),
+    *("dbus", "systemd", "systemd-sysv", "udev", "e2fsprogs", "iproute2", "nftables", "procps"),
     *("python3", "python3-systemd", "liburing2"),
 ]
-MODULES = ["virtio_mmio", "virtio_blk", "virtio_net", "kvm-amd", "ublk_drv", "tun", "veth"]
+MODULES = [
+    *("virtio_mmio", "virtio_blk", "virtio_net", "kvm-amd", "ublk_drv", "tun", "veth"),
+    *("nft_chain_nat", "nft_connlimit", "nft_ct", "nft_limit", "nft_masq", "nft_nat", "nft_reject_ipv4"),
+]
 
 
 def build_kernel(folder):

@@ -92,7 +92,7 @@ def local_host(folder, *, production=False, small_disk=True):
     with ExitStack() as undo:
         host = LocalHost(folder, undo.enter_context(socket.create_server(("127.0.0.1", 0))), production=production)
         host.namespace.touch()
-        subprocess.run(["unshare", f"--net={host.namespace}", "true"], check=True)
+        subprocess.run(["unshare", f"--net={host.namespace}", "ip", "link", "set", "lo", "up"], check=True)
         undo.callback(subprocess.run, ["umount", host.namespace], check=True)
         host.home.mkdir()
         if small_disk:
@@ -102,6 +102,7 @@ def local_host(folder, *, production=False, small_disk=True):
             subprocess.run(["mount", "-o", "loop", image, host.home], check=True)
             undo.callback(subprocess.run, ["umount", "--lazy", host.home], check=True)
         # Outside the namespace, since the first setup on a machine downloads Debian's packages.
+        # Setup gives no guest a way out, and so leaves the machine's networking alone.
         subprocess.run([AGENTENV, "setup"], env=os.environ | {"AGENTENV_CONFIG": str(host.config)}, check=True)
         undo.callback(host.shut_down)
         host.start_agent()

@@ -3,7 +3,6 @@
 import os
 import re
 import signal
-import socket
 import subprocess
 
 import pytest
@@ -15,14 +14,14 @@ from tests.hosts.host import CACHE, REPOSITORY, eventually
 @pytest.mark.portable
 def test_quickstart_runs_a_command_and_prints_what_a_client_needs(host, tmp_path):
     """Also shows that a second home, with its own agent, does not disturb the first."""
-    with socket.create_server(("127.0.0.1", 0)) as probe:
-        port = probe.getsockname()[1]
+    inside = ["nsenter", f"--net={host.namespace}"]  # an agent changes the firewall of the namespace that it runs in
+    port = 7481
     config = tmp_path / "config.toml"
     config.write_text(f'[agent]\nhome = "{tmp_path}/home"\ncache = "{CACHE}/guest"\nlisten = "127.0.0.1:{port}"\n')
     environment = {name: value for name, value in os.environ.items() if not name.startswith(("AGENTENV", "E2B"))}
 
     def quickstart():
-        script = [REPOSITORY / "scripts/quickstart"]
+        script = [*inside, REPOSITORY / "scripts/quickstart"]
         done = subprocess.run(
             script, env=environment | {"AGENTENV_CONFIG": str(config)}, capture_output=True, text=True
         )
@@ -35,7 +34,7 @@ def test_quickstart_runs_a_command_and_prints_what_a_client_needs(host, tmp_path
         exports = "\n".join(re.findall(r"(?m)^export .*", first))
         assert f"export E2B_API_URL=http://127.0.0.1:{port}" in exports
         client = "from e2b import Sandbox\nwith Sandbox.create() as s: print(s.commands.run('echo hi').stdout)"
-        shell = ["bash", "-ec", f'{exports}\n"$0" -c "$1"', REPOSITORY / ".venv/bin/python", client]
+        shell = [*inside, "bash", "-ec", f'{exports}\n"$0" -c "$1"', REPOSITORY / ".venv/bin/python", client]
         assert subprocess.run(shell, env=environment, capture_output=True, text=True).stdout.strip() == "hi"
 
         second = quickstart()

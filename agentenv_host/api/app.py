@@ -1,0 +1,65 @@
+"""The application: the API behind its key, and the proxy beside it."""
+
+import functools
+import hmac
+import logging
+
+from aiohttp import web
+from aiohttp.typedefs import Handler
+
+from agentenv_host.agent import Agent
+from agentenv_host.api import openapi, sandbox_routes, snapshot_routes
+from agentenv_host.api.replies import Error
+from agentenv_host.plugin.errors import AgentenvError
+
+log = logging.getLogger(__name__)
+
+MAX_BODY_BYTES = 1 << 20
+OPERATIONS = (*sandbox_routes.operations, *snapshot_routes.operations)
+OPEN_PATHS = ("/health", "/openapi.json")
+
+
+def make_app(agent: Agent, api_key: str) -> web.Application:
+    proxy = agent.providers.proxy
+
+    @web.middleware
+    async def gate(request: web.Request, handler: Handler) -> web.StreamResponse:
+        if proxy.claims(request):
+            return await proxy.relay(request, agent.router)
+        given = request.headers.get("X-API-Key", "").encode(errors="surrogateescape")
+        if request.path not in OPEN_PATHS and not hmac.compare_digest(given, api_key.encode()):
+            return Error(code=401, message=f"the X-API-Key header is {'wrong' if given else 'missing'}").response()
+        return await handler(request)
+
+    app = web.Application(middlewares=[_errors_as_json, gate], client_max_size=MAX_BODY_BYTES)
+    app.add_routes([web.get("/health", _health), web.get("/openapi.json", _document)])
+    app.add_routes(web.route(o.method, o.path, functools.partial(o.handle, agent)) for o in OPERATIONS)
+    return app
+
+
+@web.middleware
+async def _errors_as_json(request: web.Request, handler: Handler) -> web.StreamResponse:
+    try:
+        return await handler(request)
+    except AgentenvError as error:
+        if (reply := Error.of(error)).code >= 500:
+            log.error("%s %r failed: %s", request.method, request.path, error)
+        return reply.response()
+    except web.HTTPException as error:
+        response = Error(
+            code=error.status, message=f"{request.method} {request.path[:200]!r}: {error.reason}"
+        ).response()
+        if "Allow" in error.headers:
+            response.headers["Allow"] = error.headers["Allow"]
+        return response
+    except Exception:
+        log.exception("%s %r failed", request.method, request.path)
+        return Error(code=500, message="the agent failed; its log has the reason").response()
+
+
+async def _health(request: web.Request) -> web.Response:
+    return web.json_response({"status": "ready"})
+
+
+async def _document(request: web.Request) -> web.Response:
+    return web.json_response(openapi.document(OPERATIONS))

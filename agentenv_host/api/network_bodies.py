@@ -1,0 +1,41 @@
+"""The bodies that say what a sandbox's network may do, in E2B's spelling."""
+
+from typing import Annotated, Self
+
+from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, model_validator
+from pydantic.alias_generators import to_camel
+
+from agentenv_host.plugin.network import Destinations, EgressPolicy
+
+_HOST_MASK = r"^([A-Za-z0-9._:\[\]-]|\$\{PORT\})+$"
+
+
+class _Egress(BaseModel):
+    """Unlike other bodies it refuses unknown fields, since any of them may be a restriction."""
+
+    model_config = ConfigDict(strict=True, alias_generator=to_camel, extra="allow")
+    allow_out: Destinations | None = None
+    deny_out: Destinations | None = None
+
+    @model_validator(mode="after")
+    def _is_honoured(self) -> Self:
+        for name, value in (self.model_extra or {}).items():
+            if value not in (None, [], {}):
+                raise ValueError(f"{name[:64]} is not supported")
+        return self
+
+    def egress(self, internet_access: bool | None) -> EgressPolicy:
+        return EgressPolicy(
+            allow=self.allow_out or (), deny=self.deny_out or (), internet_access=internet_access is not False
+        )
+
+
+class Network(_Egress):
+    """The `network` of a create."""
+
+    allow_public_traffic: Annotated[bool, BeforeValidator(lambda given: True if given is None else given)] = True
+    mask_request_host: str | None = Field(default=None, max_length=253, pattern=_HOST_MASK)
+
+
+class UpdateNetwork(_Egress):
+    allow_internet_access: bool | None = Field(default=None, alias="allow_internet_access")

@@ -1,0 +1,55 @@
+"""The OpenAPI document, made from the same models that parse and render."""
+
+import inspect
+from collections.abc import Iterable
+from importlib.metadata import version
+from typing import Any
+
+from pydantic import TypeAdapter
+
+from agentenv_host.api.operations import Operation
+from agentenv_host.api.replies import Error
+
+Json = dict[str, Any]
+
+
+def document(operations: Iterable[Operation]) -> Json:
+    schemas: Json = {}
+    paths: dict[str, Json] = {}
+    for operation in operations:
+        paths.setdefault(operation.path.replace(":.+", ""), {})[operation.method.lower()] = _describe(
+            operation, schemas
+        )
+    return {
+        "openapi": "3.1.0",
+        "info": {"title": "agentenv-host", "version": version("agentenv-host")},
+        "paths": paths,
+        "security": [{"apiKey": []}],
+        "components": {
+            "schemas": schemas,
+            "securitySchemes": {"apiKey": {"type": "apiKey", "in": "header", "name": "X-API-Key"}},
+        },
+    }
+
+
+def _describe(operation: Operation, schemas: Json) -> Json:
+    def schema_of(adapter: TypeAdapter[Any]) -> Json:
+        schema = adapter.json_schema(ref_template="#/components/schemas/{model}")
+        schemas.update(schema.pop("$defs", {}))
+        return schema
+
+    def content(adapter: TypeAdapter[Any] | None) -> Json:
+        return {"content": {"application/json": {"schema": schema_of(adapter)}}} if adapter else {}
+
+    parameters: list[Json] = []
+    if "{id" in operation.path:
+        parameters.append({"name": "id", "in": "path", "required": True, "schema": {"type": "string"}})
+    if operation.query:
+        fields = schema_of(TypeAdapter(operation.query))["properties"]
+        parameters += [
+            {"name": name, "in": "query", "schema": field, "explode": False} for name, field in fields.items()
+        ]
+    responses = {str(status): {"description": "Done"} | content(operation.reply) for status in operation.statuses}
+    responses["default"] = {"description": "Refused or failed"} | content(TypeAdapter(Error))
+    described = {"summary": inspect.getdoc(operation.function), "parameters": parameters, "responses": responses}
+    return described | ({"requestBody": content(TypeAdapter(operation.body))} if operation.body else {})

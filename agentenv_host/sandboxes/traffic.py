@@ -1,0 +1,36 @@
+"""Which VM a sandbox's traffic goes to."""
+
+from collections.abc import Iterator
+
+from agentenv_host.plugin.errors import NotFoundError
+from agentenv_host.plugin.proxy import Ingress, Route, Router
+from agentenv_host.sandboxes.lifecycle import REACHABLE
+from agentenv_host.sandboxes.registry import Registry
+
+MIN_AUTO_RESUME_S = 300
+
+
+class SandboxRouter(Router):
+    def __init__(self, registry: Registry) -> None:
+        self._registry = registry
+
+    def ingress(self, sandbox_id: str) -> Ingress:
+        return self._registry.get(sandbox_id).record.ingress
+
+    def access_tokens(self) -> Iterator[tuple[str, str]]:
+        return ((sandbox.record.id, sandbox.record.access_token) for sandbox in self._registry)
+
+    async def route(self, sandbox_id: str) -> Route:
+        sandbox = self._registry.get(sandbox_id)
+        if sandbox.state in REACHABLE and sandbox.instance:
+            return sandbox.instance.route
+        return await self._registry.detach(self._route_in_turn(sandbox_id))
+
+    async def _route_in_turn(self, sandbox_id: str) -> Route:
+        async with self._registry.turn(sandbox_id) as sandbox:
+            record = sandbox.record
+            if record.paused and record.paused_with_memory and record.policy.auto_resume:
+                await sandbox.resume(max(record.policy.timeout_s, MIN_AUTO_RESUME_S), record.size, boot=False)
+            if not sandbox.instance:
+                raise NotFoundError(f"sandbox {sandbox_id} was not found: it is paused")
+            return sandbox.instance.route

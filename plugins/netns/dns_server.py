@@ -1,0 +1,121 @@
+"""DNS over UDP and TCP for one guest, which is hostile: all that it can make us hold is bounded."""
+
+import asyncio
+import logging
+import socket
+import struct
+from collections.abc import Awaitable, Callable, Coroutine
+from contextlib import ExitStack, suppress
+from typing import Any
+
+import dns.exception
+import dns.flags
+import dns.message
+import dns.opcode
+import dns.rcode
+
+from agentenv_host.plugin.errors import AgentenvError
+
+log = logging.getLogger(__name__)
+
+MAX_QUERY_BYTES = 512
+MAX_DATAGRAM_BYTES = 1232
+MAX_AT_ONCE = 64
+"""Datagrams being answered, and connections. Any more are dropped, and their senders try again."""
+MAX_QUERIES_PER_CONNECTION = 16
+CONNECTION_LIFE_S = 30
+_PLAIN_DATAGRAM_BYTES = 512
+_LENGTH = struct.Struct("!H")
+
+Answer = Callable[[dns.message.Message], Awaitable[dns.message.Message]]
+"""Is given only ordinary queries with one question."""
+
+
+class DnsServer:
+    def __init__(self, address: tuple[str, int], answer: Answer) -> None:
+        """Binds in the calling thread's namespace."""
+        self._answer = answer
+        self._loop = asyncio.get_running_loop()
+        self._tasks: set[asyncio.Task[None]] = set()
+        with ExitStack() as undo:
+            self._listener = undo.enter_context(socket.create_server(address, backlog=MAX_AT_ONCE))
+            self._datagrams = undo.enter_context(socket.socket(type=socket.SOCK_DGRAM))
+            self._datagrams.bind(self._listener.getsockname())
+            undo.pop_all()
+        self.address: tuple[str, int] = self._listener.getsockname()
+
+    def start(self) -> None:
+        for endpoint, on_ready in ((self._datagrams, self._receive), (self._listener, self._accept)):
+            endpoint.setblocking(False)
+            self._loop.add_reader(endpoint, on_ready)
+
+    def close(self) -> None:
+        for task in self._tasks:
+            task.cancel()
+        for endpoint in (self._datagrams, self._listener):
+            self._loop.remove_reader(endpoint)
+            endpoint.close()
+
+    def _receive(self) -> None:
+        with suppress(OSError):
+            wire, sender = self._datagrams.recvfrom(MAX_QUERY_BYTES)
+            if len(self._tasks) < MAX_AT_ONCE:
+                self._spawn(self._serve_datagram(wire, sender))
+
+    def _accept(self) -> None:
+        with suppress(OSError):
+            connection, _ = self._listener.accept()
+            # Closing resets, so that no connection outlives the VM and keeps its namespace alive.
+            connection.setsockopt(socket.SOL_SOCKET, socket.SO_LINGER, struct.pack("ii", 1, 0))
+            connection.setblocking(False)
+            if len(self._tasks) < MAX_AT_ONCE:
+                self._spawn(self._serve_connection(connection)).add_done_callback(lambda _: connection.close())
+            else:
+                connection.close()
+
+    def _spawn(self, work: Coroutine[Any, Any, None]) -> asyncio.Task[None]:
+        task = asyncio.create_task(work)
+        self._tasks.add(task)
+        task.add_done_callback(self._tasks.discard)
+        return task
+
+    async def _serve_datagram(self, wire: bytes, sender: tuple[str, int]) -> None:
+        with suppress(dns.exception.DNSException, OSError):
+            query = _parse(wire)
+            room = min(max(query.payload, _PLAIN_DATAGRAM_BYTES), MAX_DATAGRAM_BYTES)
+            self._datagrams.sendto(await self._reply(query, room), sender)
+
+    async def _serve_connection(self, connection: socket.socket) -> None:
+        with suppress(dns.exception.DNSException, OSError, EOFError):
+            async with asyncio.timeout(CONNECTION_LIFE_S):
+                for _ in range(MAX_QUERIES_PER_CONNECTION):
+                    (length,) = _LENGTH.unpack(await self._read(connection, _LENGTH.size))
+                    if length > MAX_QUERY_BYTES:
+                        return
+                    reply = await self._reply(_parse(await self._read(connection, length)), 0xFFFF)
+                    await self._loop.sock_sendall(connection, _LENGTH.pack(len(reply)) + reply)
+                await self._read(connection, 1)  # a reset now could overtake the last reply
+
+    async def _read(self, connection: socket.socket, count: int) -> bytes:
+        data = b""
+        while len(data) < count:
+            if not (more := await self._loop.sock_recv(connection, count - len(data))):
+                raise EOFError
+            data += more
+        return data
+
+    async def _reply(self, query: dns.message.Message, room_bytes: int) -> bytes:
+        try:
+            reply = await self._answer(query)
+        except (AgentenvError, OSError) as error:
+            log.error("cannot answer a guest's DNS query: %s", error)
+            reply = dns.message.make_response(query)
+            reply.set_rcode(dns.rcode.SERVFAIL)
+        return reply.to_wire(max_size=room_bytes, prefer_truncation=True)
+
+
+def _parse(wire: bytes) -> dns.message.Message:
+    query = dns.message.from_wire(wire)
+    if query.flags & dns.flags.QR or query.opcode() != dns.opcode.QUERY or len(query.question) != 1:
+        raise dns.exception.FormError
+    return query

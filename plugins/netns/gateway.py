@@ -1,0 +1,124 @@
+"""One sandbox's firewall and resolver, in the network daemon.
+
+The address in an answer for an allowed name is opened before the guest sees the answer. Only this class writes
+the firewall, one change at a time, so a slow answer cannot open what a newer policy has closed.
+"""
+
+import asyncio
+from collections.abc import Sequence
+from contextlib import ExitStack
+from ipaddress import IPv4Address
+from typing import Self
+
+import dns.message
+import dns.name
+import dns.rcode
+import dns.rdataclass
+import dns.rdatatype
+from pydantic import BaseModel, ConfigDict
+
+from agentenv_host.plugin.network import GATEWAY_ADDRESS
+from agentenv_plugins.netns import namespace, nftables, sandbox_rules, upstream
+from agentenv_plugins.netns.dns_server import DnsServer
+from agentenv_plugins.netns.policy import Policy
+from agentenv_plugins.netns.protocol import DNS_PORT, Assignment, Places
+from agentenv_plugins.netns.statements import Json
+
+MAX_LEARNED = 1024
+
+
+class State(BaseModel):
+    """What the next daemon needs to carry on."""
+
+    model_config = ConfigDict(frozen=True)
+    assignment: Assignment
+    learned: tuple[tuple[str, IPv4Address], ...] = ()
+    """Allowed names and what they resolved to, oldest first."""
+
+    def addresses(self) -> set[IPv4Address]:
+        return {address for _, address in self.learned}
+
+    def knowing(self, name: dns.name.Name, addresses: Sequence[IPv4Address]) -> "State":
+        news = dict.fromkeys((name.canonicalize().to_text(), address) for address in addresses)
+        learned = (*(pair for pair in self.learned if pair not in news), *news)
+        return self.model_copy(update={"learned": learned[-MAX_LEARNED:]})
+
+    def under(self, assignment: Assignment) -> "State":
+        """Names that are still allowed keep their addresses, and so their open connections."""
+        allowed = Policy.of(assignment.egress).allowed
+        learned = tuple(pair for pair in self.learned if allowed.has(dns.name.from_text(pair[0])))
+        return State(assignment=assignment, learned=learned)
+
+
+class Gateway:
+    def __init__(self, places: Places, slot: int, state: State) -> None:
+        self._namespace, self._state_file = places.namespace(slot), places.state(slot)
+        self._state = state
+        self._policy = Policy.of(state.assignment.egress)
+        self._changing = asyncio.Lock()
+        self._closed = False
+        with namespace.entered(self._namespace):
+            self._server = DnsServer((GATEWAY_ADDRESS, DNS_PORT), self._answer)
+
+    @classmethod
+    async def open(cls, places: Places, slot: int, state: State) -> Self:
+        gateway = cls(places, slot, state)
+        with ExitStack() as undo:
+            undo.callback(gateway._server.close)
+            await gateway.reassign(state.assignment)
+            undo.pop_all()
+        gateway._server.start()
+        return gateway
+
+    async def reassign(self, assignment: Assignment) -> None:
+        async with self._changing:
+            state, policy = self._state.under(assignment), Policy.of(assignment.egress)
+            await self._commit(state, sandbox_rules.ruleset(assignment, policy, state.addresses()))
+            self._state, self._policy = state, policy
+
+    async def close(self) -> None:
+        async with self._changing:  # a change under way must not reach the slot's next namespace
+            self._closed = True
+            self._server.close()
+
+    async def _answer(self, query: dns.message.Message) -> dns.message.Message:
+        (question,) = query.question
+        reply = dns.message.make_response(query, recursion_available=True)
+        if question.rdclass != dns.rdataclass.IN or not self._policy.resolves(question.name):
+            reply.set_rcode(dns.rcode.REFUSED)
+        elif question.rdtype != dns.rdatatype.AAAA:  # guests have no IPv6, so such an address would only delay them
+            assignment = self._state.assignment
+            found = await upstream.ask(question, assignment.dns_servers, assignment.dns_timeout_s)
+            # Shielded, or a connection's timeout could part the firewall from our record of it.
+            await asyncio.shield(self._learn(question.name, upstream.addresses_in(found)))
+            reply.set_rcode(found.rcode())
+            reply.answer, reply.authority = found.answer, found.authority
+        return reply
+
+    async def _learn(self, name: dns.name.Name, addresses: Sequence[IPv4Address]) -> None:
+        async with self._changing:
+            if self._closed or not self._policy.allowed.has(name):
+                return
+            before, after = self._state, self._state.knowing(name, addresses)
+            if set(before.learned) != set(after.learned):
+                commands = sandbox_rules.relearning(before.addresses(), after.addresses())
+                await self._commit(after, commands)
+            self._state = after
+
+    async def _commit(self, state: State, commands: Sequence[Json]) -> None:
+        session = await asyncio.to_thread(self._open_session)
+        try:
+            await asyncio.to_thread(self._write, session, commands, state)
+        finally:
+            asyncio.get_running_loop().run_in_executor(None, session.close)  # slow, and nobody need wait for it
+
+    def _open_session(self) -> nftables.Session:
+        with namespace.entered(self._namespace):
+            return nftables.Session()
+
+    def _write(self, session: nftables.Session, commands: Sequence[Json], state: State) -> None:
+        if commands:
+            session.run(commands)
+        draft = self._state_file.with_suffix(".draft")
+        draft.write_text(state.model_dump_json())
+        draft.replace(self._state_file)

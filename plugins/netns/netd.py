@@ -1,0 +1,88 @@
+"""The network daemon: keeps every sandbox's firewall and answers its DNS, so that no guest needs the agent.
+
+While it is down the firewalls stay as they are, and no name resolves.
+"""
+
+import asyncio
+import logging
+import os
+import resource
+import sys
+from collections import defaultdict
+from contextlib import closing
+from pathlib import Path
+
+from systemd import daemon
+
+from agentenv_host.plugin.errors import AgentenvError, host_failure
+from agentenv_plugins.netns import namespace
+from agentenv_plugins.netns.gateway import Gateway, State
+from agentenv_plugins.netns.protocol import MAX_CALL_BYTES, Call, Places, Reply
+
+log = logging.getLogger(__name__)
+
+BACKLOG = 4096
+
+
+class Gateways:
+    def __init__(self, places: Places) -> None:
+        self._places = places
+        self._gateways: dict[int, Gateway] = {}
+        self._turns = defaultdict[int, asyncio.Lock](asyncio.Lock)
+        self._recovered = asyncio.Event()
+
+    async def recover(self) -> None:
+        for slot in self._places.slots_with_state():
+            try:
+                state = State.model_validate_json(self._places.state(slot).read_bytes())
+                self._gateways[slot] = await Gateway.open(self._places, slot, state)
+            except (AgentenvError, OSError, ValueError) as error:
+                log.error("slot %d has no DNS until it is next given a policy: %s", slot, error)
+        self._recovered.set()
+
+    async def serve(self, reader: asyncio.StreamReader, writer: asyncio.StreamWriter) -> None:
+        with closing(writer):
+            if not (line := await reader.readline()).endswith(b"\n"):
+                return  # the agent only wanted to know that we listen
+            call, reply = Call.model_validate_json(line), Reply()
+            await self._recovered.wait()
+            try:
+                with host_failure("apply the sandbox's network policy"):
+                    async with self._turns[call.slot]:
+                        await self._obey(call)
+            except AgentenvError as error:
+                reply = Reply(error=str(error))
+            writer.write(reply.model_dump_json().encode() + b"\n")
+
+    async def _obey(self, call: Call) -> None:
+        if not call.assignment:
+            if gateway := self._gateways.pop(call.slot, None):
+                await gateway.close()
+            self._places.state(call.slot).unlink(missing_ok=True)
+        elif gateway := self._gateways.get(call.slot):
+            await gateway.reassign(call.assignment)
+        else:
+            self._gateways[call.slot] = await Gateway.open(self._places, call.slot, State(assignment=call.assignment))
+
+
+async def _run(places: Places) -> None:
+    gateways = Gateways(places)
+    # Listening first makes calls wait for the recovery rather than fail.
+    server = await asyncio.start_unix_server(gateways.serve, places.socket, limit=MAX_CALL_BYTES, backlog=BACKLOG)
+    daemon.notify("READY=1")
+    await gateways.recover()
+    await server.serve_forever()
+
+
+def main() -> None:
+    logging.basicConfig(level=logging.INFO, format="%(levelname)s %(message)s")
+    os.umask(0o077)
+    _, most_files = resource.getrlimit(resource.RLIMIT_NOFILE)
+    resource.setrlimit(resource.RLIMIT_NOFILE, (most_files, most_files))
+    places = Places(Path(sys.argv[1]))
+    with namespace.entered(places.host_namespace):  # every thread is started later, and so is in there too
+        asyncio.run(_run(places))
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,84 @@
+"""The vocabulary that our rules are written in, as libnftables' JSON. No I/O."""
+
+from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import dataclass
+from ipaddress import IPv4Network, collapse_addresses
+
+Json = Mapping[str, object]
+Rule = Sequence[Json]
+
+IN: Json = {"meta": {"key": "iifname"}}
+OUT: Json = {"meta": {"key": "oifname"}}
+PROTOCOL: Json = {"meta": {"key": "l4proto"}}
+SOURCE: Json = {"payload": {"protocol": "ip", "field": "saddr"}}
+DESTINATION: Json = {"payload": {"protocol": "ip", "field": "daddr"}}
+PORT: Json = {"payload": {"protocol": "th", "field": "dport"}}
+
+ACCEPT: Json = {"accept": None}
+DROP: Json = {"drop": None}
+REFUSE: Json = {"goto": {"target": "refuse"}}
+"""Needs `Table.refusal` in the same table."""
+
+RAW, FILTER, SOURCE_NAT = -300, 0, 100
+
+
+def equal(left: Json, right: object) -> Json:
+    """`right` may name a set as "@name", and a link's name may end in "*"."""
+    return {"match": {"op": "==", "left": left, "right": right}}
+
+
+def unequal(left: Json, right: object) -> Json:
+    return {"match": {"op": "!=", "left": left, "right": right}}
+
+
+def tracked(key: str, *flags: str) -> Json:
+    """The connection's "state" or "status" has any of the flags."""
+    return {"match": {"op": "in", "left": {"ct": {"key": key}}, "right": list(flags)}}
+
+
+@dataclass(frozen=True)
+class Table:
+    """Each method returns commands."""
+
+    name: str
+    family: str = "ip"
+
+    def created(self) -> list[Json]:
+        return [{"add": {"table": {"family": self.family, "name": self.name}}}]
+
+    def deleted(self) -> list[Json]:
+        """Adding it first makes its absence no error."""
+        return [*self.created(), {"delete": {"table": {"family": self.family, "name": self.name}}}]
+
+    def part(self, name: str) -> dict[str, object]:
+        return {"family": self.family, "table": self.name, "name": name}
+
+    def chain(self, name: str, rules: Iterable[Rule], **properties: object) -> list[Json]:
+        return [{"add": {"chain": self.part(name) | properties}}, *self.appended(name, rules)]
+
+    def hook(self, hook: str, priority: int, rules: Iterable[Rule]) -> list[Json]:
+        kind = "nat" if priority == SOURCE_NAT else "filter"
+        return self.chain(hook, rules, type=kind, hook=hook, prio=priority, policy="accept")
+
+    def appended(self, chain: str, rules: Iterable[Rule], **properties: object) -> list[Json]:
+        place = {"family": self.family, "table": self.name, "chain": chain}
+        return [{"add": {"rule": {**place, "expr": list(rule), **properties}}} for rule in rules]
+
+    def refusal(self) -> list[Json]:
+        """Answers, so that a program fails at once rather than at its timeout."""
+        reset: Rule = [equal(PROTOCOL, "tcp"), {"reject": {"type": "tcp reset"}}]
+        return self.chain("refuse", [reset, [{"reject": {"type": "icmp", "expr": "admin-prohibited"}}]])
+
+    def ranges(self, name: str, ranges: Iterable[IPv4Network]) -> list[Json]:
+        """The kernel refuses ranges that overlap."""
+        prefixes = [
+            {"prefix": {"addr": str(each.network_address), "len": each.prefixlen}}
+            for each in collapse_addresses(ranges)
+        ]
+        return self.set(name, prefixes, type="ipv4_addr", flags=["interval"])
+
+    def set(self, name: str, elements: Sequence[object], **properties: object) -> list[Json]:
+        return [{"add": {"set": self.part(name) | properties}}, *self.elements("add", name, elements)]
+
+    def elements(self, verb: str, name: str, elements: Sequence[object]) -> list[Json]:
+        return [{verb: {"element": self.part(name) | {"elem": elements}}}] if elements else []

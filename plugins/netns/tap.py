@@ -1,0 +1,35 @@
+"""A sandbox's namespace as it begins: one tap, and no way out."""
+
+import fcntl
+import socket
+import struct
+from pathlib import Path
+
+from pyroute2 import AsyncIPRoute
+
+from agentenv_host.plugin import network
+from agentenv_plugins.netns import namespace
+from agentenv_plugins.netns.netlink import NUD_PERMANENT, configure, disable_ipv6
+
+TUN = Path("/dev/net/tun")
+_TUNSETIFF, _TUNSETPERSIST, _TUNSETOWNER = 0x400454CA, 0x400454CB, 0x400454CC
+_IFF_TAP, _IFF_NO_PI, _IFF_VNET_HDR = 0x2, 0x1000, 0x4000
+
+
+def build(path: Path, uid: int) -> None:
+    with namespace.created(path):
+        disable_ipv6("default")  # no rule here judges IPv6, and solicitations would wake the guest for nothing
+        with TUN.open("r+b", buffering=0) as tun:
+            request = struct.pack("16sH22x", network.TAP.encode(), _IFF_TAP | _IFF_NO_PI | _IFF_VNET_HDR)
+            fcntl.ioctl(tun, _TUNSETIFF, request)
+            fcntl.ioctl(tun, _TUNSETOWNER, uid)
+            fcntl.ioctl(tun, _TUNSETPERSIST, 1)
+        configure(_be_the_gateway)
+
+
+async def _be_the_gateway(netlink: AsyncIPRoute) -> None:
+    """Both MAC addresses are fixed, so a restored guest's ARP cache is right and ours needs no round trip."""
+    index = socket.if_nametoindex(network.TAP)
+    await netlink.link("set", index=index, address=network.GATEWAY_MAC, state="up")
+    await netlink.addr("add", index=index, address=network.GATEWAY_ADDRESS, prefixlen=network.PREFIX_LENGTH)
+    await netlink.neigh("add", ifindex=index, dst=network.GUEST_ADDRESS, lladdr=network.GUEST_MAC, state=NUD_PERMANENT)

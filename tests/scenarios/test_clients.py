@@ -1,0 +1,68 @@
+"""Unmodified clients, pointed at the agent by their environment alone."""
+
+import os
+import shutil
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+
+from agentenv_host.templates.build_cache import cached
+from tests.hosts.binaries import pip
+from tests.hosts.host import CACHE
+
+pytestmark = pytest.mark.portable
+
+CLIENTS = Path(__file__).with_name("clients")
+JAVASCRIPT_SDK = "2.62.1"
+
+
+def succeeds(host, argv, **environment):
+    done = subprocess.run(
+        argv, env=os.environ | host.client_environment() | environment, capture_output=True, text=True
+    )
+    assert done.returncode == 0, done.stderr
+    return done.stdout
+
+
+@pytest.mark.parametrize("release", ["2.45.1", "2.68.0", pytest.param("newest", marks=pytest.mark.full)])
+def test_the_python_sdk(host, tmp_path, release):
+    def install(output, _):
+        wanted = "e2b" if release == "newest" else f"e2b=={release}"
+        pip("install", "--root-user-action=ignore", "--no-warn-conflicts", f"--target={output}", wanted)
+
+    with cached((tmp_path if release == "newest" else CACHE) / f"e2b-{release}", "site", install) as site:
+        output = succeeds(host, [sys.executable, "-S", CLIENTS / "tour.py", release], PYTHONPATH=str(site))
+    assert output.startswith("ended:")
+    assert "sandbox was killed or reached its end of life" in output
+
+
+def test_the_javascript_sdk(host):
+    def install(output, _):
+        subprocess.run(["npm", "install", "--silent", f"--prefix={output}", f"e2b@{JAVASCRIPT_SDK}"], check=True)
+
+    with cached(CACHE / "e2b-javascript", JAVASCRIPT_SDK, install) as project:
+        assert succeeds(host, ["node", shutil.copy(CLIENTS / "tour.mjs", project)]) == "ended\n"
+
+
+def test_tls_and_a_domain_are_all_that_the_sdk_needs(host, tmp_path):
+    certificate, key, hosts = (tmp_path / name for name in ("certificate.pem", "key.pem", "hosts"))
+    host.run(
+        *("openssl", "req", "-x509", "-newkey", "rsa:2048", "-nodes", "-days", "1", "-subj", "/CN=test"),
+        *("-addext", "subjectAltName=DNS:*.sandbox.invalid", "-addext", "basicConstraints=CA:FALSE"),
+        *("-out", certificate, "-keyout", key),
+    )
+    plain = host.config.read_text()
+    tls = f'tls = {{ listen = "127.0.0.1:443", certificate = "{certificate}", key = "{key}" }}'
+    host.run("ip", "link", "set", "lo", "up")
+    host.config.write_text(plain.replace("[agent]\n", f'[agent]\ndomain = "sandbox.invalid"\n{tls}\n'))
+    try:
+        host.restart_agent()
+        assert "E2B_API_URL" not in host.run("agentenv", "env")
+        script = 'touch "$1"; mount --bind "$1" /etc/hosts; eval "$(agentenv env)"; SSL_CERT_FILE=$2 python3 "$3"'
+        client = ["unshare", "--mount", "bash", "-ec", script, "bash", hosts, certificate, CLIENTS / "over_tls.py"]
+        assert host.run(*client) == "over TLS\n204\n"
+    finally:
+        host.config.write_text(plain)
+        host.restart_agent()
