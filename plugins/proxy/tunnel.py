@@ -34,7 +34,7 @@ class _Side:
 
 async def splice(request: web.Request, reply: ClientResponse) -> None:
     """Until either side closes. Call once the client has been sent the 101."""
-    if not (reply.connection and reply.connection.protocol):
+    if reply.connection is None or reply.connection.protocol is None:
         return  # the guest has closed already
     client: Any = _Side(request.protocol)
     guest = _Side(reply.connection.protocol)

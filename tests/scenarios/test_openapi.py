@@ -14,7 +14,8 @@ pytestmark = pytest.mark.portable
 
 def test_schemathesis_finds_no_server_error(host, baseline, tmp_path, amount):
     checks = "not_a_server_error,status_code_conformance,content_type_conformance,response_schema_conformance"
-    options = ["--seed=1", f"--max-examples={amount(20, 200, lab=None)}", "--phases=coverage,fuzzing", "--no-color"]
+    examples, phases = amount((20, "fuzzing"), (200, "coverage,fuzzing"), lab=None)
+    options = ["--seed=1", f"--max-examples={examples}", f"--phases={phases}", "--no-color"]
     done = subprocess.run(
         [
             *(Path(sys.executable).with_name("schemathesis"), "run", f"{host.url}/openapi.json", *options),

@@ -3,6 +3,7 @@
 import os
 import re
 import zlib
+from contextlib import contextmanager
 from pathlib import Path
 
 import httpx
@@ -17,14 +18,14 @@ from tests.scenarios.shell import run
 portable = pytest.mark.portable
 
 
+@contextmanager
 def websocket(host, sandbox_id, port=8000):
     headers = guest_request(host, sandbox_id, port)["headers"]
     url = f"{host.url.replace('http', 'ws')}/websocket"
-    connection = connect(
-        url, additional_headers=headers, max_size=None, proxy=None, ping_interval=None, open_timeout=None
-    )
-    assert connection.recv() == "hi"
-    return connection
+    options = {"max_size": None, "proxy": None, "ping_interval": None, "open_timeout": None}
+    with connect(url, additional_headers=headers, **options) as connection:
+        assert connection.recv() == "hi"
+        yield connection
 
 
 def close_code(connection, timeout=None):

@@ -1,7 +1,9 @@
-"""Aims every other request of schemathesis at something real, and keeps each from booting or multiplying VMs."""
+"""Aims some requests of schemathesis at something real, and keeps each from booting or multiplying VMs."""
 
 import itertools
+import math
 import os
+from collections import defaultdict
 
 import httpx
 import schemathesis
@@ -12,7 +14,8 @@ api = httpx.Client(
     timeout=None,
     trust_env=False,
 )
-turns = itertools.cycle([True, False])
+# Each operation has its own count. Fewer are aimed as it rises, since one that lands may start a VM.
+calls = defaultdict(lambda: itertools.count(1))
 MAX_SANDBOXES = 4
 
 
@@ -25,13 +28,15 @@ def live_sandbox():
 
 @schemathesis.hook
 def before_call(context, case, kwargs):
-    if not next(turns):
+    body = case.body if isinstance(case.body, dict) else {}
+    if body.get("count") in range(3, 101):
+        body["count"] = 2
+    if not math.sqrt(next(calls[case.method, case.path])).is_integer():
         return
     if "/sandboxes/{id}" in case.path:
         case.path_parameters = {"id": live_sandbox()}
-    if isinstance(body := case.body, dict):
-        for name in ("memory", "cpuCount", "memoryMB", "count", "autoPauseMemory"):
-            body.pop(name, None)
-        for name in body.keys() & {"templateID", "snapshotID"}:
-            live_sandbox()
-            body[name] = "base"
+    for name in ("memory", "cpuCount", "memoryMB", "autoPauseMemory"):
+        body.pop(name, None)
+    for name in body.keys() & {"templateID", "snapshotID"}:
+        live_sandbox()
+        body[name] = "base"
