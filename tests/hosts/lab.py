@@ -14,9 +14,9 @@ from agentenv_host.plugin.runtime import runtime_of
 from tests.hosts import lab_image
 from tests.hosts.host import TIMEOUT_SCALE, Host
 
-# QEMU has every processor that restores FPU state rewrite the first one's flags, without a lock. Those flags
-# also say whether nested paging is on, so a guest that runs there triple-faults now and then, or the lab does.
-_SPARE_CPU = "isolcpus=0"
+# With more, the emulator's threads race and the lab's kernel dies. One runs a stale breakpoint while another patches
+# the kernel, as KVM does for each VM; and each rewrites the first one's nested paging flag without a lock.
+_PROCESSORS = "1"
 # Without cx16, whose emulation in QEMU 7.2 can leave junk in the flags and crash the kernel's allocator.
 _CPU = "EPYC,+svm,+npt,-cx16,check=off"
 
@@ -51,13 +51,10 @@ class Lab(Host):
         self._qemu = subprocess.Popen(
             [
                 *("qemu-system-x86_64", "-machine", "microvm,pit=on,pic=on,rtc=on", "-accel", "tcg,tb-size=1024"),
-                *("-cpu", _CPU, "-smp", "3", "-m", "3072"),
+                *("-cpu", _CPU, "-smp", _PROCESSORS, "-m", "3072"),
                 *("-nodefaults", "-no-user-config", "-no-reboot", "-display", "none"),
                 *("-serial", f"file:{self._console}", "-kernel", self._kernel, "-initrd", self._initramfs),
-                *(
-                    "-append",
-                    f"console=ttyS0 quiet panic=-1 reboot=t mitigations=off net.ifnames=0 {clock} {_SPARE_CPU}",
-                ),
+                *("-append", f"console=ttyS0 quiet panic=-1 reboot=t mitigations=off net.ifnames=0 {clock}"),
                 *("-drive", f"id=root,if=none,format=raw,cache=unsafe,file={self.disk}"),
                 *("-device", "virtio-blk-device,drive=root"),
                 *("-netdev", f"user,id=net,restrict=on,ipv6=off,{forwards}", "-device", "virtio-net-device,netdev=net"),
