@@ -6,6 +6,9 @@ from collections.abc import AsyncIterator
 from contextlib import AsyncExitStack, asynccontextmanager
 from dataclasses import dataclass
 
+from agentenv_host.builds.builder import Tools
+from agentenv_host.builds.desk import BuildDesk
+from agentenv_host.builds.uploads import Uploads
 from agentenv_host.config import Config
 from agentenv_host.database import open_database
 from agentenv_host.home import exclusive_use
@@ -17,17 +20,23 @@ from agentenv_host.providers import Providers, Survey
 from agentenv_host.sandboxes.capture import Capturer
 from agentenv_host.sandboxes.launcher import Launcher
 from agentenv_host.sandboxes.orchestrator import Orchestrator
+from agentenv_host.sandboxes.origins import Origins
 from agentenv_host.sandboxes.records import RecordStore
 from agentenv_host.sandboxes.recovery import recover, refuse_change_of_providers
 from agentenv_host.sandboxes.registry import Registry
 from agentenv_host.sandboxes.sandbox import Machinery
 from agentenv_host.sandboxes.slots import SlotTable
 from agentenv_host.sandboxes.traffic import SandboxRouter
+from agentenv_host.snapshots.cache import Cache
 from agentenv_host.snapshots.catalog import Catalog
 from agentenv_host.snapshots.upkeep import Upkeep
+from agentenv_host.templates.conversion import Converter
 from agentenv_host.templates.guest import GuestStore
+from agentenv_host.templates.jobs import Jobs
+from agentenv_host.templates.library import Library
 from agentenv_host.templates.names import TemplateNames
 from agentenv_host.templates.warm import WarmSnapshots
+from agentenv_host.templates.workshop import Workshop
 
 
 @dataclass(frozen=True)
@@ -36,8 +45,13 @@ class Agent:
     tag: str
     providers: Providers
     catalog: Catalog
+    cache: Cache
     guests: GuestStore
     names: TemplateNames
+    jobs: Jobs
+    library: Library
+    uploads: Uploads
+    builds: BuildDesk
     warm: WarmSnapshots
     orchestrator: Orchestrator
     router: SandboxRouter
@@ -71,18 +85,50 @@ async def open_agent(config: Config, plugins: PluginManager, *, set_up: Report |
         guests, names = GuestStore(host.home, database), TemplateNames(database, catalog)
         launcher = Launcher(host, providers, slots, guests, config.sandboxes.parallel_starts)
         capturer = Capturer(providers.storage, host.timeout_scale)
-        warm = WarmSnapshots(database, launcher, capturer)
         machinery = Machinery(launcher, capturer, catalog, RecordStore(database))
 
         registry = Registry()
         for sandbox in await recover(machinery, await slots.all()):
             registry.add(sandbox)
-        upkeep = asyncio.create_task(Upkeep(catalog, providers.storage).run_forever())
-        stack.push_async_callback(_cancel, upkeep)
+        settings = config.templates
+        cache, jobs = Cache(database, settings.cache_mib << 20), Jobs(database, catalog, settings.max_jobs)
+        tools = _template_tools(config, providers, machinery, names, jobs)
+        for chore in (Upkeep(catalog, cache, providers.storage).run_forever(), tools.uploads.sweep_forever()):
+            stack.push_async_callback(_cancel, asyncio.create_task(chore))
         stack.push_async_callback(_let_go, registry, launcher)
+        stack.push_async_callback(jobs.close)  # first, since creates may be waiting for them
 
-        orchestrator = Orchestrator(machinery, registry, names, warm, config.sandboxes)
-        yield Agent(config, host.tag, providers, catalog, guests, names, warm, orchestrator, SandboxRouter(registry))
+        yield Agent(
+            config=config,
+            tag=host.tag,
+            providers=providers,
+            catalog=catalog,
+            cache=cache,
+            guests=guests,
+            names=names,
+            jobs=jobs,
+            library=tools.library,
+            uploads=tools.uploads,
+            builds=BuildDesk(tools, names, jobs),
+            warm=tools.warm,
+            orchestrator=Orchestrator(
+                machinery, registry, names, Origins(config, tools.library, tools.converter, tools.warm)
+            ),
+            router=SandboxRouter(registry),
+        )
+
+
+def _template_tools(
+    config: Config, providers: Providers, machinery: Machinery, names: TemplateNames, jobs: Jobs
+) -> Tools:
+    settings, home, launcher = config.templates, config.agent.home, machinery.launcher
+    disk_bytes = settings.disk_gib << 30
+    converter = Converter(launcher, providers.storage, home, disk_bytes)
+    workshop = Workshop(launcher, machinery.capturer)
+    library = Library(config, providers, names, jobs, converter, workshop)
+    warm = WarmSnapshots(launcher, workshop, settings.ready_timeout_s * config.agent.timeout_scale)
+    uploads = Uploads(home / "uploads", limit_bytes=2 * disk_bytes)  # an archive also holds what its layers replace
+    return Tools(config, library, converter, workshop, warm, uploads)
 
 
 async def _let_go(registry: Registry, launcher: Launcher) -> None:

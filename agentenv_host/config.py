@@ -3,7 +3,6 @@
 import difflib
 import os
 import tomllib
-from codecs import BOM_UTF16_BE, BOM_UTF16_LE
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
@@ -15,6 +14,8 @@ from agentenv_host.address import DEFAULT_LISTEN, split_address
 from agentenv_host.plugin.errors import InvalidError
 from agentenv_host.plugin.host import Settings
 from agentenv_host.plugin.runtime import DEFAULT_HOME
+from agentenv_host.snapshots.manifest import Size
+from agentenv_host.text_files import read_text
 
 DEFAULT_FILE = Path("/etc/agentenv/config.toml")
 _VARIABLES = {"home": "AGENTENV_HOME", "api_key": "AGENTENV_API_KEY", "timeout_scale": "AGENTENV_TIMEOUT_SCALE"}
@@ -58,6 +59,7 @@ class ProviderSettings(Settings):
     network: str = "auto"
     density: str = "auto"
     proxy: str = "auto"
+    images: str = "auto"
 
 
 class SandboxSettings(Settings):
@@ -68,18 +70,45 @@ class SandboxSettings(Settings):
     max_memory_mib: int = Field(default=65536, ge=128)
     parallel_starts: int = Field(default=2 * (os.cpu_count() or 1), ge=1)
 
+    def size(self, cpu_count: int | None = None, memory_mib: int | None = None, *, usual: Size | None = None) -> Size:
+        """What a client asks for, and otherwise `usual` or the default."""
+        if (memory_mib or 0) > self.max_memory_mib:
+            raise InvalidError(
+                f"a sandbox may have at most {self.max_memory_mib} MiB", hint="see sandboxes.max_memory_mib"
+            )
+        rest = usual or self
+        return Size(cpu_count=cpu_count or rest.cpu_count, memory_mib=memory_mib or rest.memory_mib)
+
+
+class TemplateSettings(Settings):
+    table = "templates"
+    cache_mib: int = Field(default=100 << 10, ge=0)
+    """For all that can be fetched or made again."""
+    disk_gib: int = Field(default=16, ge=1, le=1024)
+    """The filesystem that images are converted into."""
+    aliases: dict[str, str] = Field(default={})
+    """From the name of an image or template to the one to use in its place."""
+    image_metadata_key: str | None = None
+    parallel_transfers: int = Field(default=4, ge=1)
+    parallel_builds: int = Field(default=4, ge=1)
+    max_jobs: int = Field(default=1000, ge=1)
+    step_timeout_s: int = Field(default=3600, ge=1)
+    ready_timeout_s: int = Field(default=600, ge=1)
+
 
 @dataclass(frozen=True)
 class Config:
     agent: AgentSettings
     providers: ProviderSettings
     sandboxes: SandboxSettings
+    templates: TemplateSettings
     plugins: Mapping[str, Settings]
 
 
 def load_config(plugin_models: Sequence[type[Settings]], environment: Mapping[str, str] = os.environ) -> Config:
     path, tables = _read(environment)
-    known = [AgentSettings.table, ProviderSettings.table, SandboxSettings.table, *(m.table for m in plugin_models)]
+    models: list[type[Settings]] = [AgentSettings, ProviderSettings, SandboxSettings, TemplateSettings, *plugin_models]
+    known = [model.table for model in models]
     for name in tables:
         if name not in known:
             raise InvalidError(f"{path}: unknown table [{name}]", hint=_nearest(name, known))
@@ -87,6 +116,7 @@ def load_config(plugin_models: Sequence[type[Settings]], environment: Mapping[st
         _agent_settings(path, tables, environment),
         _validate(ProviderSettings, tables, path),
         _validate(SandboxSettings, tables, path),
+        _validate(TemplateSettings, tables, path),
         {model.table: _validate(model, tables, path) for model in plugin_models},
     )
 
@@ -105,22 +135,13 @@ def _read(environment: Mapping[str, str]) -> tuple[Path, dict[str, Any]]:
     named = environment.get("AGENTENV_CONFIG")
     path = Path(named) if named else DEFAULT_FILE
     try:
-        tables = tomllib.loads(_text(path.read_bytes())) if named or path.exists() else {}
-    except OSError as error:
-        raise InvalidError(f"cannot read {path}: {error.strerror}") from error
-    except UnicodeDecodeError as error:
-        raise InvalidError(f"{path} is not UTF-8", hint="save it as UTF-8") from error
+        tables = tomllib.loads(read_text(path)) if named or path.exists() else {}
     except tomllib.TOMLDecodeError as error:
         raise InvalidError(f"{path}: {error}") from error
     for name, table in tables.items():
         if not isinstance(table, dict):
             raise InvalidError(f"{path}: {name} is outside any table", hint="put it under a line such as [agent]")
     return path, tables
-
-
-def _text(content: bytes) -> str:
-    """Windows editors add a byte order mark, and PowerShell writes UTF-16."""
-    return content.decode("utf-16" if content.startswith((BOM_UTF16_LE, BOM_UTF16_BE)) else "utf-8-sig")
 
 
 def _validate(

@@ -18,33 +18,59 @@ MIGRATIONS = (
     CREATE TABLE snapshots (
         id TEXT PRIMARY KEY,
         manifest TEXT NOT NULL,
-        depth INTEGER NOT NULL,  -- its longer chain, for compaction to find
+        depth INTEGER NOT NULL,  -- its longest chain, for compaction to find
         vmm_state BLOB
     );
     CREATE INDEX snapshots_by_depth ON snapshots (depth);
     CREATE TABLE snapshot_layers (
         snapshot_id TEXT NOT NULL REFERENCES snapshots ON DELETE CASCADE,
         layer_id TEXT NOT NULL,
+        stored_bytes INTEGER NOT NULL,
+        remote INTEGER NOT NULL,
         PRIMARY KEY (snapshot_id, layer_id)
     ) WITHOUT ROWID;
     CREATE INDEX snapshots_by_layer ON snapshot_layers (layer_id);
 
+    CREATE TABLE cached_snapshots (
+        key TEXT PRIMARY KEY,
+        snapshot_id TEXT NOT NULL REFERENCES snapshots,
+        image_id TEXT REFERENCES snapshots ON DELETE CASCADE,  -- what it is of no use without
+        used_at REAL NOT NULL
+    );
+    CREATE INDEX cache_by_snapshot ON cached_snapshots (snapshot_id);
+    CREATE INDEX cache_by_image ON cached_snapshots (image_id);
+    -- Finds a layer by what it was made from, and does not keep it alive.
+    CREATE TABLE known_layers (
+        key TEXT PRIMARY KEY,
+        layer_id TEXT NOT NULL,
+        stored_bytes INTEGER NOT NULL,
+        remote INTEGER NOT NULL
+    );
+    CREATE INDEX known_layers_by_id ON known_layers (layer_id);
+
     CREATE TABLE templates (
         name TEXT NOT NULL,
         tag TEXT NOT NULL,
-        snapshot_id TEXT NOT NULL REFERENCES snapshots,
-        sandbox_id TEXT,  -- what it was captured from, or else
-        recipe TEXT,      -- the digest of what its image was built from
+        snapshot_id TEXT REFERENCES snapshots,
+        source TEXT,  -- or else the image to pull, whose snapshot is only cached
+        sandbox_id TEXT,
+        recipe TEXT,
+        build_id TEXT NOT NULL,
         created_at REAL NOT NULL,
-        PRIMARY KEY (name, tag)
+        PRIMARY KEY (name, tag),
+        CHECK ((snapshot_id IS NULL) != (source IS NULL))
     );
     CREATE INDEX templates_by_snapshot ON templates (snapshot_id);
-    CREATE TABLE warm_snapshots (
-        image_id TEXT NOT NULL REFERENCES snapshots ON DELETE CASCADE,
-        variant TEXT NOT NULL,
-        snapshot_id TEXT NOT NULL REFERENCES snapshots,
-        PRIMARY KEY (image_id, variant)
+    CREATE INDEX templates_by_build ON templates (build_id);
+    CREATE TABLE jobs (
+        id TEXT PRIMARY KEY,
+        template TEXT NOT NULL,
+        created_at REAL NOT NULL,
+        snapshot_id TEXT,  -- what it made, which may be gone
+        report TEXT NOT NULL
     );
+    CREATE INDEX jobs_by_template ON jobs (template, created_at);
+    CREATE INDEX jobs_by_age ON jobs (created_at);
     CREATE TABLE guest (digest TEXT NOT NULL, tools_layer_id TEXT NOT NULL, tools_bytes INTEGER NOT NULL);
 
     CREATE TABLE sandboxes (

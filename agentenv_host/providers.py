@@ -11,6 +11,7 @@ from agentenv_host.plugin import cpu
 from agentenv_host.plugin.density import Density
 from agentenv_host.plugin.errors import HostError, InvalidError
 from agentenv_host.plugin.host import Host
+from agentenv_host.plugin.images import ImageSource
 from agentenv_host.plugin.manager import PluginManager
 from agentenv_host.plugin.network import Networking
 from agentenv_host.plugin.provider import Check, Provider
@@ -76,6 +77,7 @@ class Providers:
     network: Networking
     density: Density
     proxy: Proxy
+    images: ImageSource
 
     def __iter__(self) -> Iterator[Provider]:
         """In the order in which they start."""
@@ -100,6 +102,7 @@ class Survey:
         self.network = choice("network", plugins.network(host))
         self.density = choice("density", plugins.density(host))
         self.proxy = choice("proxy", plugins.proxy(host))
+        self.images = choice("images", plugins.images(host))
 
     def choices(self) -> list[Choice[Provider]]:
         return [getattr(self, field.name) for field in fields(Providers)]
@@ -115,4 +118,5 @@ class Survey:
             self.network.pick(),
             self.density.pick(),
             self.proxy.pick(),
+            self.images.pick(),
         )

@@ -79,7 +79,7 @@ def furnish(jail, store, manifest):
 
 
 def template_snapshot(home, identity):
-    query = "SELECT manifest, vmm_state FROM snapshots WHERE id IN (SELECT snapshot_id FROM warm_snapshots)"
+    query = "SELECT manifest, vmm_state FROM snapshots WHERE id IN (SELECT snapshot_id FROM cached_snapshots)"
     rows = [
         (Manifest.model_validate_json(text), state) for text, state in sqlite3.connect(home / "state.db").execute(query)
     ]

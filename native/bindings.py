@@ -32,15 +32,17 @@ def spawn() -> FFI:
 
 
 def engine() -> FFI:
-    return extension(
+    ffi = extension(
         "agentenv_plugins.ublk_overlaybd._engine",
         bound=[
-            *("layer_index", "layer_stack", "layer_writer", "upper_layer", "disk"),
+            *("layer_index", "layer_file", "layer_stack", "layer_writer", "upper_layer", "disk"),
             *("fuse_front", "ublk_control", "ublk_shim"),
         ],
         private=["file_io", "workers"],
         libraries=["uring"],
     )
+    ffi.cdef('extern "Python" int fetch_chunk(void *context, uint64_t chunk);')
+    return ffi
 
 
 def ext4() -> FFI:

@@ -3,7 +3,6 @@
 #include "file_io.h"
 
 #include <errno.h>
-#include <fcntl.h>
 #include <stdlib.h>
 #include <string.h>
 
@@ -24,7 +23,7 @@ static void show_through(const struct layer_stack *below, size_t *next, uint64_t
                 .offset = from,
                 .file_offset = piece.file_offset + (from - piece.offset),
                 .length = to - from,
-                .fd = piece.fd,
+                .file = piece.file,
             };
         if (extent_end(&piece) > end)
             break;
@@ -37,8 +36,8 @@ static bool within_data(struct mapping mapping, uint64_t data_end)
            mapping.length <= data_end - mapping.file_offset;
 }
 
-int stack_push(const struct layer_stack *below, int fd, const struct layer_index *index,
-               uint64_t virtual_size, struct layer_stack *merged)
+int stack_push(const struct layer_stack *below, const struct layer_file *file,
+               const struct layer_index *index, uint64_t virtual_size, struct layer_stack *merged)
 {
     /* Each new entry may also split one old extent in two. */
     *merged = (struct layer_stack){
@@ -63,7 +62,7 @@ int stack_push(const struct layer_stack *below, int fd, const struct layer_index
             .offset = mapping.offset,
             .file_offset = mapping.file_offset,
             .length = mapping.length,
-            .fd = mapping.zeroed ? -1 : fd,
+            .file = mapping.zeroed ? NULL : file,
         };
         covered = mapping.offset + mapping.length;
     }
@@ -92,7 +91,7 @@ int stack_read(const struct layer_stack *stack, void *buffer, size_t length, uin
         const struct extent *extent = &stack->extents[i];
         if (extent->offset >= end)
             break;
-        if (extent->fd < 0)
+        if (!extent->file)
             continue;
         size_t gap = extent->offset > offset ? extent->offset - offset : 0;
         memset(cursor, 0, gap);
@@ -101,11 +100,9 @@ int stack_read(const struct layer_stack *stack, void *buffer, size_t length, uin
 
         size_t count = min_u64(extent_end(extent), end) - offset;
         uint64_t file_offset = extent->file_offset + (offset - extent->offset);
-        int error = read_exactly(extent->fd, cursor, count, file_offset);
+        int error = layer_file_read(extent->file, cursor, count, file_offset, uncached);
         if (error)
             return error;
-        if (uncached)
-            posix_fadvise(extent->fd, file_offset, count, POSIX_FADV_DONTNEED);
         cursor += count;
         offset += count;
     }

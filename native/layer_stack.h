@@ -1,15 +1,16 @@
 /* Sealed layers, merged into one sorted table, so that a read costs the same at any depth.
  *
  * A stack never changes, so any number of threads and disks may share it. It borrows the layers'
- * descriptors: the caller keeps them open until stack_free. */
+ * files: the caller keeps them until stack_free. */
 #pragma once
+#include "layer_file.h"
 #include "layer_index.h"
 
 struct extent {
     uint64_t offset;
     uint64_t file_offset;
+    const struct layer_file *file; /* NULL reads as zeros */
     uint32_t length;
-    int fd; /* -1 reads as zeros */
 };
 
 struct layer_stack {
@@ -19,8 +20,8 @@ struct layer_stack {
 
 /* Fill `merged` with `below` (left as it is) under one more layer. The index is not trusted: -EBADMSG
  * unless it is sorted, stays within `virtual_size` and points only between the header and data_end. */
-int stack_push(const struct layer_stack *below, int fd, const struct layer_index *index,
-               uint64_t virtual_size, struct layer_stack *merged);
+int stack_push(const struct layer_stack *below, const struct layer_file *file,
+               const struct layer_index *index, uint64_t virtual_size, struct layer_stack *merged);
 
 /* What no layer maps reads as zeros. With `uncached`, the bytes do not stay in the layers' page cache. */
 int stack_read(const struct layer_stack *stack, void *buffer, size_t length, uint64_t offset, bool uncached);

@@ -111,12 +111,12 @@ int write_difference(int layer_fd, uint64_t reserve, int source_fd, uint64_t siz
 
 static int add_extent(struct writer *writer, const struct extent *extent)
 {
-    if (extent->fd < 0)
+    if (!extent->file)
         return writer_add(writer, NULL, extent->length, extent->offset);
     int error = 0;
     for (size_t done = 0, length; done < extent->length && !error; done += length) {
         length = min_u64(extent->length - done, CHUNK_BYTES);
-        error = read_exactly(extent->fd, writer->fresh, length, extent->file_offset + done)
+        error = layer_file_read(extent->file, writer->fresh, length, extent->file_offset + done, false)
                     ?: writer_add(writer, writer->fresh, length, extent->offset + done);
     }
     return error;

@@ -13,6 +13,8 @@ struct worker {
     void *buffer;
 };
 
+static _Thread_local struct workers *own_pool;
+
 int start_thread(void *(*run)(void *), void *argument)
 {
     sigset_t all, previous;
@@ -24,28 +26,52 @@ int start_thread(void *(*run)(void *), void *argument)
     return error ? -error : pthread_detach(thread);
 }
 
-static void retire(struct worker *worker)
+static void release(struct worker *worker)
 {
-    worker->pool->idle--;
-    worker->pool->total--;
     if (worker->buffer != MAP_FAILED)
         munmap(worker->buffer, WORKER_BUFFER_BYTES);
     free(worker);
 }
 
+static void retire(struct worker *idle_worker)
+{
+    idle_worker->pool->idle--;
+    idle_worker->pool->total--;
+    release(idle_worker);
+}
+
 static void *work(void *argument)
 {
     struct worker *worker = argument;
-    struct workers *pool = worker->pool;
+    struct workers *pool = own_pool = worker->pool;
     for (void *request; (request = pool->take(worker->buffer));) {
         /* If no thread can be added, requests queue for the ones there are. */
         if (--pool->idle == 0 && pool->total < MAX_WORKERS)
             workers_add(pool);
         pool->serve(request, worker->buffer);
+        /* After a stall there may be too many. One leaves only if another is idle to take the next request.
+         */
+        if (pool->total > MAX_WORKERS && pool->idle > 0) {
+            pool->total--;
+            release(worker);
+            return NULL;
+        }
         pool->idle++;
     }
     retire(worker);
     return NULL;
+}
+
+void worker_stalls(void)
+{
+    if (own_pool && --own_pool->total < MAX_WORKERS && own_pool->idle == 0)
+        workers_add(own_pool);
+}
+
+void worker_goes_on(void)
+{
+    if (own_pool)
+        own_pool->total++;
 }
 
 int workers_add(struct workers *pool)

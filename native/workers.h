@@ -14,11 +14,16 @@ struct workers {
     void *(*take)(void *buffer);
     void (*serve)(void *request, void *buffer);
     atomic_int idle;
-    atomic_int total;
+    atomic_int total; /* without those that are stalled */
 };
 
 /* Add a thread to the pool. */
 int workers_add(struct workers *workers);
+
+/* Bracket a wait that has nothing to do with this host. Meanwhile the caller, if it is a worker, does not
+ * count against its pool's limit, so stalled requests can never keep the others waiting. */
+void worker_stalls(void);
+void worker_goes_on(void);
 
 /* Start a detached thread that takes no signals: those are Python's. */
 int start_thread(void *(*run)(void *), void *argument);

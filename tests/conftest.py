@@ -1,9 +1,10 @@
-"""Options and markers. `--stack` picks the VM tests of one stack; without it, only the VM-free tests run."""
+"""`--stack` picks the VM tests of one stack; without it, only the VM-free tests run."""
 
 import pytest
 
 from tests.hosts import STACKS
 from tests.hosts.host import TIMEOUT_SCALE
+from tests.images.registry import running_registry
 
 TEST_TIMEOUT_S = 600
 
@@ -34,3 +35,9 @@ def pytest_terminal_summary(terminalreporter):
     for report in terminalreporter.getreports("passed"):
         for name, value in report.user_properties:
             terminalreporter.write_line(f"{report.head_line}: {name}: {value}")
+
+
+@pytest.fixture(scope="session")
+def bare_registry(tmp_path_factory):
+    with running_registry(tmp_path_factory.mktemp("registry")) as registry:
+        yield registry

@@ -51,12 +51,13 @@ def survey(tmp_path):
     return take
 
 
-def test_the_built_ins_fill_all_five_hooks(survey):
+def test_the_built_ins_fill_every_hook(survey):
     assert {choice.kind: [offer.name for offer, _ in choice.offers] for choice in survey("").choices()} == {
         "supervisor": ["systemd", "process"],
         "vmm": ["firecracker", "qemu"],
         "storage": ["ublk", "fuse"],
         "network": ["netns"],
+        "images": ["oci"],
         "density": ["squeeze", "balloon"],
         "proxy": ["http"],
     }

@@ -8,14 +8,16 @@ from aiohttp import web
 from aiohttp.typedefs import Handler
 
 from agentenv_host.agent import Agent
-from agentenv_host.api import openapi, sandbox_routes, snapshot_routes
+from agentenv_host.api import build_routes, openapi, sandbox_routes, snapshot_routes, template_routes
 from agentenv_host.api.replies import Error
 from agentenv_host.plugin.errors import AgentenvError
 
 log = logging.getLogger(__name__)
 
 MAX_BODY_BYTES = 1 << 20
-OPERATIONS = (*sandbox_routes.operations, *snapshot_routes.operations)
+OPERATIONS = [
+    o for module in (sandbox_routes, snapshot_routes, template_routes, build_routes) for o in module.operations
+]
 OPEN_PATHS = ("/health", "/openapi.json")
 
 
@@ -27,7 +29,8 @@ def make_app(agent: Agent, api_key: str) -> web.Application:
         if proxy.claims(request):
             return await proxy.relay(request, agent.router)
         given = request.headers.get("X-API-Key", "").encode(errors="surrogateescape")
-        if request.path not in OPEN_PATHS and not hmac.compare_digest(given, api_key.encode()):
+        is_open = request.path in OPEN_PATHS or request.raw_path.startswith(build_routes.UPLOADS)
+        if not is_open and not hmac.compare_digest(given, api_key.encode()):
             return Error(code=401, message=f"the X-API-Key header is {'wrong' if given else 'missing'}").response()
         return await handler(request)
 

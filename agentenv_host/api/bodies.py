@@ -8,13 +8,15 @@ from typing import Annotated, Any, Self
 from pydantic import AfterValidator, BaseModel, ConfigDict, Field, model_validator
 from pydantic.alias_generators import to_camel
 
-from agentenv_host.api.network_bodies import Network
-from agentenv_host.sandboxes.orchestrator import Creation, Start
+from agentenv_host.api.network_bodies import INTERNET_ACCESS, Network
+from agentenv_host.sandboxes.orchestrator import Creation
+from agentenv_host.sandboxes.origins import Cold, Start
 from agentenv_host.sandboxes.records import Policy
 
 MAX_TIMEOUT_S = 30 * 86400
 MAX_RETENTION_S = 100 * 366 * 86400
 MAX_FORKS = 100
+MAX_DISK_MIB = 1 << 20
 MAX_METADATA_KEYS = 256
 MAX_METADATA_CHARACTERS = 64 << 10
 
@@ -34,7 +36,10 @@ def _settable(environment: dict[str, str]) -> dict[str, str]:
 
 Timeout = Annotated[int, Field(ge=0, le=MAX_TIMEOUT_S)]
 Retention = Annotated[int, Field(ge=1, le=MAX_RETENTION_S)]
-Name = Annotated[str, Field(min_length=1, max_length=256)]
+Name = Annotated[str, Field(min_length=1, max_length=512)]
+CpuCount = Annotated[int, Field(ge=1, le=32)]
+MemoryMib = Annotated[int, Field(ge=128, multiple_of=2)]
+DiskMib = Annotated[int, Field(ge=0, le=MAX_DISK_MIB)]
 
 
 class Body(BaseModel):
@@ -44,8 +49,8 @@ class Body(BaseModel):
 class _Starting(Body):
     timeout: Timeout = 300
     memory: bool = True
-    cpu_count: int | None = Field(default=None, ge=1, le=32)
-    memory_mb: int | None = Field(default=None, ge=128, multiple_of=2, alias="memoryMB")
+    cpu_count: CpuCount | None = None
+    memory_mb: MemoryMib | None = Field(default=None, alias="memoryMB")
 
     def start(self) -> Start:
         return Start(not self.memory, self.cpu_count, self.memory_mb)
@@ -59,8 +64,7 @@ class _AutoResume(Body):
     enabled: bool = False
 
 
-class Create(_Starting):
-    template_id: Name = Field(alias="templateID")
+class NewSandbox(_Starting):
     metadata: Annotated[dict[str, str], Field(max_length=MAX_METADATA_KEYS), AfterValidator(_small)] | None = None
     env_vars: Annotated[dict[str, str], AfterValidator(_settable)] | None = None
     auto_pause: bool = False
@@ -68,7 +72,7 @@ class Create(_Starting):
     auto_resume: _AutoResume | None = None
     paused_retention_seconds: Retention | None = None
     network: Network | None = None
-    allow_internet_access: bool | None = Field(default=None, alias="allow_internet_access")
+    allow_internet_access: bool | None = Field(default=None, validation_alias=INTERNET_ACCESS)
     mcp: Any = None
     iam: Any = None
     volume_mounts: Any = None
@@ -83,7 +87,7 @@ class Create(_Starting):
             raise ValueError("autoResume needs the memory that autoPauseMemory: false would drop")
         return self
 
-    def creation(self) -> Creation:
+    def _creation(self, template: str, cold: Cold | None) -> Creation:
         policy = Policy(
             timeout_s=self.timeout,
             on_timeout=("pause" if self.auto_pause_memory else "pause-disk") if self.auto_pause else "kill",
@@ -92,15 +96,23 @@ class Create(_Starting):
         )
         network = self.network or Network()
         return Creation(
-            self.template_id,
+            template,
             policy,
-            self.start(),
+            Start(True, self.cpu_count, self.memory_mb) if cold else self.start(),
+            cold=cold,
             private_ports=not network.allow_public_traffic,
             host_mask=network.mask_request_host,
             metadata=self.metadata or {},
             environment=self.env_vars or {},
             egress=network.egress(self.allow_internet_access),
         )
+
+
+class Create(NewSandbox):
+    template_id: Name = Field(alias="templateID")
+
+    def creation(self) -> Creation:
+        return self._creation(self.template_id, None)
 
 
 class SetTimeout(Body):

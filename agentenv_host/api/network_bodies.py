@@ -2,11 +2,13 @@
 
 from typing import Annotated, Self
 
-from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, model_validator
+from pydantic import AliasChoices, BaseModel, BeforeValidator, ConfigDict, Field, model_validator
 from pydantic.alias_generators import to_camel
 
 from agentenv_host.plugin.network import Destinations, EgressPolicy
 
+INTERNET_ACCESS = AliasChoices("allow_internet_access", "allowInternetAccess")
+"""E2B's spelling and AgentENV's. Ignoring either would leave a sandbox online."""
 _HOST_MASK = r"^([A-Za-z0-9._:\[\]-]|\$\{PORT\})+$"
 
 
@@ -38,4 +40,4 @@ class Network(_Egress):
 
 
 class UpdateNetwork(_Egress):
-    allow_internet_access: bool | None = Field(default=None, alias="allow_internet_access")
+    allow_internet_access: bool | None = Field(default=None, validation_alias=INTERNET_ACCESS)

@@ -1,6 +1,7 @@
 """The OpenAPI document, made from the same models that parse and render."""
 
 import inspect
+import re
 from collections.abc import Iterable
 from importlib.metadata import version
 from typing import Any
@@ -41,13 +42,21 @@ def _describe(operation: Operation, schemas: Json) -> Json:
     def content(adapter: TypeAdapter[Any] | None) -> Json:
         return {"content": {"application/json": {"schema": schema_of(adapter)}}} if adapter else {}
 
-    parameters: list[Json] = []
-    if "{id" in operation.path:
-        parameters.append({"name": "id", "in": "path", "required": True, "schema": {"type": "string"}})
+    parameters: list[Json] = [
+        {"name": name, "in": "path", "required": True, "schema": {"type": "string"}}
+        for name in re.findall(r"\{(\w+)", operation.path)
+    ]
     if operation.query:
-        fields = schema_of(TypeAdapter(operation.query))["properties"]
+        query = schema_of(TypeAdapter(operation.query))
         parameters += [
-            {"name": name, "in": "query", "schema": field, "explode": False} for name, field in fields.items()
+            {
+                "name": name,
+                "in": "query",
+                "required": name in query.get("required", ()),
+                "schema": field,
+                "explode": False,
+            }
+            for name, field in query["properties"].items()
         ]
     responses = {str(status): {"description": "Done"} | content(operation.reply) for status in operation.statuses}
     responses["default"] = {"description": "Refused or failed"} | content(TypeAdapter(Error))

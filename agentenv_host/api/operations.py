@@ -20,8 +20,9 @@ FunctionT = TypeVar("FunctionT", bound=Callable[..., Awaitable[Any]])
 @dataclass
 class Call:
     agent: Agent
+    request: web.Request
     id: str
-    """The one parameter that a path may have."""
+    """The path's first parameter."""
     status: int
     headers: dict[str, str] = field(default_factory=dict)
 
@@ -38,7 +39,7 @@ class Operation:
         self.reply = None if hints["return"] is type(None) else TypeAdapter(hints["return"])
 
     async def handle(self, agent: Agent, request: web.Request) -> web.Response:
-        call = Call(agent, request.match_info.get("id", ""), self.statuses[0])
+        call = Call(agent, request, request.match_info.get("id", ""), self.statuses[0])
         result = await self.function(call, **await self._parse(request))
         if not self.reply:
             return web.Response(status=call.status, headers=call.headers)

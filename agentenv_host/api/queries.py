@@ -80,3 +80,16 @@ class SnapshotPage(Page):
 class Period(BaseModel):
     start: int | None = None
     end: int | None = None
+
+
+class LogPage(BaseModel):
+    logs_offset: int = Field(default=0, ge=0, alias="logsOffset")
+    limit: int = Field(default=100, ge=0, le=MAX_PAGE)
+
+
+class Named(BaseModel):
+    name: str
+
+
+class Permit(BaseModel):
+    permit: str

@@ -24,6 +24,7 @@ _STATUS = {
     errors.InvalidError: 400,
     errors.NotFoundError: 404,
     errors.ConflictError: 409,
+    errors.SourceError: 424,
     errors.CapacityError: 429,
     errors.BusyError: 503,
 }
@@ -33,7 +34,7 @@ def _e2b_spelling(name: str) -> str:
     return to_camel(name).replace("Id", "ID").replace("Mb", "MB")
 
 
-def _moment(seconds: float) -> datetime:
+def moment(seconds: float) -> datetime:
     return datetime.fromtimestamp(seconds, UTC)
 
 
@@ -97,14 +98,14 @@ class Listed(_Sandbox):
     def _fields(cls, record: Record, agent: Agent) -> dict[str, Any]:
         return super()._fields(record, agent) | {
             "state": "paused" if record.paused else "running",
-            "started_at": _moment(record.started_at),
-            "end_at": _moment(record.end_at),
+            "started_at": moment(record.started_at),
+            "end_at": moment(record.end_at),
             "cpu_count": record.size.cpu_count,
             "memory_mb": record.size.memory_mib,
             "disk_size_mb": record.disk_mib,
             "metadata": record.metadata,
             "paused_retention_seconds": record.policy.paused_retention_s,
-            "expires_at": _moment(record.deadline) if record.paused and record.deadline else None,
+            "expires_at": moment(record.deadline) if record.paused and record.deadline else None,
         }
 
 
@@ -157,9 +158,7 @@ class Metric(Usage):
 
     @classmethod
     def of(cls, at: float, usage: Usage) -> Self:
-        return cls.model_validate(
-            usage.model_dump(by_alias=True) | {"timestamp": _moment(at), "timestampUnix": int(at)}
-        )
+        return cls.model_validate(usage.model_dump(by_alias=True) | {"timestamp": moment(at), "timestampUnix": int(at)})
 
 
 class Snapshot(Reply):
@@ -170,7 +169,7 @@ class Snapshot(Reply):
 
     @classmethod
     def of(cls, template: Template) -> Self:
-        name, created_at = template.reference, _moment(template.created_at)
+        name, created_at = template.reference, moment(template.created_at)
         return cls(snapshot_id=name, names=[name], sandbox_id=template.sandbox_id, created_at=created_at)
 
 

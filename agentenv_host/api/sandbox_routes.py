@@ -1,6 +1,7 @@
 """The routes under /sandboxes. SDK 2.45 uses the plain paths and later ones /v2, so some have both."""
 
 from agentenv_host.api import bodies, queries, replies
+from agentenv_host.api.cold_bodies import CreateCold
 from agentenv_host.api.network_bodies import UpdateNetwork
 from agentenv_host.api.operations import Call, Operations
 from agentenv_host.plugin.errors import AgentenvError
@@ -11,6 +12,12 @@ operations = Operations()
 @operations.add("POST", "/sandboxes", "/v2/sandboxes", status=201)
 async def create(call: Call, body: bodies.Create) -> replies.Connection:
     """Start a sandbox from a template or a snapshot."""
+    return replies.Connection.of(await call.agent.orchestrator.create(body.creation()), call.agent)
+
+
+@operations.add("POST", "/sandboxes-cold", status=201)
+async def create_cold(call: Call, body: CreateCold) -> replies.Connection:
+    """Boot a sandbox from an image, with a disk of any size and extra drives."""
     return replies.Connection.of(await call.agent.orchestrator.create(body.creation()), call.agent)
 
 

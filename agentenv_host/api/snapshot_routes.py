@@ -2,6 +2,7 @@
 
 from agentenv_host.api import bodies, queries, replies
 from agentenv_host.api.operations import Call, Operations
+from agentenv_host.plugin.errors import NotFoundError
 
 operations = Operations()
 
@@ -17,8 +18,12 @@ async def create(call: Call, body: bodies.TakeSnapshot) -> replies.Snapshot:
 @operations.add("GET", "/snapshots", status=200)
 async def search(call: Call, query: queries.SnapshotPage) -> list[replies.Snapshot]:
     """List snapshots, newest first. The header X-Next-Token leads to the next page."""
-    found = await call.agent.names.snapshots(
-        sandbox_id=query.sandbox_id, reference=query.name, after=query.next_token, limit=query.limit + 1
+    found = await call.agent.names.page(
+        of_sandboxes=True,
+        sandbox_id=query.sandbox_id,
+        reference=query.name,
+        after=query.next_token,
+        limit=query.limit + 1,
     )
     return [replies.Snapshot.of(t) for t in query.cut(found, call.headers, lambda t: (t.created_at, t.reference))]
 
@@ -27,7 +32,9 @@ async def search(call: Call, query: queries.SnapshotPage) -> list[replies.Snapsh
 async def get(call: Call) -> replies.SnapshotDetail:
     """Describe a snapshot and its layers."""
     template = await call.agent.names.get(call.id)
-    return replies.SnapshotDetail.with_manifest(template, await call.agent.catalog.manifest(template.snapshot_id))
+    if not (manifest := await call.agent.catalog.peek(template.snapshot_id, template.source)):
+        raise NotFoundError(f"{template.reference!r} has been evicted or deleted")
+    return replies.SnapshotDetail.with_manifest(template, manifest)
 
 
 @operations.add("DELETE", "/templates/{id:.+}", status=204)

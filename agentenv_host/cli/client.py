@@ -3,7 +3,8 @@
 import http.client
 import json
 import os
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping
+from contextlib import suppress
 from typing import Any
 from urllib.parse import quote, urlencode, urlsplit
 
@@ -13,6 +14,14 @@ from agentenv_host.plugin import envd
 from agentenv_host.plugin.errors import AgentenvError, GuestError, HostError, InvalidError, NotFoundError
 
 _ID_LENGTH = 20
+
+Content = bytes | Iterable[bytes] | None
+
+
+class RefusedError(AgentenvError):
+    def __init__(self, message: str, status: int) -> None:
+        super().__init__(message, hint="set AGENTENV_API_KEY" if status == 401 else None)
+        self.status = status
 
 
 def agent_address() -> tuple[str, str]:
@@ -40,8 +49,10 @@ class Client:
         self._url, self._key = agent_address()
 
     def call(self, method: str, path: str, body: object = None) -> Any:
-        payload = None if body is None else json.dumps(body).encode()
-        with self._request(method, path, {"X-API-Key": self._key}, payload) as reply:
+        return self.send(method, path, None if body is None else json.dumps(body).encode())
+
+    def send(self, method: str, path: str, content: Content) -> Any:
+        with self._request(method, path, {"X-API-Key": self._key}, content) as reply:
             return json.loads(reply.read() or "null")
 
     def list_all(self, path: str, **filters: str | None) -> list[Any]:
@@ -90,13 +101,14 @@ class Client:
                 raise GuestError(f"the stream from the sandbox broke: {error}") from error
 
     def _request(
-        self, method: str, path: str, headers: Mapping[str, str], body: bytes | None = None
+        self, method: str, path: str, headers: Mapping[str, str], body: Content = None
     ) -> http.client.HTTPResponse:
         try:
             url = urlsplit(self._url)
             kind = {"http": http.client.HTTPConnection, "https": http.client.HTTPSConnection}[url.scheme]
-            connection = kind(url.netloc)
-            connection.request(method, url.path.rstrip("/") + path, body, {"Connection": "close", **headers})
+            connection = kind(url.netloc, blocksize=1 << 20)
+            with suppress(BrokenPipeError, ConnectionResetError):  # a refusal may come before the whole body has gone
+                connection.request(method, url.path.rstrip("/") + path, body, {"Connection": "close", **headers})
             reply: http.client.HTTPResponse = connection.getresponse()
         except (KeyError, ValueError, http.client.InvalidURL) as error:
             hint = "AGENTENV_URL looks like http://HOST:PORT, and the API key is one word"
@@ -112,4 +124,4 @@ class Client:
             message = str(json.loads(text)["message"])
         except (ValueError, KeyError, TypeError):
             message = f"{self._url} answered {reply.status}: {text[:200]}"
-        raise AgentenvError(message, hint="set AGENTENV_API_KEY" if reply.status == 401 else None)
+        raise RefusedError(message, reply.status)

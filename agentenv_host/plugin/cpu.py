@@ -7,6 +7,7 @@ from pathlib import Path
 from agentenv_host.plugin.provider import Check
 
 ARCHITECTURE = "x86_64"
+OCI_ARCHITECTURE = "amd64"
 KVM = Path("/dev/kvm")
 
 

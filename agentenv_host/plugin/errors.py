@@ -40,6 +40,10 @@ class HostError(AgentenvError):
     """The host lacks something, or one of its components failed."""
 
 
+class SourceError(AgentenvError):
+    """A registry or an archive failed, or gave bytes that are not what it promised."""
+
+
 class GuestError(AgentenvError):
     """The guest did not answer, or answered nonsense."""
 

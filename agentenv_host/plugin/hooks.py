@@ -9,6 +9,7 @@ import pluggy
 
 from agentenv_host.plugin.density import Density
 from agentenv_host.plugin.host import Host, Settings
+from agentenv_host.plugin.images import ImageSource
 from agentenv_host.plugin.network import Networking
 from agentenv_host.plugin.proxy import Proxy
 from agentenv_host.plugin.storage import BlockStorage
@@ -35,6 +36,12 @@ def agentenv_vmm(host: Host) -> Sequence[Vmm]:
 @hookspec
 def agentenv_storage(host: Host) -> Sequence[BlockStorage]:
     """Offer ways to keep layers and present them as disks and memory images."""
+    raise NotImplementedError
+
+
+@hookspec
+def agentenv_images(host: Host) -> Sequence[ImageSource]:
+    """Offer ways to read and write images."""
     raise NotImplementedError
 
 

@@ -1,4 +1,4 @@
-"""The mount and namespace calls that Python 3.11 lacks. Each raises OSError."""
+"""The system calls that Python 3.11 lacks. Each raises OSError."""
 
 import ctypes
 import errno
@@ -11,6 +11,7 @@ MS_NODEV = 0x4
 MS_BIND = 0x1000
 CLONE_NEWNET = 0x40000000
 _MNT_DETACH = 0x2
+_PUNCH_HOLE_KEEPING_SIZE = 0x3
 
 _libc = ctypes.CDLL(None, use_errno=True)
 
@@ -41,6 +42,10 @@ def unshare(flags: int) -> None:
 def setns(fd: int, flags: int) -> None:
     """Affects the calling thread alone."""
     _check(_libc.setns(fd, flags))
+
+
+def punch_hole(fd: int, offset: int, length: int) -> None:
+    _check(_libc.fallocate(fd, _PUNCH_HOLE_KEEPING_SIZE, ctypes.c_int64(offset), ctypes.c_int64(length)))
 
 
 def kernel_version(release: str | None = None) -> tuple[int, ...]:

@@ -9,6 +9,7 @@ from agentenv_host.plugin import hooks
 from agentenv_host.plugin.density import Density
 from agentenv_host.plugin.errors import HostError
 from agentenv_host.plugin.host import Host, Settings
+from agentenv_host.plugin.images import ImageSource
 from agentenv_host.plugin.network import Networking
 from agentenv_host.plugin.provider import Provider
 from agentenv_host.plugin.proxy import Proxy
@@ -38,6 +39,9 @@ class PluginManager:
 
     def storage(self, host: Host) -> Sequence[BlockStorage]:
         return _flatten("storage", self._pluggy.hook.agentenv_storage(host=host))
+
+    def images(self, host: Host) -> Sequence[ImageSource]:
+        return _flatten("images", self._pluggy.hook.agentenv_images(host=host))
 
     def network(self, host: Host) -> Sequence[Networking]:
         return _flatten("network", self._pluggy.hook.agentenv_network(host=host))

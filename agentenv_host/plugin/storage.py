@@ -6,6 +6,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import BinaryIO
 
+from agentenv_host.plugin.blobs import Blob
 from agentenv_host.plugin.provider import Provider
 
 
@@ -16,6 +17,8 @@ class Layer:
     id: str
     """A UUID."""
     stored_bytes: int
+    remote: bool = False
+    """Its data is elsewhere, and is fetched as it is read."""
 
 
 Layers = tuple[Layer, ...]
@@ -29,8 +32,8 @@ class BlockStorage(Provider, ABC):
     """Providers with the same format can read each other's layers."""
 
     @abstractmethod
-    async def attach_disk(self, slot: int, layers: Layers) -> Path:
-        """The slot's one writable disk, as a file or block device: `layers` under a new upper layer."""
+    async def attach_disk(self, slot: int, drive: int, layers: Layers) -> Path:
+        """A writable disk, as a file or block device: `layers` under a new upper layer. Drive 0 is the root."""
 
     @abstractmethod
     async def attach_read_only(self, slot: int, layers: Layers) -> Path:
@@ -50,28 +53,46 @@ class BlockStorage(Provider, ABC):
     # The steps of a capture, in order. After a failure at any of them, the next capture is still whole.
 
     @abstractmethod
-    async def flush_disk(self, slot: int) -> None:
+    async def flush_disk(self, slot: int, drive: int) -> None:
         """While the guest runs: make durable what it has written so far."""
 
     @abstractmethod
-    async def switch_disk(self, slot: int) -> None:
+    async def switch_disk(self, slot: int, drive: int) -> None:
         """While it is frozen: send later writes to a new upper layer, under the same open device."""
 
     @abstractmethod
-    async def seal_disk(self, slot: int) -> Layers:
+    async def seal_disk(self, slot: int, drive: int) -> Layers:
         """Seal every layer switched away from since the last rebase. Unwritten ones are left out."""
 
     @abstractmethod
-    async def rebase_disk(self, slot: int, layers: Layers) -> None:
+    async def rebase_disk(self, slot: int, drive: int, layers: Layers) -> None:
         """Put `layers`, which hold the same bytes, in place of all that is under the upper layer."""
+
+    # Layers.
 
     @abstractmethod
     async def write_layer(self, layer_id: str, image: BinaryIO, parents: Layers) -> Layer:
-        """Store how a sparse file differs from `parents`. A hole in it means unchanged."""
+        """Store how a sparse file differs from `parents`. A hole in it means unchanged. It may be larger."""
 
     @abstractmethod
     async def merge_layers(self, layer_id: str, layers: Layers) -> Layer:
         """Make one layer that can stand in for `layers` anywhere in a stack."""
+
+    @abstractmethod
+    async def disk_bytes(self, layers: Layers) -> int:
+        """The size of the disk that they make."""
+
+    @abstractmethod
+    async def import_layer(self, layer_id: str, blob: Blob) -> Layer:
+        """Take in a layer of `layer_format`. If the blob has an address, the layer may stay remote."""
+
+    @abstractmethod
+    async def export_layer(self, layer: Layer, scratch: BinaryIO) -> Blob:
+        """The layer as others read it. The blob may live in `scratch`, an empty file that the caller keeps open."""
+
+    @abstractmethod
+    async def limit_fetched(self, limit_bytes: int) -> None:
+        """Keep at most this much of the data of remote layers."""
 
     @abstractmethod
     async def detached_layers(self) -> set[str]:

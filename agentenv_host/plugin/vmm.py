@@ -20,6 +20,12 @@ INITRAMFS = "/vm/initramfs"  # only at a boot
 WORK = "/work"  # the one folder that the VMM can write; a tmpfs
 
 MAX_STATE_BYTES = 16 << 20
+MAX_DRIVES = 8
+
+
+def drive_path(number: int) -> str:
+    """Of an extra drive. They count from 1."""
+    return f"/vm/drive{number}.disk"
 
 
 @dataclass(frozen=True)
@@ -29,6 +35,13 @@ class Machine:
     cpu_count: int
     memory_mib: int
     balloon: Balloon | None
+    drives: tuple[bool, ...] = ()
+    """For each extra drive, whether it is read-only."""
+
+    def disks(self) -> list[tuple[str, bool]]:
+        """Each one's path and whether it is read-only, in the order in which the guest must find them."""
+        extra = [(drive_path(number), read_only) for number, read_only in enumerate(self.drives, 1)]
+        return [(ROOT_DISK, False), (TOOLS_DISK, True), *extra]
 
 
 @dataclass(frozen=True)
@@ -123,7 +136,7 @@ class Vmm(Provider, ABC):
 
     @abstractmethod
     async def boot(self, jail: Jail, machine: Machine, kernel_arguments: Sequence[str]) -> Vm:
-        """Start KERNEL with INITRAMFS, ROOT_DISK, a read-only TOOLS_DISK and the guest's network card."""
+        """Start KERNEL with INITRAMFS, the machine's disks and the guest's network card."""
 
     @abstractmethod
     async def restore(self, jail: Jail, machine: Machine, state: bytes) -> Vm:

@@ -8,7 +8,7 @@
 import asyncio
 import logging
 import time
-from collections.abc import AsyncIterator
+from collections.abc import AsyncIterator, Mapping
 from contextlib import AsyncExitStack, asynccontextmanager
 from dataclasses import dataclass
 
@@ -61,10 +61,11 @@ class Capturer:
         """The block must record the snapshot durably. If anything fails, the block included, the guest runs
         on and its next capture is whole. After a `last` capture it stays frozen, to be stopped.
         """
-        slot = instance.slot.number
+        slot, drives = instance.slot.number, instance.slot.platform.writable_drives()
         if not memory:
             await instance.envd.sync()
-        await self._flush(slot)
+        for drive in drives:
+            await self._flush(slot, drive)
 
         async with AsyncExitStack() as undo:
             undo.push_async_callback(self._thaw_after_failure, instance)
@@ -74,15 +75,16 @@ class Capturer:
             async with AsyncExitStack() as pages:
                 if saved:
                     pages.enter_context(saved.pages)
-                await self._storage.switch_disk(slot)
+                for drive in drives:
+                    await self._storage.switch_disk(slot, drive)
                 if not last:
                     await self._thaw(instance)
                 freeze_s = time.perf_counter() - frozen_at
                 new_memory = await self._write_memory(saved, lineage, hold) if saved else None
-            new_disk = await self._storage.seal_disk(slot)
+            sealed = {drive: await self._storage.seal_disk(slot, drive) for drive in drives}
 
             def build(lookup: Lookup) -> Manifest:
-                return _manifest(lookup, lineage, instance, defaults, new_disk, new_memory, saved)
+                return _manifest(lookup, lineage, instance, defaults, sealed, new_memory, saved)
 
             snapshot = await hold.add(build, saved.state if saved else None)
             yield Captured(snapshot, Lineage(snapshot.id, snapshot.id if memory else lineage.memory), freeze_s)
@@ -90,13 +92,13 @@ class Capturer:
 
         if memory:
             instance.capture_lost = False
-        if not last:
-            await self._rebase(slot, snapshot.manifest.disk)
+        for drive in () if last else drives:
+            await self._rebase(slot, drive, snapshot.manifest.disk_of(drive))
 
-    async def _flush(self, slot: int) -> None:
+    async def _flush(self, slot: int, drive: int) -> None:
         for _ in range(MAX_FLUSHES):
             started = time.perf_counter()
-            await self._storage.flush_disk(slot)
+            await self._storage.flush_disk(slot, drive)
             if time.perf_counter() - started < QUICK_FLUSH_S * self._scale:
                 return
 
@@ -123,10 +125,10 @@ class Capturer:
         parents = (await hold.get(lineage.memory)).manifest.memory_layers if lineage.memory else ()
         return await self._storage.write_layer(await hold.new_layer_id(), saved.pages, parents)
 
-    async def _rebase(self, slot: int, layers: Layers) -> None:
+    async def _rebase(self, slot: int, drive: int, layers: Layers) -> None:
         """The snapshot stands whether or not this works: the next seal would only report its layers again."""
         try:
-            await self._storage.rebase_disk(slot, layers)
+            await self._storage.rebase_disk(slot, drive, layers)
         except AgentenvError as error:
             log.warning("the disk of slot %d keeps its sealed layers open: %s", slot, error)
 
@@ -136,17 +138,28 @@ def _manifest(
     lineage: Lineage,
     instance: Instance,
     defaults: Defaults,
-    sealed: Layers,
+    sealed: Mapping[int, Layers],
     new_memory: Layer | None,
     saved: Capture | None,
 ) -> Manifest:
     parent = lookup(lineage.disk)
     known = parent.layer_ids()
-    new_disk = tuple(layer for layer in sealed if layer.id not in known)
-    memory, added_bytes = None, sum(layer.stored_bytes for layer in new_disk)
+    new = {drive: tuple(layer for layer in layers if layer.id not in known) for drive, layers in sealed.items()}
+    drives = tuple(
+        drive.model_copy(update={"changes": drive.changes + new.get(number, ())})
+        for number, drive in enumerate(parent.drives, 1)
+    )
+    memory, added_bytes = None, sum(layer.stored_bytes for layers in new.values() for layer in layers)
     if saved and new_memory:
         below = lookup(lineage.memory).memory_layers if lineage.memory else ()
         memory = Memory(layers=(*below, new_memory), platform=instance.slot.platform)
         added_bytes += new_memory.stored_bytes + len(saved.state)
-    changes = {"size": instance.size, "defaults": defaults, "changes": parent.changes + new_disk}
-    return parent.model_copy(update=changes | {"memory": memory, "added_bytes": added_bytes})
+    return parent.changed(
+        size=instance.size,
+        defaults=defaults,
+        changes=parent.changes + new[0],
+        drives=drives,
+        startup=None,
+        memory=memory,
+        added_bytes=added_bytes,
+    )

@@ -6,25 +6,26 @@ import json
 import os
 import socket
 import time
-from collections.abc import AsyncIterator, Callable
+from collections.abc import AsyncIterator, Callable, Sequence
 from contextlib import asynccontextmanager
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any
 
 import aiohttp
 from pydantic import ValidationError
 
 from agentenv_host.plugin import envd
-from agentenv_host.plugin.errors import SLOW_HOST_HINT, GuestError
+from agentenv_host.plugin.errors import SLOW_HOST_HINT, GuestError, InvalidError
 from agentenv_host.plugin.network import GUEST_ADDRESS
 from agentenv_host.sandboxes.usage import Usage
-from agentenv_host.snapshots.manifest import Defaults
+from agentenv_host.snapshots.manifest import Defaults, Drive
 
 BOOT_TIMEOUT_S = 120
 CALL_TIMEOUT_S = 30
 HEALTH_TIMEOUT_S = 5
 SYNC_TIMEOUT_S = 120
 _IDLE_CONNECTION_S = 300
+_URL = f"http://{GUEST_ADDRESS}:{envd.PORT}"
 
 
 @dataclass(frozen=True)
@@ -32,6 +33,18 @@ class Identity:
     sandbox_id: str
     access_token: str
     defaults: Defaults
+
+
+@dataclass(frozen=True)
+class Command:
+    argv: tuple[str, ...]
+    user: str
+    cwd: str | None = None
+    environment: dict[str, str] = field(default_factory=dict)
+
+
+class _RefusedError(GuestError):
+    """The guest blames the request."""
 
 
 def guest_session(open_socket: Callable[[], socket.socket]) -> aiohttp.ClientSession:
@@ -84,6 +97,36 @@ class EnvdClient:
 
         await self._call("take its identity", CALL_TIMEOUT_S, "POST", "/init", data=stamped_body(), expect100=True)
 
+    async def prepare(self, drives: Sequence[Drive], defaults: Defaults) -> None:
+        mounts = [{"path": d.mount_path, "readOnly": d.read_only, "folder": d.folder} for d in drives]
+        request = {"drives": mounts, "workdir": defaults.workdir}
+        try:
+            await self._call("set up its disks", SYNC_TIMEOUT_S, "POST", "/prepare", json=request)
+        except _RefusedError as error:
+            raise InvalidError(error.message, hint="check the drives' paths against their images") from None
+
+    async def run(self, identity: Identity, command: Command, on_output: Callable[[bytes], None]) -> int:
+        """Returns the exit code. Sets no deadline, and cancelling it leaves the command running."""
+        process = {"cmd": command.argv[0], "args": command.argv[1:], "envs": command.environment, "cwd": command.cwd}
+        headers = {"X-Access-Token": identity.access_token, "Content-Type": envd.STREAM_CONTENT_TYPE}
+        headers["Authorization"] = f"Basic {base64.b64encode(f'{command.user}:'.encode()).decode()}"
+        url, request = f"{_URL}/process.Process/Start", envd.frame({"process": process, "stdin": False})
+        frames = envd.FrameSplitter()
+        try:
+            async with self._session.post(url, headers=headers, data=request, allow_redirects=False) as reply:
+                async for chunk in reply.content.iter_any():
+                    for _, message in map(envd.decode, frames.feed(chunk)):
+                        match message:
+                            case {"event": {"data": {"stdout": str(data)} | {"stderr": str(data)}}}:
+                                on_output(base64.b64decode(data))
+                            case {"event": {"end": dict(end)}}:
+                                return int(end.get("exitCode", 0))
+                            case {"error": {"code": str(code), "message": str(reason)}}:
+                                raise GuestError(f"{code[:64]}: {reason[:1000]}")
+        except (aiohttp.ClientError, ValueError, TypeError, OverflowError, RecursionError) as error:
+            raise GuestError(f"the command's stream broke: {type(error).__name__}") from error
+        raise GuestError("the guest did not say how the command ended")
+
     async def sync(self) -> None:
         await self._call("sync its disk", SYNC_TIMEOUT_S, "POST", "/sync")
 
@@ -107,15 +150,15 @@ class EnvdClient:
     async def _call(
         self, doing: str, timeout_s: float, method: str, path: str, headers: dict[str, str] | None = None, **body: Any
     ) -> bytes:
-        url = f"http://{GUEST_ADDRESS}:{envd.PORT}{path}"
         headers = {envd.CONTROL_HEADER: "1", **(headers or {})}
         async with (
             self._deadline(doing, timeout_s),
-            self._session.request(method, url, headers=headers, allow_redirects=False, **body) as reply,
+            self._session.request(method, _URL + path, headers=headers, allow_redirects=False, **body) as reply,
         ):
             text = await envd.read_short(reply.content.read)
             if reply.status >= 300:
-                raise GuestError(f"the guest failed to {doing}: {reply.status} {text!r}")
+                kind = _RefusedError if reply.status in (400, 403, 404) else GuestError
+                raise kind(f"the guest failed to {doing}: {reply.status} {text!r}")
             return text
 
     @asynccontextmanager

@@ -2,10 +2,12 @@
 
 import asyncio
 import logging
-from collections.abc import Awaitable
-from contextlib import AsyncExitStack
+from collections.abc import AsyncIterator, Awaitable, Sequence
+from contextlib import AsyncExitStack, asynccontextmanager
 from dataclasses import dataclass
+from typing import Any, TypeVar
 
+from agentenv_host.ids import new_id
 from agentenv_host.plugin import network, vmm
 from agentenv_host.plugin.errors import AgentenvError, ConflictError, GuestError, HostError, host_failure
 from agentenv_host.plugin.host import Host
@@ -15,12 +17,14 @@ from agentenv_host.providers import Providers
 from agentenv_host.sandboxes.envd_client import EnvdClient, Identity, guest_session
 from agentenv_host.sandboxes.slots import Slot, SlotTable
 from agentenv_host.snapshots.catalog import Snapshot
-from agentenv_host.snapshots.manifest import Manifest, Platform, Size
+from agentenv_host.snapshots.manifest import Drive, Manifest, Platform, Size
 from agentenv_host.supervisor.jail import VmJail
 from agentenv_host.supervisor.users import claim_uid_range
 from agentenv_host.templates.guest import GuestStore
 
 log = logging.getLogger(__name__)
+
+ResultT = TypeVar("ResultT")
 
 VMM_TIMEOUT_S = 60
 KERNEL_ARGUMENTS = (
@@ -43,6 +47,19 @@ class Instance:
     capture_lost: bool = False
     """The VMM has given up changed pages that no snapshot holds."""
 
+    async def while_alive(self, work: Awaitable[ResultT]) -> ResultT:
+        """A guest that stops closes no connection, so a call to it would wait out its timeout."""
+        working, ended = asyncio.ensure_future(work), asyncio.ensure_future(self.process.wait())
+        try:
+            outcomes: list[asyncio.Future[Any]] = [working, ended]
+            await asyncio.wait(outcomes, return_when=asyncio.FIRST_COMPLETED)
+            if not working.done():
+                raise GuestError("the VM stopped")
+            return working.result()
+        finally:
+            working.cancel()
+            ended.cancel()
+
 
 class Launcher:
     def __init__(
@@ -55,11 +72,25 @@ class Launcher:
         self._first_uid = claim_uid_range(host.runtime)
         self._starts = asyncio.Semaphore(parallel_starts)
 
-    async def boot_platform(self) -> Platform:
+    async def boot_platform(self, drives: Sequence[Drive] = ()) -> Platform:
         """What a VM booted now would run on."""
         guest = await self._guests.get()
-        balloon = self._providers.density.balloon()
-        return Platform(vmm=self._providers.vmm.identity(), balloon=balloon, guest=guest.digest, tools=guest.tools)
+        return Platform(
+            vmm=self._providers.vmm.identity(),
+            balloon=self._providers.density.balloon(),
+            guest=guest.digest,
+            tools=guest.tools,
+            drives=tuple(drive.read_only for drive in drives),
+        )
+
+    @asynccontextmanager
+    async def slot_without_vm(self) -> AsyncIterator[Slot]:
+        """For a disk that the host itself writes."""
+        slot = await self._slots.claim(new_id(), await self.boot_platform())
+        try:
+            yield slot
+        finally:
+            await self.release(slot)
 
     def check_can_start(self, manifest: Manifest, size: Size, *, boot: bool) -> None:
         layer_format = self._providers.storage.layer_format
@@ -96,7 +127,7 @@ class Launcher:
         """
         self.check_can_start(snapshot.manifest, size, boot=boot)
         memory = None if boot else snapshot.manifest.memory
-        platform = memory.platform if memory else await self.boot_platform()
+        platform = memory.platform if memory else await self.boot_platform(snapshot.manifest.drives)
         async with self._starts, AsyncExitStack() as undo:
             slot = await self._slots.claim(identity.sandbox_id, platform)
             undo.push_async_callback(self.release, slot)
@@ -110,8 +141,9 @@ class Launcher:
                 instance = self._instance(slot, size, jail.process, vm)
                 undo.push_async_callback(self.let_go, instance)
                 if not memory:
-                    await _while_alive(jail.process, instance.envd.wait_until_booted())
-                await _while_alive(jail.process, instance.envd.greet(identity))
+                    await instance.while_alive(instance.envd.wait_until_booted())
+                    await instance.while_alive(instance.envd.prepare(snapshot.manifest.drives, identity.defaults))
+                await instance.while_alive(instance.envd.greet(identity))
             except (GuestError, HostError) as error:
                 if jail.started and (output := await jail.process.last_output()):
                     raise type(error)(f"{error.message}; its last output: {output!r}", hint=error.hint) from error
@@ -122,8 +154,14 @@ class Launcher:
     async def _start_vmm(self, slot: Slot, jail: VmJail, snapshot: Snapshot, size: Size, *, boot: bool) -> vmm.Vm:
         providers, manifest = self._providers, snapshot.manifest
         storage, machine = providers.storage, slot.platform.machine(size)
-        jail.expose(await storage.attach_disk(slot.number, manifest.disk), vmm.ROOT_DISK, writable=True)
+        jail.expose(await storage.attach_disk(slot.number, 0, manifest.disk), vmm.ROOT_DISK, writable=True)
         jail.expose(await storage.attach_read_only(slot.number, slot.platform.tools), vmm.TOOLS_DISK)
+        for number, drive in enumerate(manifest.drives, 1):
+            if drive.read_only:
+                jail.expose(await storage.attach_read_only(slot.number, drive.disk), vmm.drive_path(number))
+            else:
+                disk = await storage.attach_disk(slot.number, number, drive.disk)
+                jail.expose(disk, vmm.drive_path(number), writable=True)
         if boot:
             guest = await self._guests.get()
             jail.expose(guest.kernel, vmm.KERNEL)
@@ -187,15 +225,3 @@ class Launcher:
 
     def _uid(self, slot: Slot) -> int:
         return self._first_uid + slot.number
-
-
-async def _while_alive(process: Process, work: Awaitable[None]) -> None:
-    working, ended = asyncio.ensure_future(work), asyncio.ensure_future(process.wait())
-    try:
-        await asyncio.wait([working, ended], return_when=asyncio.FIRST_COMPLETED)
-        if not working.done():
-            raise GuestError("the VM stopped as it was starting")
-        working.result()
-    finally:
-        working.cancel()
-        ended.cancel()

@@ -8,21 +8,19 @@ from collections.abc import Awaitable, Callable, Coroutine, Mapping
 from dataclasses import dataclass, field
 from typing import Any, Concatenate, ParamSpec, TypeVar
 
-from agentenv_host.config import SandboxSettings
 from agentenv_host.ids import new_id, new_token
-from agentenv_host.plugin.errors import AgentenvError, ConflictError, GuestError, InvalidError
+from agentenv_host.plugin.errors import AgentenvError, ConflictError, GuestError
 from agentenv_host.plugin.network import EgressPolicy
 from agentenv_host.plugin.proxy import Ingress
 from agentenv_host.sandboxes.capture import Captured
 from agentenv_host.sandboxes.lifecycle import State
+from agentenv_host.sandboxes.origins import Cold, Origins, Start
 from agentenv_host.sandboxes.records import Policy, Query, Record
 from agentenv_host.sandboxes.registry import Registry
 from agentenv_host.sandboxes.sandbox import Machinery, Sandbox
 from agentenv_host.sandboxes.usage import UsageHistory
-from agentenv_host.snapshots.catalog import Hold, Snapshot
-from agentenv_host.snapshots.manifest import Size
-from agentenv_host.templates.names import DEFAULT_TAG, Template, TemplateNames
-from agentenv_host.templates.warm import WarmSnapshots
+from agentenv_host.snapshots.catalog import Snapshot
+from agentenv_host.templates.names import Template, TemplateNames, split_reference
 
 log = logging.getLogger(__name__)
 
@@ -31,20 +29,12 @@ ResultT = TypeVar("ResultT")
 
 
 @dataclass(frozen=True)
-class Start:
-    """How a VM is to start, where that differs from its snapshot."""
-
-    boot: bool = False
-    """From the snapshot's disk, leaving its memory aside."""
-    cpu_count: int | None = None
-    memory_mib: int | None = None
-
-
-@dataclass(frozen=True)
 class Creation:
     template: str
     policy: Policy
-    start: Start = Start()
+    start: Start = field(default_factory=Start)
+    cold: Cold | None = None
+    """With it, `template` is any image, and is booted."""
     private_ports: bool = False
     host_mask: str | None = None
     metadata: Mapping[str, str] = field(default_factory=dict)
@@ -63,19 +53,11 @@ def _uninterrupted(
 
 
 class Orchestrator:
-    def __init__(
-        self,
-        machinery: Machinery,
-        registry: Registry,
-        names: TemplateNames,
-        warm: WarmSnapshots,
-        settings: SandboxSettings,
-    ) -> None:
+    def __init__(self, machinery: Machinery, registry: Registry, names: TemplateNames, origins: Origins) -> None:
         self._with = machinery
         self._registry = registry
         self._names = names
-        self._warm = warm
-        self._settings = settings
+        self._origins = origins
 
     # Looking.
 
@@ -100,13 +82,17 @@ class Orchestrator:
     @_uninterrupted
     async def create(self, creation: Creation) -> Record:
         async with self._with.catalog.hold() as hold:
-            template, snapshot, size = await self._starting_point(creation.template, creation.start, hold)
+            name, snapshot, size = await (
+                self._origins.cold(creation.template, creation.start, creation.cold, hold)
+                if creation.cold
+                else self._origins.of(creation.template, creation.start, hold, creation.metadata)
+            )
             defaults = snapshot.manifest.defaults
             environment = {**defaults.environment, **creation.environment}
             record = Record(
                 id=new_id(),
                 access_token=new_token(),
-                template=template.reference.removesuffix(f":{DEFAULT_TAG}"),
+                template=name,
                 ingress=Ingress(new_token() if creation.private_ports else None, creation.host_mask),
                 metadata=dict(creation.metadata),
                 defaults=defaults.model_copy(update={"environment": environment}),
@@ -151,26 +137,13 @@ class Orchestrator:
         log.info("sandbox %s started from %s", record.id, record.template)
         return sandbox.record
 
-    async def _starting_point(self, reference: str, start: Start, hold: Hold) -> tuple[Template, Snapshot, Size]:
-        template = await self._names.get(reference)
-        snapshot = await hold.get(template.snapshot_id)
-        size = self._size(snapshot.manifest.size, start)
-        if not (template.sandbox_id or start.boot):
-            snapshot = await self._warm.of(snapshot, size, hold)
-        return template, snapshot, size
-
-    def _size(self, usual: Size, start: Start) -> Size:
-        if (start.memory_mib or 0) > (most := self._settings.max_memory_mib):
-            raise InvalidError(f"a sandbox may have at most {most} MiB", hint="see sandboxes.max_memory_mib")
-        return usual.with_changes(start.cpu_count, start.memory_mib)
-
     # Changing.
 
     @_uninterrupted
     async def connect(self, sandbox_id: str, timeout_s: int, start: Start) -> tuple[Record, bool]:
         """Resume it, or else extend its life if that is shorter. Also says whether it was resumed."""
         async with self._registry.turn(sandbox_id) as sandbox:
-            size = self._size(sandbox.record.size, start)
+            size = self._origins.size(sandbox.record.size, start)
             if resumed := sandbox.state is State.PAUSED:
                 await sandbox.resume(timeout_s, size, boot=start.boot)
             elif size != sandbox.record.size:
@@ -182,7 +155,7 @@ class Orchestrator:
     @_uninterrupted
     async def resume(self, sandbox_id: str, timeout_s: int, start: Start) -> Record:
         async with self._registry.turn(sandbox_id) as sandbox:
-            await sandbox.resume(timeout_s, self._size(sandbox.record.size, start), boot=start.boot)
+            await sandbox.resume(timeout_s, self._origins.size(sandbox.record.size, start), boot=start.boot)
             return sandbox.record
 
     @_uninterrupted
@@ -213,13 +186,17 @@ class Orchestrator:
         await self._names.check_free_for_snapshot(reference)
         async with self._with.catalog.hold() as hold, self._registry.turn(sandbox_id) as sandbox:
             captured = await sandbox.capture(hold, memory=memory)
-            return await self._names.assign(reference, captured.snapshot.id, sandbox_id=sandbox_id), captured
+            template = Template(*split_reference(reference), captured.snapshot.id, sandbox_id=sandbox_id)
+            await self._names.assign(template)
+            return template, captured
 
     @_uninterrupted
     async def roll_back(self, sandbox_id: str, reference: str, *, boot: bool) -> None:
-        async with self._with.catalog.hold() as hold, self._registry.turn(sandbox_id) as sandbox:
-            _, snapshot, _ = await self._starting_point(reference, Start(boot), hold)
-            await sandbox.roll_back(snapshot, boot=boot)
+        self._registry.get(sandbox_id)  # before any pull
+        async with self._with.catalog.hold() as hold:
+            _, snapshot, _ = await self._origins.of(reference, Start(boot), hold)
+            async with self._registry.turn(sandbox_id) as sandbox:
+                await sandbox.roll_back(snapshot, boot=boot)
 
     @_uninterrupted
     async def kill(self, sandbox_id: str) -> None:

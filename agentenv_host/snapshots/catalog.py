@@ -1,16 +1,17 @@
 """The snapshots on this host, and what keeps each alive.
 
-A snapshot lives while a template, a sandbox or a hold refers to it, and a layer while a snapshot or a hold
-does. Holds cover work in flight. They are rows of temporary tables, so they are taken in the same
+A snapshot lives while a template, a sandbox, the cache or a hold refers to it, and a layer while a snapshot or a
+hold does. Holds cover work in flight. They are rows of temporary tables, so they are taken in the same
 transaction as the read that they protect, and end with the agent.
 """
 
 import asyncio
 import itertools
+import time
 import uuid
 from collections.abc import AsyncIterator, Callable, Iterable
 from contextlib import asynccontextmanager
-from dataclasses import dataclass
+from dataclasses import astuple, dataclass
 from sqlite3 import Connection
 
 from agentenv_host.database import Database
@@ -45,6 +46,51 @@ class Hold:
         layer_id = str(uuid.uuid4())
         await self._database.run(lambda db: self._keep(db, [layer_id]))
         return layer_id
+
+    async def cached(self, key: str) -> Snapshot | None:
+        """Counts as a use of it, and of the image that it belongs to."""
+
+        def find(db: Connection) -> Snapshot | None:
+            row = db.execute("SELECT snapshot_id, image_id FROM cached_snapshots WHERE key = ?", (key,)).fetchone()
+            if row is None:
+                return None
+            db.execute("UPDATE cached_snapshots SET used_at = ? WHERE snapshot_id IN (?, ?)", (time.time(), *row))
+            return self._get(db, row[0])
+
+        return await self._database.run(find, durable=False)
+
+    async def cache(self, key: str, snapshot: Snapshot, *, of_image: Snapshot | None = None) -> None:
+        """Keep it for as long as there is room, and `of_image` exists. It must be one that can be made again."""
+
+        def insert(db: Connection) -> None:
+            row = key, snapshot.id, of_image and of_image.id, (now := time.time())
+            db.execute("REPLACE INTO cached_snapshots VALUES (?, ?, ?, ?)", row)
+            db.execute("UPDATE cached_snapshots SET used_at = ? WHERE snapshot_id = ?", (now, row[2]))
+
+        await self._database.run(insert)
+
+    async def known_layer(self, key: str) -> Layer | None:
+        def find(db: Connection) -> Layer | None:
+            query = "SELECT layer_id, stored_bytes, remote FROM known_layers WHERE key = ?"
+            if (row := db.execute(query, (key,)).fetchone()) is None:
+                return None
+            self._keep(db, [row[0]])
+            return Layer(row[0], row[1], bool(row[2]))
+
+        return await self._database.run(find)
+
+    async def remember_layer(self, key: str, layer: Layer) -> None:
+        """Others find it by `key` for as long as it exists."""
+
+        def insert(db: Connection) -> None:
+            db.execute("REPLACE INTO known_layers VALUES (?, ?, ?, ?)", (key, *astuple(layer)))
+            self._keep(db, [layer.id])
+
+        await self._database.run(insert, durable=False)
+
+    async def keep(self, layers: Layers) -> None:
+        """Layers that are still attached to a slot, and in no snapshot yet."""
+        await self._database.run(lambda db: self._keep(db, [layer.id for layer in layers]))
 
     async def add(self, build: Callable[[Lookup], Manifest], vmm_state: bytes | None = None) -> Snapshot:
         """Add a snapshot. It becomes durable with the transaction that first refers to it.
@@ -91,9 +137,13 @@ class Catalog:
             await self._database.run(lambda db: db.execute("DELETE FROM holds WHERE number = ?", (number,)).close())
             self.changed.set()
 
-    async def manifest(self, snapshot_id: str) -> Manifest:
-        """For looking at. To use its layers, take a hold."""
-        return await self._database.run(lambda db: _manifest_of(db, snapshot_id))
+    async def peek(self, snapshot_id: str | None, key: str | None = None) -> Manifest | None:
+        """By id or by its key in the cache, for looking at. To use its layers, take a hold."""
+        query = (
+            "SELECT manifest FROM snapshots WHERE id IN (?, (SELECT snapshot_id FROM cached_snapshots WHERE key = ?))"
+        )
+        row = await self._database.run(lambda db: db.execute(query, (snapshot_id, key)).fetchone())
+        return row and Manifest.model_validate_json(row[0])
 
     async def drop_unreferenced(self) -> None:
         """Durably, because their layers are deleted next."""
@@ -106,9 +156,15 @@ class Catalog:
         await self._database.run(drop)
 
     async def unreferenced(self, layer_ids: set[str]) -> set[str]:
-        """Those of the layers that nothing in the catalog refers to."""
+        """Those of the layers that nothing in the catalog refers to, and from now on nothing can find."""
         query = "SELECT layer_id FROM snapshot_layers UNION SELECT id FROM holds UNION SELECT tools_layer_id FROM guest"
-        return await self._database.run(lambda db: layer_ids - {layer_id for (layer_id,) in db.execute(query)})
+
+        def disown(db: Connection) -> set[str]:
+            garbage = layer_ids - {layer_id for (layer_id,) in db.execute(query)}
+            db.executemany("DELETE FROM known_layers WHERE layer_id = ?", [(layer_id,) for layer_id in garbage])
+            return garbage
+
+        return await self._database.run(disown)
 
     async def oldest_too_deep(self) -> str | None:
         query = "SELECT id FROM snapshots WHERE depth > ? ORDER BY +rowid LIMIT 1"
@@ -128,8 +184,8 @@ class Catalog:
 
 _DROP_UNREFERENCED = """
     DELETE FROM snapshots WHERE id NOT IN (
-        SELECT snapshot_id FROM templates
-        UNION SELECT snapshot_id FROM warm_snapshots
+        SELECT snapshot_id FROM templates WHERE snapshot_id IS NOT NULL
+        UNION SELECT snapshot_id FROM cached_snapshots
         UNION SELECT snapshot_id FROM sandboxes
         UNION SELECT memory_snapshot_id FROM sandboxes WHERE memory_snapshot_id IS NOT NULL
         UNION SELECT id FROM holds
@@ -148,4 +204,5 @@ def _set_manifest(db: Connection, snapshot_id: str, manifest: Manifest) -> None:
     values = manifest.model_dump_json(), compaction.depth(manifest), snapshot_id
     db.execute("UPDATE snapshots SET manifest = ?, depth = ? WHERE id = ?", values)
     db.execute("DELETE FROM snapshot_layers WHERE snapshot_id = ?", (snapshot_id,))
-    db.executemany("INSERT INTO snapshot_layers VALUES (?, ?)", [(snapshot_id, i) for i in manifest.layer_ids()])
+    rows = [(snapshot_id, *astuple(layer)) for layer in manifest.layers()]
+    db.executemany("INSERT INTO snapshot_layers VALUES (?, ?, ?, ?)", rows)

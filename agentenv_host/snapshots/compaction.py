@@ -6,9 +6,9 @@ from agentenv_host.snapshots.manifest import Manifest
 MAX_DEPTH = 16
 
 
-def _chains(manifest: Manifest) -> tuple[Layers, Layers]:
+def _chains(manifest: Manifest) -> tuple[Layers, ...]:
     """The lowest memory layer is the template's boot, which its every descendant shares."""
-    return manifest.changes, manifest.memory_layers[1:]
+    return manifest.changes, manifest.memory_layers[1:], *(drive.changes for drive in manifest.drives)
 
 
 def depth(manifest: Manifest) -> int:
@@ -16,7 +16,7 @@ def depth(manifest: Manifest) -> int:
 
 
 def run_to_merge(manifest: Manifest) -> Layers:
-    """The top of the longer chain, enough to halve it.
+    """The top of the longest chain, enough to halve it.
 
     The run grows downwards only while each layer is no larger than those above it together. So a byte is
     copied again only when the layer around it doubles, however many captures follow.
@@ -37,4 +37,4 @@ def with_merged(manifest: Manifest, run: Layers, merged: Layer) -> Manifest:
                 return (*chain[:start], merged, *chain[start + len(run) :])
         return chain
 
-    return manifest.with_chains(replaced(manifest.changes), replaced(manifest.memory_layers))
+    return manifest.with_chains(replaced)

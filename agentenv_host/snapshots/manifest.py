@@ -1,11 +1,12 @@
 """What a snapshot is made of. This is a stored format. No I/O."""
 
-from typing import Literal
+from collections.abc import Callable
+from typing import Any, Literal
 
 from pydantic import BaseModel, ConfigDict
 
 from agentenv_host.plugin.density import Balloon
-from agentenv_host.plugin.storage import Layers
+from agentenv_host.plugin.storage import Layer, Layers
 from agentenv_host.plugin.vmm import Machine, VmmIdentity
 
 
@@ -25,9 +26,6 @@ class Size(_Stored):
     cpu_count: int
     memory_mib: int
 
-    def with_changes(self, cpu_count: int | None, memory_mib: int | None) -> "Size":
-        return Size(cpu_count=cpu_count or self.cpu_count, memory_mib=memory_mib or self.memory_mib)
-
 
 class Platform(_Stored):
     """What a VM was booted on. Its memory makes sense nowhere else."""
@@ -37,14 +35,43 @@ class Platform(_Stored):
     guest: str
     """The digest of the kernel and envd that are running in it."""
     tools: Layers
+    drives: tuple[bool, ...] = ()
+    """For each extra drive, whether it is read-only."""
 
     def machine(self, size: Size) -> Machine:
-        return Machine(size.cpu_count, size.memory_mib, self.balloon)
+        return Machine(size.cpu_count, size.memory_mib, self.balloon, self.drives)
+
+    def writable_drives(self) -> list[int]:
+        """By number. The root disk is 0."""
+        return [number for number, read_only in enumerate((False, *self.drives)) if not read_only]
 
 
 class Memory(_Stored):
     layers: Layers
     platform: Platform
+
+
+class Drive(_Stored):
+    """A disk besides the root disk."""
+
+    mount_path: str
+    read_only: bool
+    folder: str = ""
+    """The part of it that is mounted."""
+    image: Layers
+    changes: Layers = ()
+
+    @property
+    def disk(self) -> Layers:
+        return self.image + self.changes
+
+
+class Startup(_Stored):
+    """Shell commands that run before a template's memory is captured."""
+
+    start: str | None = None
+    ready: str | None = None
+    """Repeated until it succeeds."""
 
 
 class Manifest(_Stored):
@@ -57,6 +84,10 @@ class Manifest(_Stored):
     """The disk that the template started with. Many share it, so compaction leaves it alone."""
     changes: Layers = ()
     """What has been written to the disk since."""
+    source: str | None = None
+    """The pinned image that it started as."""
+    drives: tuple[Drive, ...] = ()
+    startup: Startup | None = None
     memory: Memory | None = None
     """Without it, the snapshot is booted from its disk."""
     added_bytes: int = 0
@@ -70,10 +101,25 @@ class Manifest(_Stored):
     def memory_layers(self) -> Layers:
         return self.memory.layers if self.memory else ()
 
-    def layer_ids(self) -> set[str]:
-        tools = self.memory.platform.tools if self.memory else ()
-        return {layer.id for layer in (*self.disk, *self.memory_layers, *tools)}
+    def disk_of(self, drive: int) -> Layers:
+        return self.drives[drive - 1].disk if drive else self.disk
 
-    def with_chains(self, changes: Layers, memory_layers: Layers) -> "Manifest":
-        memory = self.memory and self.memory.model_copy(update={"layers": memory_layers})
-        return self.model_copy(update={"changes": changes, "memory": memory})
+    def layers(self) -> set[Layer]:
+        tools = self.memory.platform.tools if self.memory else ()
+        return {*self.disk, *self.memory_layers, *tools, *(layer for drive in self.drives for layer in drive.disk)}
+
+    def layer_ids(self) -> set[str]:
+        return {layer.id for layer in self.layers()}
+
+    def changed(self, **fields: Any) -> "Manifest":
+        return self.model_copy(update=fields)
+
+    def as_image(self) -> "Manifest":
+        """Its root disk alone, as the start of something new."""
+        return self.changed(image=self.disk, changes=(), drives=(), startup=None, memory=None, added_bytes=0)
+
+    def with_chains(self, change: Callable[[Layers], Layers]) -> "Manifest":
+        """With `change` applied to the memory's layers, and to what has been written to each disk."""
+        memory = self.memory and self.memory.model_copy(update={"layers": change(self.memory.layers)})
+        drives = tuple(drive.model_copy(update={"changes": change(drive.changes)}) for drive in self.drives)
+        return self.changed(changes=change(self.changes), drives=drives, memory=memory)

@@ -1,4 +1,4 @@
-"""Background work on the catalog: collecting what nothing refers to, and compacting long chains."""
+"""Background work on the catalog: trimming the cache, collecting what nothing refers to, and compacting long chains."""
 
 import asyncio
 import logging
@@ -6,6 +6,7 @@ import logging
 from agentenv_host.plugin.errors import AgentenvError
 from agentenv_host.plugin.storage import BlockStorage
 from agentenv_host.snapshots import compaction
+from agentenv_host.snapshots.cache import Cache
 from agentenv_host.snapshots.catalog import Catalog
 
 log = logging.getLogger(__name__)
@@ -16,8 +17,9 @@ RETRY_S = 30
 
 
 class Upkeep:
-    def __init__(self, catalog: Catalog, storage: BlockStorage) -> None:
+    def __init__(self, catalog: Catalog, cache: Cache, storage: BlockStorage) -> None:
         self._catalog = catalog
+        self._cache = cache
         self._storage = storage
 
     async def run_forever(self) -> None:
@@ -34,6 +36,7 @@ class Upkeep:
             self._catalog.changed.clear()
 
     async def collect(self) -> None:
+        await self._storage.limit_fetched(await self._cache.trim())
         await self._catalog.drop_unreferenced()
         # Storage is asked first. A layer leaves its slot only after joining the catalog, so none that is
         # wanted can be missing from both answers.

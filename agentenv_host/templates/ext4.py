@@ -20,6 +20,7 @@ FEATURES = (
 )
 MAX_SYMLINK_HOPS = 40  # as in Linux
 IMPLIED_DIRECTORY = Metadata(permissions=0o755)
+_WHITEOUT, _AUFS_PRIVATE, _OPAQUE = b".wh.", b".wh..wh.", b".wh..wh..opq"
 
 # Failures that the tar is to blame for. Any other is the host's.
 ENTRY_HINTS = {
@@ -57,16 +58,19 @@ def format_image(path: Path, size_bytes: int, *, journal: bool = True, inodes: i
     )
 
 
-def apply_tar(path: Path, stream: IO[bytes]) -> None:
+def apply_tar(path: Path, stream: IO[bytes], *, whiteouts: bool = False, folder: bytes = b"") -> None:
     """Add an uncompressed tar to the image at `path`. After an error, the image must be thrown away.
 
-    Later entries replace earlier ones, except that a directory over a directory keeps its contents.
+    Later entries replace earlier ones, except that a directory over a directory keeps its contents. With
+    `whiteouts` it is a layer of an OCI image, which may also delete. With `folder` it goes there, not in the root.
     """
     try:
         with open_image(path) as image:
+            root = _make_directories(image, [folder], ROOT)
             for entry in read_entries(stream):
                 try:
-                    _add(image, entry)
+                    if not (whiteouts and _white_out(image, entry.path)):
+                        _add(image, entry, root)
                 except OverflowError as error:
                     raise _entry_error(entry, Ext4Error(errno.EOVERFLOW)) from error
                 except Ext4Error as error:
@@ -83,21 +87,45 @@ def _entry_error(entry: Entry, error: Ext4Error) -> AgentenvError:
     return HostError(message, hint="check the host's disk for free space and errors")
 
 
-def _add(image: Ext4Image, entry: Entry) -> None:
-    parent, name = _locate(image, entry.path)
-    existing = image.lookup(parent, name) if name else ROOT
+def _white_out(image: Ext4Image, path: bytes) -> bool:
+    """False if it is no whiteout. One hides only what lower layers put there, wherever it stands in its own."""
+    *parents, name = _split(path)
+    if any(part.startswith(_AUFS_PRIVATE) for part in parents):
+        return True
+    if not name.startswith(_WHITEOUT):
+        return False
+    hidden = name.removeprefix(_WHITEOUT)
+    if hidden in (b"", b".", b".."):
+        raise InvalidError(f"{_shown(path)} is a whiteout that names no file")
+    directory = _walk(image, parents, ROOT, create=False)
+    doomed = [(directory, n) for n in (image.names(directory) if name == _OPAQUE else [hidden])] if directory else []
+    for parent, child in doomed:
+        if not (node := image.lookup(parent, child)) or (parent, child) == (ROOT, b"lost+found"):
+            continue
+        if (parent, child) not in image.touched:
+            image.remove(parent, child)
+        elif node.is_directory:
+            doomed.extend((node, grandchild) for grandchild in image.names(node))
+    return True
+
+
+def _add(image: Ext4Image, entry: Entry, root: Node) -> None:
+    *parents, name = _split(entry.path)
+    parent = _make_directories(image, parents, root)
+    existing = image.lookup(parent, name) if name else root
+    image.touched.add((parent, name))
     if existing and existing.is_directory and entry.type == stat.S_IFDIR:
         image.clear_xattrs(existing)
         image.set_metadata(existing, entry.metadata)
-    elif existing == ROOT:
+    elif existing == root:
         raise Ext4Error(errno.EISDIR)
     elif entry.type == HARD_LINK:
-        if existing == _link_target(image, entry):
+        if existing == _link_target(image, entry, root):
             return
         if existing:
             image.remove(parent, name)
         # Looked up afresh, since the target may have been inside what was just removed.
-        image.link(parent, name, _link_target(image, entry))
+        image.link(parent, name, _link_target(image, entry, root))
     else:
         if existing:
             image.remove(parent, name)
@@ -118,8 +146,10 @@ def _create(image: Ext4Image, parent: Node, entry: Entry) -> Node:
             return image.new_special(parent, entry.type, *entry.device)
 
 
-def _link_target(image: Ext4Image, entry: Entry) -> Node:
-    target = image.lookup(*_locate(image, entry.link_target))
+def _link_target(image: Ext4Image, entry: Entry, root: Node) -> Node:
+    *parents, name = _split(entry.link_target)
+    directory = _walk(image, parents, root, create=False)
+    target = directory and image.lookup(directory, name)
     if target is None:
         raise Ext4Error(errno.ENOENT)
     if target.is_directory:
@@ -127,18 +157,24 @@ def _link_target(image: Ext4Image, entry: Entry) -> Node:
     return target
 
 
-def _locate(image: Ext4Image, path: bytes) -> tuple[Node, bytes]:
-    """The directory that holds `path`, and its name there. The root's name is empty."""
-    *parents, name = parts = posixpath.normpath(path.lstrip(b"/")).split(b"/")
+def _split(path: bytes) -> list[bytes]:
+    """The root's name is empty."""
+    parts = posixpath.normpath(path.lstrip(b"/")).split(b"/")
     if parts[0] == b"..":
         hint = "paths in a tar must not climb above its top folder"
         raise InvalidError(f"{_shown(path)} leads out of the image's root", hint=hint)
-    return _make_directories(image, parents), b"" if name == b"." else name
+    return [b""] if parts == [b"."] else parts
 
 
-def _make_directories(image: Ext4Image, parts: list[bytes]) -> Node:
-    """Like `mkdir -p` in a chroot: symlinks are followed, and none can lead above the image's root."""
-    trail = [ROOT]
+def _make_directories(image: Ext4Image, parts: list[bytes], root: Node) -> Node:
+    if directory := _walk(image, parts, root, create=True):
+        return directory
+    raise Ext4Error(errno.ENOTDIR)
+
+
+def _walk(image: Ext4Image, parts: list[bytes], root: Node, *, create: bool) -> Node | None:
+    """Like `cd` or `mkdir -p` in a chroot: symlinks are followed, and none can lead above the root."""
+    trail = [root]
     pending = parts[::-1]
     hops = 0
     while pending:
@@ -146,24 +182,28 @@ def _make_directories(image: Ext4Image, parts: list[bytes]) -> Node:
         if name in (b"", b"."):
             continue
         if name == b"..":
-            trail = trail[:-1] or [ROOT]
+            trail = trail[:-1] or [root]
             continue
         node = image.lookup(trail[-1], name)
+        if create:
+            image.touched.add((trail[-1], name))
         if node is None:
+            if not create:
+                return None
             node = image.new_directory(trail[-1])
             image.link(trail[-1], name, node)
             image.set_metadata(node, IMPLIED_DIRECTORY)
         if node.is_directory:
             trail.append(node)
         elif node.type != stat.S_IFLNK:
-            raise Ext4Error(errno.ENOTDIR)
+            return None
         elif (hops := hops + 1) > MAX_SYMLINK_HOPS:
             raise Ext4Error(errno.ELOOP)
         else:
             target = image.read_symlink(node)
             pending.extend(reversed(target.split(b"/")))
             if target.startswith(b"/"):
-                trail = [ROOT]
+                trail = [root]
     return trail[-1]
 
 

@@ -52,11 +52,16 @@ class Ext4Image:
         self._handle = handle
         # libext2fs looks a name up by scanning its directory, so each directory is read once and remembered.
         self._listings: dict[Node, dict[bytes, Node]] = {}
+        self.touched: set[tuple[Node, bytes]] = set()
+        """For the caller to note, by directory and name, what it has made or passed through."""
         self._visited: dict[bytes, Node] = {}
         self._visitor = ffi.callback("ext4_visitor", self._visit)
 
     def lookup(self, directory: Node, name: bytes) -> Node | None:
         return self._listing(directory).get(name)
+
+    def names(self, directory: Node) -> list[bytes]:
+        return list(self._listing(directory))
 
     def read_symlink(self, symlink: Node) -> bytes:
         target = ffi.new("char[]", PATH_MAX)
@@ -102,7 +107,8 @@ class Ext4Image:
 
     def set_metadata(self, node: Node, metadata: Metadata) -> None:
         mtime = divmod(metadata.mtime_ns, 10**9)
-        values = (metadata.permissions, metadata.uid, metadata.gid, *mtime)
+        permissions = 0o777 if node.type == stat.S_IFLNK else metadata.permissions  # Linux makes no other links
+        values = (permissions, metadata.uid, metadata.gid, *mtime)
         _check(lib.ext4_set_attributes(self._handle, node.inode, ffi.new("struct ext4_attributes *", values)))
         for name, value in metadata.xattrs.items():
             _check(lib.ext4_set_xattr(self._handle, node.inode, name, value, len(value)))

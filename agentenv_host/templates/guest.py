@@ -43,7 +43,7 @@ class GuestStore:
         def record(db: Connection) -> None:
             db.execute("DELETE FROM guest")
             db.execute("INSERT INTO guest VALUES (?, ?, ?)", (digest, tools.id, tools.stored_bytes))
-            db.execute("DELETE FROM warm_snapshots")  # they run the old guest
+            db.execute("DELETE FROM cached_snapshots WHERE image_id IS NOT NULL")  # they run the old guest
 
         with host_failure("install the guest's files"):
             await asyncio.to_thread(_copy_in, self._folder / digest, {"kernel": kernel, "initramfs": initramfs})

@@ -21,7 +21,7 @@ ASSEMBLY_VERSION = 1
 
 RECIPE = GUEST_SOURCES / "recipes" / "tools.toml"
 INIT = GUEST_SOURCES / "init"
-SCRIPTS = [GUEST_SOURCES / "tools" / name for name in ("modprobe", "python")]
+SCRIPTS = [GUEST_SOURCES / "tools" / name for name in ("end-step", "modprobe", "python")]
 
 
 @dataclass(frozen=True)

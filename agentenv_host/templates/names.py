@@ -1,8 +1,10 @@
-"""Templates by name. A template is a name and a tag for a snapshot: of an image, or of a sandbox."""
+"""Templates by name. A template is a name and a tag for a snapshot, of an image or of a sandbox."""
 
 import re
 import time
-from dataclasses import dataclass
+import uuid
+from collections.abc import Iterable, Sequence
+from dataclasses import astuple, dataclass, field, replace
 from sqlite3 import Connection
 
 from agentenv_host.database import Database
@@ -11,27 +13,57 @@ from agentenv_host.snapshots.catalog import Catalog
 
 DEFAULT_TAG = "default"
 BASE = "base"
-_NAME = re.compile(r"[A-Za-z0-9][A-Za-z0-9._/-]{0,127}(:[A-Za-z0-9][A-Za-z0-9._-]{0,63})?")
+_TAG = r"[A-Za-z0-9][A-Za-z0-9._-]{0,127}"
+_NAME = re.compile(rf"[A-Za-z0-9][A-Za-z0-9._/-]{{0,255}}(:{_TAG})?")
 
 
 @dataclass(frozen=True)
 class Template:
     name: str
     tag: str
-    snapshot_id: str
-    sandbox_id: str | None
+    snapshot_id: str | None = None
+    source: str | None = None
+    """In place of a snapshot: the pinned image to pull, which is also its key in the cache."""
+    sandbox_id: str | None = None
     """What it was captured from. None for an image."""
-    recipe: str | None
-    created_at: float
+    recipe: str | None = None
+    """For `base`, the digest of what it was made from."""
+    build_id: str = field(default_factory=lambda: str(uuid.uuid4()))
+    created_at: float = field(default_factory=time.time)
 
     @property
     def reference(self) -> str:
         return f"{self.name}:{self.tag}"
 
+    @property
+    def short_reference(self) -> str:
+        return self.name if self.tag == DEFAULT_TAG else self.reference
 
-def split_reference(reference: str) -> tuple[str, str]:
-    name, _, tag = reference.partition(":")
-    return name, tag or DEFAULT_TAG
+
+def split_reference(reference: str, default_tag: str = DEFAULT_TAG) -> tuple[str, str]:
+    """A colon before a slash belongs to a registry's port."""
+    name, colon, tag = reference.rpartition(":")
+    return (name, tag or default_tag) if colon and "/" not in tag else (reference, default_tag)
+
+
+def check_name(reference: str, what: str = "template") -> None:
+    if not _NAME.fullmatch(reference):
+        hint = "use NAME or NAME:TAG, of letters, digits and . _ -, in at most 256 and 128 characters"
+        raise InvalidError(f"{reference[:200]!r} cannot name a {what}", hint=hint)
+
+
+def tags_of(name: str, given: Iterable[str]) -> list[str]:
+    """Each may be TAG or NAME:TAG."""
+    tags = [tag.removeprefix(f"{name}:") for tag in given]
+    for tag in tags:
+        if not re.fullmatch(_TAG, tag):
+            raise InvalidError(f"{tag[:200]!r} cannot be a tag", hint="use up to 128 letters, digits and . _ -")
+    return list(dict.fromkeys(tags))
+
+
+def not_found(reference: str) -> NotFoundError:
+    hint = "run agentenv setup" if split_reference(reference) == (BASE, DEFAULT_TAG) else None
+    return NotFoundError(f"template {reference[:400]!r} not found: it does not exist", hint=hint)
 
 
 class TemplateNames:
@@ -40,61 +72,77 @@ class TemplateNames:
         self._catalog = catalog
 
     async def find(self, reference: str) -> Template | None:
-        return await self._database.run(lambda db: _find(db, reference))
+        """The id of a build that made it will do for the tag."""
+        query = """
+            SELECT * FROM templates WHERE name = ?1
+                AND (?2 IN (tag, build_id) OR snapshot_id = (SELECT snapshot_id FROM jobs WHERE id = ?2))
+            ORDER BY tag = ?2 DESC LIMIT 1
+        """
+        return next(iter(await self._select(query, split_reference(reference))), None)
 
     async def get(self, reference: str) -> Template:
         if template := await self.find(reference):
             return template
-        hint = "run agentenv setup" if split_reference(reference) == (BASE, DEFAULT_TAG) else None
-        raise NotFoundError(f"template {reference!r} not found", hint=hint)
+        raise not_found(reference)
+
+    async def tags(self, name: str) -> list[Template]:
+        return await self._select("SELECT * FROM templates WHERE name = ? ORDER BY tag", (name,))
 
     async def check_free_for_snapshot(self, reference: str) -> None:
         """An earlier snapshot gives its name up, as in E2B. An image does not."""
-        if not _NAME.fullmatch(reference):
-            hint = "use NAME or NAME:TAG, of letters, digits and . _ -, in at most 128 and 64 characters"
-            raise InvalidError(f"{reference[:200]!r} cannot name a snapshot", hint=hint)
+        check_name(reference, "snapshot")
         if (existing := await self.find(reference)) and not existing.sandbox_id:
             raise ConflictError(f"{reference!r} is the name of an image", hint="choose another")
 
-    async def assign(
-        self, reference: str, snapshot_id: str, *, sandbox_id: str | None = None, recipe: str | None = None
-    ) -> Template:
-        template = Template(*split_reference(reference), snapshot_id, sandbox_id, recipe, time.time())
-        statement = "REPLACE INTO templates VALUES (?, ?, ?, ?, ?, ?)"
-        await self._database.run(lambda db: db.execute(statement, tuple(vars(template).values())).close())
-        return template
+    async def check_free_for_image(self, reference: str) -> None:
+        """An image replaces another, but nothing that cannot be made again in the same way."""
+        if (existing := await self.find(reference)) and (existing.sandbox_id or existing.recipe):
+            raise ConflictError(f"{reference!r} is a snapshot, or the base template", hint="choose another name")
+
+    async def assign(self, template: Template, more_tags: Sequence[str] = ()) -> None:
+        rows = [astuple(replace(template, tag=tag)) for tag in (template.tag, *more_tags)]
+        statement = "REPLACE INTO templates VALUES (?, ?, ?, ?, ?, ?, ?, ?)"
+        await self._database.run(lambda db: _changing(db, template.name, statement, rows))
+        self._catalog.changed.set()
 
     async def delete(self, reference: str) -> None:
         """Without a tag, every tag of the name goes. Sandboxes that came from it are not affected."""
-        name, _, tag = reference.partition(":")
-        statement = "DELETE FROM templates WHERE name = :name AND :tag IN ('', tag)"
-        if not await self._database.run(lambda db: db.execute(statement, {"name": name, "tag": tag}).rowcount):
-            raise NotFoundError(f"template {reference!r} not found")
+        name, tag = split_reference(reference, default_tag="")
+        await self.delete_tags(name, [tag])
+
+    async def delete_tags(self, name: str, tags: Sequence[str]) -> None:
+        statement, rows = "DELETE FROM templates WHERE name = ? AND ? IN ('', tag)", [(name, tag) for tag in tags]
+        if not await self._database.run(lambda db: _changing(db, name, statement, rows)):
+            raise not_found(f"{name}:{','.join(tags)}".removesuffix(":"))
         self._catalog.changed.set()
 
-    async def snapshots(
-        self, *, sandbox_id: str | None, reference: str | None, after: tuple[float, str] | None, limit: int
+    async def page(
+        self,
+        *,
+        of_sandboxes: bool,
+        after: tuple[float, str] | None,
+        limit: int,
+        sandbox_id: str | None = None,
+        reference: str | None = None,
     ) -> list[Template]:
-        """Those captured from sandboxes, newest first. `after` is the time and reference of the last seen."""
-        name, _, tag = (reference or "").partition(":")
+        """Snapshots or else images, newest first. `after` is the time and reference of the last one seen."""
         query = """
             SELECT * FROM templates
-            WHERE sandbox_id = coalesce(:sandbox, sandbox_id) AND :name IN ('', name) AND :tag IN ('', tag)
-                AND (:time IS NULL OR (created_at, name || ':' || tag) < (:time, :last))
-            ORDER BY created_at DESC, name || ':' || tag DESC LIMIT :limit
+            WHERE (sandbox_id IS NOT NULL) = ?1 AND (?2 IS NULL OR sandbox_id = ?2)
+                AND ?3 IN ('', name) AND ?4 IN ('', tag) AND (?5 IS NULL OR (created_at, name || ':' || tag) < (?5, ?6))
+            ORDER BY created_at DESC, name || ':' || tag DESC LIMIT ?7
         """
-        created_at, last = after or (None, None)
-        values = {
-            "sandbox": sandbox_id,
-            "name": name,
-            "tag": tag,
-            "time": created_at,
-            "last": last,
-            "limit": limit,
-        }
+        name_and_tag = split_reference(reference or "", default_tag="")
+        return await self._select(query, (of_sandboxes, sandbox_id, *name_and_tag, *(after or (None, None)), limit))
+
+    async def _select(self, query: str, values: Sequence[object]) -> list[Template]:
         return await self._database.run(lambda db: [Template(*row) for row in db.execute(query, values)])
 
 
-def _find(db: Connection, reference: str) -> Template | None:
-    row = db.execute("SELECT * FROM templates WHERE name = ? AND tag = ?", split_reference(reference)).fetchone()
-    return Template(*row) if row else None
+def _changing(db: Connection, name: str, statement: str, rows: Sequence[Sequence[object]]) -> int:
+    """Also evicts the pulled images that the change leaves without a name."""
+    sources = db.execute("SELECT source FROM templates WHERE name = ?", (name,)).fetchall()
+    count = db.executemany(statement, rows).rowcount
+    orphaned = "DELETE FROM cached_snapshots WHERE key = ?1 AND NOT EXISTS (SELECT 1 FROM templates WHERE source = ?1)"
+    db.executemany(orphaned, sources)
+    return count

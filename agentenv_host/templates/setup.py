@@ -13,12 +13,12 @@ from agentenv_host.snapshots.catalog import Hold, Snapshot
 from agentenv_host.snapshots.manifest import Defaults, Manifest, Size
 from agentenv_host.templates.base_image import base_digest, build_base_image
 from agentenv_host.templates.guest_files import build_guest_files, guest_digest
-from agentenv_host.templates.names import BASE, DEFAULT_TAG
+from agentenv_host.templates.names import BASE, DEFAULT_TAG, Template
 
 
 async def set_up(agent: Agent, report: Report) -> None:
     cache = agent.config.agent.cache or agent.config.agent.home / "cache"
-    size = Size(cpu_count=agent.config.sandboxes.cpu_count, memory_mib=agent.config.sandboxes.memory_mib)
+    size = agent.config.sandboxes.size()
     async with agent.catalog.hold() as hold:
         await _install_guest(agent, cache, hold, report)
         image = await _install_base(agent, cache, size, hold, report)
@@ -49,7 +49,7 @@ async def _install_guest(agent: Agent, cache: Path, hold: Hold, report: Report) 
 
 async def _install_base(agent: Agent, cache: Path, size: Size, hold: Hold, report: Report) -> Snapshot:
     installed = await agent.names.find(BASE)
-    if installed and installed.recipe == base_digest():
+    if installed and installed.snapshot_id and installed.recipe == base_digest():
         image = await hold.get(installed.snapshot_id)
         if image.manifest.size == size:
             return image
@@ -66,7 +66,7 @@ async def _install_base(agent: Agent, cache: Path, size: Size, hold: Hold, repor
             image=(await _import(agent, raw, hold),),
         )
     image = await hold.add(lambda _: manifest)
-    await agent.names.assign(BASE, image.id, recipe=base_digest())
+    await agent.names.assign(Template(BASE, DEFAULT_TAG, image.id, recipe=base_digest()))
     return image
 
 

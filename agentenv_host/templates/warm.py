@@ -4,51 +4,68 @@ VM, and every create after that restores the capture."""
 import asyncio
 import logging
 import weakref
+from collections.abc import Callable
 
-from agentenv_host.database import Database
-from agentenv_host.ids import new_id, new_token
-from agentenv_host.sandboxes.capture import Capturer, Lineage
-from agentenv_host.sandboxes.envd_client import Identity
+from agentenv_host.plugin.errors import GuestError
+from agentenv_host.sandboxes.envd_client import Command
 from agentenv_host.sandboxes.launcher import Launcher
 from agentenv_host.snapshots.catalog import Hold, Snapshot
-from agentenv_host.snapshots.manifest import Size
+from agentenv_host.snapshots.manifest import Size, Startup
+from agentenv_host.templates.workshop import Workshop, WorkVm, login_shell
 
 log = logging.getLogger(__name__)
 
+READY_INTERVAL_S = 0.5
+
 
 class WarmSnapshots:
-    def __init__(self, database: Database, launcher: Launcher, capturer: Capturer) -> None:
-        self._database = database
+    def __init__(self, launcher: Launcher, workshop: Workshop, ready_timeout_s: float) -> None:
         self._launcher = launcher
-        self._capturer = capturer
-        self._locks = weakref.WeakValueDictionary[tuple[str, str], asyncio.Lock]()
+        self._workshop = workshop
+        self._ready_timeout_s = ready_timeout_s
+        self._locks = weakref.WeakValueDictionary[str, asyncio.Lock]()
 
-    async def of(self, image: Snapshot, size: Size, hold: Hold) -> Snapshot:
-        """However many ask at once, the image is booted once."""
-        key = image.id, f"{size.model_dump_json()} {(await self._launcher.boot_platform()).model_dump_json()}"
-        if not (snapshot_id := await self._find(key)):
-            async with self._locks.setdefault(key, asyncio.Lock()):
-                snapshot_id = await self._find(key) or await self._make(image, size, key, hold)
-        return await hold.get(snapshot_id)
+    async def find(self, image: Snapshot, size: Size, hold: Hold) -> Snapshot | None:
+        return await hold.cached(await self._key(image, size))
 
-    async def _find(self, key: tuple[str, str]) -> str | None:
-        query = "SELECT snapshot_id FROM warm_snapshots WHERE image_id = ? AND variant = ?"
-        row = await self._database.run(lambda db: db.execute(query, key).fetchone())
-        return row[0] if row else None
+    async def of(self, image: Snapshot, size: Size, hold: Hold, say: Callable[[str], None] = log.debug) -> Snapshot:
+        """However many ask at once, the image is booted once. `say` gets the output of its start command."""
+        key = await self._key(image, size)
+        if snapshot := await hold.cached(key):
+            return snapshot
+        async with self._locks.setdefault(key, asyncio.Lock()):
+            return await hold.cached(key) or await self._make(image, size, key, hold, say)
 
-    async def _make(self, image: Snapshot, size: Size, key: tuple[str, str], hold: Hold) -> str:
+    async def _key(self, image: Snapshot, size: Size) -> str:
+        platform = await self._launcher.boot_platform()
+        return f"memory {image.id} {size.model_dump_json()} {platform.model_dump_json()}"
+
+    async def _make(self, image: Snapshot, size: Size, key: str, hold: Hold, say: Callable[[str], None]) -> Snapshot:
         log.info("booting an image to make its snapshot for %d vCPU and %d MiB", size.cpu_count, size.memory_mib)
-        identity = Identity(new_id(), new_token(), image.manifest.defaults)
-        instance = await self._launcher.start(identity, image, size, boot=True)
+        startup = image.manifest.startup
+        async with self._workshop.vm(image, size, hold, online=startup is not None) as vm:
+            await vm.warm_up()
+            if startup:
+                await self._start_up(vm, startup, image.manifest.defaults.user, say)
+            snapshot = await vm.capture_memory()
+        await hold.cache(key, snapshot, of_image=image)
+        return snapshot
+
+    async def _start_up(self, vm: WorkVm, startup: Startup, user: str, say: Callable[[str], None]) -> None:
+        """The start command is left running. It may also end, as long as it does not fail."""
+        start = Command(login_shell(startup.start or "true"), user)
+        starting = asyncio.create_task(vm.run(start, say, name=startup.start or ""))
         try:
-            await instance.envd.warm_up(identity)
-            await instance.envd.sync()
-            capturing = self._capturer.capture(instance, Lineage(image.id, None), identity.defaults, hold, last=True)
-            async with capturing as captured:
-                row = *key, captured.snapshot.id
-                await self._database.run(
-                    lambda db: db.execute("INSERT INTO warm_snapshots VALUES (?, ?, ?)", row).close()
-                )
-            return captured.snapshot.id
+            async with asyncio.timeout(self._ready_timeout_s):
+                await asyncio.wait([starting], timeout=READY_INTERVAL_S)
+                while not (starting.done() and starting.exception()):
+                    if await vm.status_of(Command(login_shell(startup.ready or "true"), user), lambda _: None) == 0:
+                        break
+                    await asyncio.sleep(READY_INTERVAL_S)
+            if starting.done():
+                starting.result()
+        except TimeoutError:
+            message = f"the ready command {startup.ready!r} did not succeed within {self._ready_timeout_s:g} s"
+            raise GuestError(message, hint="see templates.ready_timeout_s") from None
         finally:
-            await self._launcher.stop(instance, "its snapshot was taken")
+            starting.cancel()

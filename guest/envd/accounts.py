@@ -69,7 +69,7 @@ def _find_user(user: str, passwd: str) -> tuple[str, int, int, str]:
         return "root", 0, 0, "/"
     if _is_id(user):
         return user, int(user), 0, "/"
-    raise RequestError(Code.UNAUTHENTICATED, f"user {user!r} does not exist in the sandbox's /etc/passwd")
+    raise RequestError(Code.UNAUTHENTICATED, f"invalid username: {user!r} does not exist in the sandbox's /etc/passwd")
 
 
 def _find_group(name: str, group: str) -> int:

@@ -4,6 +4,7 @@ import re
 import time
 from dataclasses import dataclass, field
 
+from .disks import Drive
 from .errors import InvalidRequest
 from .http_server import Exchange
 from .loopback import Loopback
@@ -62,6 +63,16 @@ class Control:
         # Their peers were left behind when the snapshot was taken.
         exchange.connection.reset_others()
         self._loopback.reset_connections()
+        exchange.reply_no_content()
+
+    async def prepare(self, exchange: Exchange) -> None:
+        """Once after each boot: fit the disks and the image for use."""
+        request = Message.parse(await exchange.read_all())
+        drives = [
+            Drive(drive.required("path", str), drive.required("readOnly", bool), drive.optional("folder", str) or "")
+            for drive in map(Message, request.required("drives", list))
+        ]
+        await self._machine.prepare(drives, request.optional("workdir", str))
         exchange.reply_no_content()
 
     async def sync(self, exchange: Exchange) -> None:

@@ -6,9 +6,10 @@ import os
 import socket
 import struct
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Protocol
 
+from . import disks, shells
 from .cgroups import Cgroups
 from .name_files import name_host, set_line
 from .process_tree import ProcessTree, Session
@@ -28,6 +29,7 @@ class Machine(Protocol):
     def reseed(self, entropy: bytes) -> None: ...
     def set_host_name(self, name: str) -> None: ...
     def new_process_tree(self) -> ProcessTree: ...
+    async def prepare(self, drives: Sequence[disks.Drive], workdir: str | None) -> None: ...
     async def sync(self) -> None: ...
 
 
@@ -56,8 +58,12 @@ class GuestMachine:
     def new_process_tree(self) -> ProcessTree:
         return self._cgroups.new_group()
 
+    async def prepare(self, drives: Sequence[disks.Drive], workdir: str | None) -> None:
+        await in_thread(lambda: disks.set_up(drives))
+        await in_thread(lambda: _adapt_image(workdir))
+
     async def sync(self) -> None:
-        await in_thread(os.sync)
+        await in_thread(disks.sync)
 
 
 class BorrowedMachine:
@@ -75,8 +81,18 @@ class BorrowedMachine:
     def new_process_tree(self) -> ProcessTree:
         return Session()
 
+    async def prepare(self, drives: Sequence[disks.Drive], workdir: str | None) -> None:
+        pass
+
     async def sync(self) -> None:
         pass
+
+
+def _adapt_image(workdir: str | None) -> None:
+    if os.path.isdir(shells.PROFILE_FOLDER):
+        _update(set_line, shells.PROFILE, shells.PROFILE_LINE)
+    if workdir and workdir.startswith("/"):  # an image may name one that it lacks
+        _update(lambda path, _: os.makedirs(path, exist_ok=True), workdir, "")
 
 
 def _update(write: Callable[[str, str], None], path: str, text: str) -> None:

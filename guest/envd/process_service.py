@@ -7,6 +7,7 @@ import signal
 from collections.abc import AsyncIterator, Mapping
 from contextlib import suppress
 
+from . import shells
 from .accounts import find_account
 from .connect import Call, Handler, Stream, client_stream, server_stream, unary
 from .errors import Code, InvalidRequest, RequestError
@@ -137,7 +138,6 @@ def _launch(command: Command, call: Call) -> Launch:
         # System accounts often name a home that does not exist; a login then starts at the root too.
         cwd = account.home if os.path.isdir(account.home) else "/"
     environment = {
-        "PATH": DEFAULT_PATH,
         "HOME": account.home,
         "USER": account.name,
         "LOGNAME": account.name,
@@ -146,7 +146,8 @@ def _launch(command: Command, call: Call) -> Launch:
         "E2B_SANDBOX_ID": call.sandbox.id,
         **command.envs,
     }
-    return Launch([command.cmd, *command.args], environment, cwd, account)
+    environment |= {shells.KEPT_PATH: environment["PATH"]} if "PATH" in environment else {"PATH": DEFAULT_PATH}
+    return Launch([shells.available(command.cmd), *command.args], environment, cwd, account)
 
 
 def _select(request: Message, candidates: list[Process]) -> Process:

@@ -19,6 +19,7 @@ class Router:
         self._control = control
         self._host_routes = {
             ("POST", "/init"): control.init,
+            ("POST", "/prepare"): control.prepare,
             ("POST", "/sync"): control.sync,
             ("GET", "/metrics"): control.metrics,
             ("POST", "/loopback"): control.loopback,

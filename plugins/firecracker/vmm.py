@@ -97,9 +97,10 @@ class Firecracker(Vmm):
                 "track_dirty_pages": True,
             },
             "drives": [
+                {"drive_id": Path(path).stem, "path_on_host": path, "is_root_device": False}
                 # Without Writeback the guest is offered no flush, and its fsync stops in our page cache.
-                {"drive_id": "root", "path_on_host": vmm.ROOT_DISK, "is_root_device": False, "cache_type": "Writeback"},
-                {"drive_id": "tools", "path_on_host": vmm.TOOLS_DISK, "is_root_device": False, "is_read_only": True},
+                | ({"is_read_only": True} if read_only else {"cache_type": "Writeback"})
+                for path, read_only in machine.disks()
             ],
             "network-interfaces": [{"iface_id": "eth0", "host_dev_name": network.TAP, "guest_mac": network.GUEST_MAC}],
         }

@@ -44,13 +44,15 @@ def _hardware(machine: vmm.Machine, *, kvm: bool) -> list[str]:
         *("-sandbox", "on,obsolete=deny,elevateprivileges=deny,spawn=deny"),
         *("-chardev", "stdio,id=console,signal=off", "-serial", "chardev:console"),
         *("-qmp", f"unix:{vmm.WORK}/{MONITOR_SOCKET},server=on,wait=off"),
-        *("-drive", f"id=root,file={vmm.ROOT_DISK},discard=unmap,{drive}"),
-        *("-device", "virtio-blk-device,drive=root"),
-        *("-drive", f"id=tools,file={vmm.TOOLS_DISK},readonly=on,{drive}"),
-        *("-device", "virtio-blk-device,drive=tools"),
         *("-netdev", f"tap,id=net,ifname={network.TAP},script=no,downscript=no"),
         *("-device", f"virtio-net-device,netdev=net,mac={network.GUEST_MAC},guest_announce=off"),
     ]
+    for number, (path, read_only) in enumerate(machine.disks()):
+        arguments += [
+            "-drive",
+            f"id=disk{number},file={path},{'readonly=on' if read_only else 'discard=unmap'},{drive}",
+        ]
+        arguments += ["-device", f"virtio-blk-device,drive=disk{number}"]
     if balloon := machine.balloon:
         options = f"free-page-reporting={_on(balloon.free_page_reporting)},deflate-on-oom={_on(balloon.deflate_on_oom)}"
         arguments += ["-device", f"virtio-balloon-device,{options}"]

@@ -1,14 +1,17 @@
 """The C engine's objects, with Python lifetimes: each keeps alive all that its C half borrows."""
 
+import errno
 import os
-from collections.abc import Callable, Sequence
+import weakref
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
-from typing import Any, BinaryIO
+from typing import Any, BinaryIO, NamedTuple
 
 from agentenv_plugins.ublk_overlaybd import lsmt
 from agentenv_plugins.ublk_overlaybd._engine import ffi, lib
 
 BLOCK_BYTES: int = lib.BLOCK_BYTES
+CHUNK_BYTES: int = lib.CACHE_CHUNK_BYTES
 
 
 def check(result: int) -> int:
@@ -16,6 +19,13 @@ def check(result: int) -> int:
     if result < 0:
         raise OSError(-result, os.strerror(-result))
     return result
+
+
+class Mapping(NamedTuple):
+    offset: int
+    length: int
+    file_offset: int | None
+    """None for zeros."""
 
 
 @dataclass(frozen=True)
@@ -32,21 +42,61 @@ class Index:
         finally:
             lib.index_free(index)
 
+    def mappings(self) -> Iterator[Mapping]:
+        """In order, without the padding."""
+        entries, decoded = ffi.from_buffer("struct index_entry[]", self.entries), ffi.new("struct mapping *")
+        for number in range(len(entries)):
+            if lib.index_decode(entries + number, decoded):
+                yield Mapping(decoded.offset, decoded.length, None if decoded.zeroed else decoded.file_offset)
+
+
+def check_index(index: Index, size: int) -> None:
+    """Raises ValueError unless it is sound for a disk of that size."""
+    Stack().under(LayerFile(-1), index, size)
+
+
+class LayerFile:
+    """The bytes of a sealed layer. Takes over the descriptor."""
+
+    def __init__(self, fd: int) -> None:
+        self.fd = fd
+        self.native = ffi.new("struct layer_file *", {"fd": fd})
+        if fd >= 0:
+            weakref.finalize(self, os.close, fd).atexit = False
+
+
+class ChunkedFile(LayerFile):
+    """`fetch` gives a descriptor of a chunk that the folder lacks. It runs on the thread that wants the chunk."""
+
+    def __init__(self, folder_fd: int, was_read: bytearray, fetch: Callable[[int], int]) -> None:
+        super().__init__(folder_fd)
+        self._borrowed = ffi.new_handle(fetch), ffi.from_buffer("uint8_t[]", was_read)
+        self.native.context, self.native.was_read = self._borrowed
+        self.native.fetch = lib.fetch_chunk
+
+
+@ffi.def_extern(error=-errno.EIO)  # type: ignore[untyped-decorator]
+def fetch_chunk(context: Any, chunk: int) -> int:
+    return int(ffi.from_handle(context)(chunk))
+
 
 class Stack:
     """Sealed layers, merged. A new one is empty, and reads as zeros."""
 
-    def __init__(self, files: tuple[BinaryIO, ...] = (), size: int = 0) -> None:
+    def __init__(self, files: tuple[LayerFile, ...] = (), size: int = 0) -> None:
         self.size = size
         self._files = files
         self.native = ffi.gc(ffi.new("struct layer_stack *"), lib.stack_free)
 
-    def under(self, file: BinaryIO, index: Index, size: int) -> "Stack":
-        """This stack with one more layer on top. EBADMSG if the index is not sound."""
+    def under(self, file: LayerFile, index: Index, size: int) -> "Stack":
+        """This stack with one more layer on top. Raises ValueError if the index is not sound."""
         merged = Stack((*self._files, file), size)
         entries = ffi.from_buffer("struct index_entry[]", index.entries)
         fields = {"entries": entries, "count": len(entries), "data_end": index.data_end}
-        check(lib.stack_push(self.native, file.fileno(), ffi.new("struct layer_index *", fields), size, merged.native))
+        result = lib.stack_push(self.native, file.native, ffi.new("struct layer_index *", fields), size, merged.native)
+        if result == -errno.EBADMSG:
+            raise ValueError("its index is out of order or range")
+        check(result)
         return merged
 
     def write_difference(self, layer: BinaryIO, reserve_bytes: int, image: BinaryIO, size: int) -> Index:

@@ -23,6 +23,8 @@ class ExportRecord:
     layers: list[str]
     uppers: list[str]
     slots: list[int]
+    drive: int
+    """Which of its slot's disks a writable one is."""
 
     @classmethod
     def load(cls, path: Path) -> "ExportRecord":

@@ -8,6 +8,7 @@ from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
 
 from agentenv_host.plugin.errors import AgentenvError, HostError
+from agentenv_plugins.ublk_overlaybd.chunk_cache import ChunkCache
 from agentenv_plugins.ublk_overlaybd.engine import Disk
 from agentenv_plugins.ublk_overlaybd.export import Export, ExportRecord
 from agentenv_plugins.ublk_overlaybd.fuse_front import FuseFront
@@ -19,13 +20,15 @@ log = logging.getLogger(__name__)
 
 MAX_IDLE_EXPORTS = 16
 """Shared exports stay after their last slot leaves, so that the next clone finds their page cache warm."""
+_PROBED_BYTES = 16384
 
 
 class Exports:
     def __init__(self, places: Places, tag: str, timeout_scale: float) -> None:
         self._records = places.exports
         self._records.mkdir(parents=True, exist_ok=True)
-        self._store = LayerStore(places.layers, places.live_maps)
+        self._chunks = ChunkCache(places.chunks)
+        self._store = LayerStore(places.layers, places.live_maps, chunks=self._chunks)
         self._fuse = FuseFront(places.fuse)
         self._ublk_arguments = tag, timeout_scale
         self._ublk_front: UblkFront | None = None
@@ -36,15 +39,17 @@ class Exports:
 
     # Attaching and releasing.
 
-    def attach(self, slot: int, kind: str, key: str, layers: list[str], ublk: bool) -> str:
+    def attach(self, slot: int, kind: str, key: str, layers: list[str], ublk: bool, drive: int) -> str:
         """Slots that ask for the same kind and key get the same export."""
         name = hashlib.sha256(f"{kind} {ublk} {key}".encode()).hexdigest()[:32]
         sealed = None if name in self._exports else self._store.stack(layers)  # slow, so outside the lock
+        if sealed and ublk:  # the kernel looks for partitions as it adds a device, and that must not wait for a fetch
+            Disk(sealed).read(0, min(sealed.size, _PROBED_BYTES))
         with self._lock:
             if name not in self._exports:
-                self._create(ExportRecord(name, Kind(kind), ublk, 0, layers, [], [slot]))
+                self._create(ExportRecord(name, Kind(kind), ublk, 0, layers, [], [slot], drive))
             elif kind == Kind.DISK:
-                raise HostError(f"slot {slot} already has a disk")
+                raise HostError(f"slot {slot} already has a disk {drive}")
             export = self._exports[name] = self._exports.pop(name)
             if slot not in export.record.slots:
                 export.update(slots=[*export.record.slots, slot])
@@ -73,16 +78,16 @@ class Exports:
 
     # The steps of a capture.
 
-    def block_device(self, slot: int) -> str | None:
-        with self._disk_of(slot) as export:
+    def block_device(self, slot: int, drive: int) -> str | None:
+        with self._disk_of(slot, drive) as export:
             return str(export.path) if export.record.ublk else None
 
-    def flush(self, slot: int) -> None:
-        with self._disk_of(slot) as export:
+    def flush(self, slot: int, drive: int) -> None:
+        with self._disk_of(slot, drive) as export:
             export.disk.flush()
 
-    def switch(self, slot: int) -> None:
-        with self._disk_of(slot) as export:
+    def switch(self, slot: int, drive: int) -> None:
+        with self._disk_of(slot, drive) as export:
             # A block device has a page cache, so a write may fail after the guest was told it was done.
             if export.record.ublk and export.disk.failed_writes():
                 raise HostError(
@@ -91,14 +96,14 @@ class Exports:
                 )
             self._store.switch(export.disk, lambda uppers: export.update(uppers=[u.info.uuid for u in uppers]))
 
-    def seal(self, slot: int) -> list[tuple[str, int]]:
-        with self._disk_of(slot) as export:
+    def seal(self, slot: int, drive: int) -> list[tuple[str, int]]:
+        with self._disk_of(slot, drive) as export:
             layers = [self._store.seal(upper) for upper in export.disk.uppers[:-1]]
             return [(layer.id, layer.stored_bytes) for layer in layers]
 
-    def rebase(self, slot: int, layers: list[str]) -> None:
+    def rebase(self, slot: int, drive: int, layers: list[str]) -> None:
         sealed = self._store.stack(layers)
-        with self._disk_of(slot) as export:
+        with self._disk_of(slot, drive) as export:
             *replaced, writable = export.record.uppers
             export.update(layers=layers, uppers=[writable])
             export.disk.set_layers(sealed, export.disk.uppers[-1:])
@@ -106,6 +111,9 @@ class Exports:
                 self._store.delete_maps(layer_id)
 
     # Collection.
+
+    def limit_chunks(self, limit_bytes: int) -> None:
+        self._chunks.set_limit(limit_bytes)
 
     def detached_layers(self) -> list[str]:
         with self._lock:
@@ -127,9 +135,9 @@ class Exports:
         return [export for export in self._exports.values() if not export.record.slots]
 
     @contextmanager
-    def _disk_of(self, slot: int) -> Iterator[Export]:
+    def _disk_of(self, slot: int, drive: int) -> Iterator[Export]:
         for export in list(self._exports.values()):
-            if export.record.kind is Kind.DISK and slot in export.record.slots:
+            if export.record.kind is Kind.DISK and (export.record.slots, export.record.drive) == ([slot], drive):
                 with export.lock:
                     yield export
                 return

@@ -1,7 +1,10 @@
-"""The folder of layers. `<uuid>.lsmt` is a layer; while it is open for writing, `<uuid>.map` is beside it."""
+"""The folder of layers.
+
+`<uuid>.lsmt` is a layer; while it is open for writing, `<uuid>.map` is beside it. `<uuid>.remote` stands for a
+layer whose data is in a registry.
+"""
 
 import dataclasses
-import errno
 import io
 import os
 import shutil
@@ -15,11 +18,13 @@ from typing import BinaryIO
 from agentenv_host.plugin.errors import HostError, InvalidError
 from agentenv_host.plugin.storage import Layer
 from agentenv_plugins.ublk_overlaybd import lsmt
-from agentenv_plugins.ublk_overlaybd.engine import BLOCK_BYTES, Disk, Index, Stack, Upper
+from agentenv_plugins.ublk_overlaybd.chunk_cache import ChunkCache
+from agentenv_plugins.ublk_overlaybd.engine import BLOCK_BYTES, Disk, Index, LayerFile, Stack, Upper
+from agentenv_plugins.ublk_overlaybd.remote_layer import RemoteLayer
 
 
-class _LayerFile(io.FileIO):
-    """Closes when the last stack or upper layer that borrows it goes, which is no cause for a warning."""
+class _LentFile(io.FileIO):
+    """Closes when the last upper layer that borrows it goes, which is no cause for a warning."""
 
     def __del__(self) -> None:
         self.close()
@@ -28,9 +33,11 @@ class _LayerFile(io.FileIO):
 class LayerStore:
     """Safe to share between threads. Its calls block."""
 
-    def __init__(self, folder: Path, live_maps: Path, reserve_bytes: int = 0) -> None:
-        self._reserve_bytes = reserve_bytes
-        self._folder = folder
+    def __init__(self, folder: Path, live_maps: Path, reserve_bytes: int = 0, chunks: ChunkCache | None = None) -> None:
+        """Without `chunks`, remote layers open but their data cannot be read."""
+        self.reserve_bytes = reserve_bytes
+        self.folder = folder
+        self._chunks = chunks
         self._live_maps = live_maps
         for path in (folder, live_maps):
             path.mkdir(mode=0o700, parents=True, exist_ok=True)
@@ -38,18 +45,22 @@ class LayerStore:
         weakref.finalize(self, os.close, self._folder_fd)
         self._lock = threading.Lock()
         self._stacks = weakref.WeakValueDictionary[tuple[str, ...], Stack]()
-        self._files = weakref.WeakValueDictionary[str, _LayerFile]()
+        self._files = weakref.WeakValueDictionary[str, LayerFile]()
 
     def path(self, layer_id: str) -> Path:
-        return self._folder / f"{uuid.UUID(layer_id)}.lsmt"
+        return self.folder / f"{uuid.UUID(layer_id)}.lsmt"
 
     def ids(self) -> set[str]:
-        return {path.stem for path in self._folder.glob("*.lsmt")}
+        return {path.stem for path in self.folder.iterdir() if path.suffix in (".lsmt", ".remote")}
 
     def delete(self, layer_ids: Iterable[str]) -> None:
         for layer_id in layer_ids:
             self.delete_maps(layer_id)
             self.path(layer_id).unlink(missing_ok=True)
+            if self._remote_path(layer_id).exists():
+                if self._chunks:
+                    self._chunks.forget(layer_id)
+                self._remote_path(layer_id).unlink()
 
     def stack(self, layer_ids: Sequence[str]) -> Stack:
         """Open sealed layers, lowest first. Those who open the same ones share one index."""
@@ -64,45 +75,65 @@ class LayerStore:
         with self._lock:
             return self._stacks.setdefault(key, stack)
 
+    def remote(self, layer_id: str) -> RemoteLayer | None:
+        path = self._remote_path(layer_id)
+        return RemoteLayer.load(path) if path.exists() else None
+
     def _push(self, below: Stack, layer_id: str) -> Stack:
         try:
+            remote = self.remote(layer_id)
             with self._lock:
-                file = self._files.get(layer_id) or _LayerFile(self.path(layer_id))
-                self._files[layer_id] = file
-            fd = file.fileno()
-            size = os.fstat(fd).st_size
-            lsmt.decode_header(os.pread(fd, lsmt.HEADER_BYTES, 0))
-            info = lsmt.decode_trailer(os.pread(fd, lsmt.HEADER_BYTES, max(size - lsmt.HEADER_BYTES, 0)), size)
-            entries = os.pread(fd, info.entry_count * lsmt.ENTRY_BYTES, info.index_offset)
-            return below.under(file, Index(entries, info.index_offset), info.virtual_bytes)
+                file = self._files[layer_id] = self._files.get(layer_id) or self._open(layer_id, remote)
+            info, index = (remote.contents.info, remote.contents.index) if remote else _read_index(file.fd)
+            return below.under(file, index, info.virtual_bytes)
         except ValueError as error:
             problem = f"is damaged: {error}"
-        except OSError as error:
-            problems = {errno.ENOENT: "is missing", errno.EBADMSG: "is damaged: its index is out of order or range"}
-            if error.errno not in problems:
-                raise
-            problem = problems[error.errno]
+        except FileNotFoundError:
+            problem = "is missing"
         raise HostError(f"layer {self.path(layer_id)} {problem}", hint="restore it from a backup")
+
+    def _open(self, layer_id: str, remote: RemoteLayer | None) -> LayerFile:
+        if not remote:
+            return LayerFile(os.open(self.path(layer_id), os.O_RDONLY))
+        return self._chunks.open(layer_id, remote) if self._chunks else LayerFile(-1)
+
+    def _remote_path(self, layer_id: str) -> Path:
+        return self.path(layer_id).with_suffix(".remote")
 
     # Layers written in one go.
 
     def write_difference(self, layer_id: str, image: BinaryIO, parent_ids: Sequence[str]) -> Layer:
         size = os.fstat(image.fileno()).st_size
         parents = self.stack(parent_ids)
-        if size % BLOCK_BYTES or (parent_ids and size != parents.size):
-            raise InvalidError(f"an image of {size} bytes is not whole blocks, or not its parents' size")
+        if size % BLOCK_BYTES or size < parents.size:
+            raise InvalidError(f"an image of {size} bytes is not whole blocks, or is smaller than its parents")
         info = lsmt.LayerInfo(layer_id, parent_ids[-1] if parent_ids else lsmt.NO_PARENT, size)
-        return self._write(info, lambda file: parents.write_difference(file, self._reserve_bytes, image, size))
+        return self._write(info, lambda file: parents.write_difference(file, self.reserve_bytes, image, size))
 
     def write_merged(self, layer_id: str, layer_ids: Sequence[str]) -> Layer:
         stack = self.stack(layer_ids)
         with self.path(layer_ids[0]).open("rb") as lowest:
             parent = lsmt.decode_header(lowest.read(lsmt.HEADER_BYTES)).parent_uuid
         info = lsmt.LayerInfo(layer_id, parent, stack.size, "merged")
-        return self._write(info, lambda file: stack.write_merged(file, self._reserve_bytes))
+        return self._write(info, lambda file: stack.write_merged(file, self.reserve_bytes))
+
+    def put(self, layer_id: str, pieces: Iterable[bytes], *, remote: bool) -> Layer:
+        """Store a file that was made elsewhere."""
+        path = self._remote_path(layer_id) if remote else self.path(layer_id)
+        try:
+            with open(os.open(path, os.O_WRONLY | os.O_CREAT | os.O_EXCL, 0o400), "wb") as file:
+                for piece in pieces:
+                    file.seek(len(piece), os.SEEK_CUR) if piece == bytes(len(piece)) else file.write(piece)
+                file.truncate()
+                os.fsync(file.fileno())
+        except BaseException:
+            self.delete([layer_id])
+            raise
+        os.fsync(self._folder_fd)
+        return Layer(layer_id, path.stat().st_blocks * 512, remote)
 
     def _write(self, info: lsmt.LayerInfo, write_data: Callable[[BinaryIO], Index]) -> Layer:
-        with _LayerFile(self.path(info.uuid), "x") as file:
+        with _LentFile(self.path(info.uuid), "x") as file:
             try:
                 return self._finish(file, info, write_data(file))
             except BaseException:
@@ -141,9 +172,9 @@ class LayerStore:
         live_map, saved_map = self._map_paths(layer_id)
         if not live_map.exists():
             shutil.copyfile(saved_map, live_map)
-        data = _LayerFile(self.path(layer_id), "r+")
+        data = _LentFile(self.path(layer_id), "r+")
         info = lsmt.decode_header(data.read(lsmt.HEADER_BYTES))
-        return Upper(info, data, _LayerFile(live_map, "r+"), _LayerFile(saved_map, "r+"), self._folder_fd)
+        return Upper(info, data, _LentFile(live_map, "r+"), _LentFile(saved_map, "r+"), self._folder_fd)
 
     def switch(self, disk: Disk, remember: Callable[[Sequence[Upper]], None]) -> None:
         """Send the disk's writes to a new upper layer, once `remember` has recorded it."""
@@ -169,6 +200,13 @@ class LayerStore:
     def _map_paths(self, layer_id: str) -> tuple[Path, Path]:
         saved_map = self.path(layer_id).with_suffix(".map")
         return self._live_maps / saved_map.name, saved_map
+
+
+def _read_index(fd: int) -> tuple[lsmt.LayerInfo, Index]:
+    size = os.fstat(fd).st_size
+    lsmt.decode_header(os.pread(fd, lsmt.HEADER_BYTES, 0))
+    info = lsmt.decode_trailer(os.pread(fd, lsmt.HEADER_BYTES, max(size - lsmt.HEADER_BYTES, 0)), size)
+    return info, Index(os.pread(fd, info.entry_count * lsmt.ENTRY_BYTES, info.index_offset), info.index_offset)
 
 
 def _write_all(fd: int, data: bytes, offset: int) -> None:

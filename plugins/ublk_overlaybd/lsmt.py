@@ -10,8 +10,8 @@ HEADER_BYTES = 4096
 ENTRY_BYTES = 16
 MAX_ENTRIES = 1 << 26
 NO_PARENT = "00000000-0000-0000-0000-000000000000"
+MAGIC = b"LSMT\0\1\2\0" + bytes.fromhex("657e63d29444084ca2d2c8ec4fcfae8a")
 
-_MAGIC = b"LSMT\0\1\2\0" + bytes.fromhex("657e63d29444084ca2d2c8ec4fcfae8a")
 _FIELDS = struct.Struct("<24sIIQQQ37s37s2xBB256s")
 _IS_HEADER, _IS_DATA, _IS_SEALED = 1, 2, 4
 _VERSION, _SUB_VERSION = 1, 1
@@ -39,7 +39,7 @@ def encode_tail(info: LayerInfo, index: bytes) -> bytes:
 
 def _encode(info: LayerInfo, flags: int) -> bytes:
     return _FIELDS.pack(
-        _MAGIC,
+        MAGIC,
         _FIELDS.size,
         flags | _IS_DATA | (_IS_SEALED if info.index_offset else 0),
         info.index_offset,
@@ -70,7 +70,7 @@ def decode_trailer(block: bytes, file_bytes: int) -> LayerInfo:
 
 
 def _decode(block: bytes, what: str, flag_mask: int, wanted_flags: int) -> LayerInfo:
-    if len(block) != HEADER_BYTES or not block.startswith(_MAGIC):
+    if len(block) != HEADER_BYTES or not block.startswith(MAGIC):
         raise ValueError(f"it has no LSMT {what}")
     _, _, flags, offset, count, virtual_bytes, uuid, parent, version, _, comment = _FIELDS.unpack_from(block)
     if flags & flag_mask != wanted_flags:

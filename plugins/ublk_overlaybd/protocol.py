@@ -26,6 +26,7 @@ class Kind(enum.StrEnum):
 @dataclass(frozen=True)
 class Places:
     layers: Path
+    chunks: Path
     live_maps: Path
     exports: Path
     fuse: Path
@@ -35,7 +36,8 @@ class Places:
     @classmethod
     def of(cls, home: Path, runtime: Path) -> "Places":
         own = runtime / "blockd"
-        return cls(home / "layers", own / "maps", own / "exports", own / "fuse", own / "socket", own / "lock")
+        lasting = home / "layers", home / "chunks"
+        return cls(*lasting, own / "maps", own / "exports", own / "fuse", own / "socket", own / "lock")
 
 
 def encode_call(method: str, arguments: Mapping[str, object]) -> bytes:

@@ -4,18 +4,23 @@ import asyncio
 import os
 from collections.abc import Callable, Collection, Sequence
 from pathlib import Path
-from typing import BinaryIO
+from typing import BinaryIO, TypeVar
 
 from pydantic import Field
 
 from agentenv_host.plugin import linux
+from agentenv_host.plugin.blobs import Blob
 from agentenv_host.plugin.errors import host_failure
 from agentenv_host.plugin.host import Host, Settings
 from agentenv_host.plugin.provider import Check
 from agentenv_host.plugin.storage import BlockStorage, Layer, Layers
+from agentenv_host.plugin.threads import in_own_thread
+from agentenv_plugins.ublk_overlaybd import exchange
 from agentenv_plugins.ublk_overlaybd.client import BlockServer
 from agentenv_plugins.ublk_overlaybd.layer_store import LayerStore
 from agentenv_plugins.ublk_overlaybd.protocol import UBLK_CONTROL, Kind, Places
+
+ResultT = TypeVar("ResultT")
 
 
 class OverlaybdSettings(Settings):
@@ -52,8 +57,8 @@ class FuseStorage(BlockStorage):
     async def stop(self) -> None:
         await self._server.stop_if_unused()
 
-    async def attach_disk(self, slot: int, layers: Layers) -> Path:
-        return await self._attach(slot, Kind.DISK, str(slot), layers, ublk=self.uses_ublk)
+    async def attach_disk(self, slot: int, drive: int, layers: Layers) -> Path:
+        return await self._attach(slot, Kind.DISK, f"{slot} {drive}", layers, ublk=self.uses_ublk, drive=drive)
 
     async def attach_read_only(self, slot: int, layers: Layers) -> Path:
         key = " ".join(_ids(layers))
@@ -63,40 +68,53 @@ class FuseStorage(BlockStorage):
         kind = Kind.MEMORY_WRITE_OPEN if write_open else Kind.MEMORY
         return await self._attach(slot, kind, key, layers, ublk=False)
 
-    async def _attach(self, slot: int, kind: Kind, key: str, layers: Layers, *, ublk: bool) -> Path:
-        return Path(await self._server.call("attach", slot=slot, kind=kind, key=key, layers=_ids(layers), ublk=ublk))
+    async def _attach(self, slot: int, kind: Kind, key: str, layers: Layers, *, ublk: bool, drive: int = 0) -> Path:
+        what = {"kind": kind, "key": key, "layers": _ids(layers), "ublk": ublk}
+        return Path(await self._server.call("attach", slot=slot, drive=drive, **what))
 
     async def release(self, slot: int) -> None:
         await self._server.call("release", slot=slot)
 
-    async def flush_disk(self, slot: int) -> None:
-        await self._write_back(slot)
-        await self._server.call("flush", slot=slot)
+    async def flush_disk(self, slot: int, drive: int) -> None:
+        await self._write_back(slot, drive)
+        await self._server.call("flush", slot=slot, drive=drive)
 
-    async def switch_disk(self, slot: int) -> None:
-        await self._write_back(slot)
-        await self._server.call("switch", slot=slot)
+    async def switch_disk(self, slot: int, drive: int) -> None:
+        await self._write_back(slot, drive)
+        await self._server.call("switch", slot=slot, drive=drive)
 
-    async def _write_back(self, slot: int) -> None:
+    async def _write_back(self, slot: int, drive: int) -> None:
         """Empty a block device's page cache into its layer.
 
         Done from here, because a server that dies while waiting on its own device cannot be reaped.
         """
-        if device := await self._server.call("block_device", slot=slot):
+        if device := await self._server.call("block_device", slot=slot, drive=drive):
             with host_failure("flush the sandbox's disk"):
                 await asyncio.to_thread(_fsync, device)
 
-    async def seal_disk(self, slot: int) -> Layers:
-        return tuple(Layer(*fields) for fields in await self._server.call("seal", slot=slot))
+    async def seal_disk(self, slot: int, drive: int) -> Layers:
+        return tuple(Layer(*fields) for fields in await self._server.call("seal", slot=slot, drive=drive))
 
-    async def rebase_disk(self, slot: int, layers: Layers) -> None:
-        await self._server.call("rebase", slot=slot, layers=_ids(layers))
+    async def rebase_disk(self, slot: int, drive: int, layers: Layers) -> None:
+        await self._server.call("rebase", slot=slot, drive=drive, layers=_ids(layers))
 
     async def write_layer(self, layer_id: str, image: BinaryIO, parents: Layers) -> Layer:
-        return await _written("write a layer", lambda: self._store.write_difference(layer_id, image, _ids(parents)))
+        return await _in_store("write a layer", lambda: self._store.write_difference(layer_id, image, _ids(parents)))
 
     async def merge_layers(self, layer_id: str, layers: Layers) -> Layer:
-        return await _written("merge layers", lambda: self._store.write_merged(layer_id, _ids(layers)))
+        return await _in_store("merge layers", lambda: self._store.write_merged(layer_id, _ids(layers)))
+
+    async def disk_bytes(self, layers: Layers) -> int:
+        return await _in_store("open layers", lambda: self._store.stack(_ids(layers[-1:])).size)
+
+    async def import_layer(self, layer_id: str, blob: Blob) -> Layer:
+        return await _in_store("store a layer", lambda: exchange.take_in(self._store, layer_id, blob))
+
+    async def export_layer(self, layer: Layer, scratch: BinaryIO) -> Blob:
+        return await _in_store("pack a layer", lambda: exchange.give_out(self._store, layer.id, scratch))
+
+    async def limit_fetched(self, limit_bytes: int) -> None:
+        await self._server.call("limit_chunks", limit_bytes=limit_bytes)
 
     async def detached_layers(self) -> set[str]:
         return set(await self._server.call("detached_layers"))
@@ -135,10 +153,10 @@ def ublk_checks(kernel_release: str) -> list[Check]:
     ]
 
 
-async def _written(doing: str, write: Callable[[], Layer]) -> Layer:
+async def _in_store(doing: str, work: Callable[[], ResultT]) -> ResultT:
     with host_failure(doing):
         try:
-            return await asyncio.to_thread(write)
+            return await in_own_thread(work)
         except OSError as error:
             # Its frames hold layers open, and on a full disk that would keep deleted ones from freeing space.
             raise error.with_traceback(None) from None

@@ -2,6 +2,7 @@
 
 import json
 import os
+import socket
 import subprocess
 import sys
 import time
@@ -18,6 +19,7 @@ REPOSITORY = Path(__file__).parents[2]
 CACHE = REPOSITORY / ".cache"
 AGENTENV = Path(sys.executable).with_name("agentenv")
 API_KEY = "e2b_" + "5eed" * 10
+DOCKER_CONFIG = "docker.json"
 TIMEOUT_SCALE = float(os.environ.get("AGENTENV_TIMEOUT_SCALE", "1"))
 """The one setting that every deadline of the tests, and of the agents under test, is multiplied by."""
 
@@ -31,8 +33,22 @@ def eventually(condition, seconds, what=""):
     return value
 
 
-def config_text(home, *, scale, production, memory_mib=512, firecracker=None):
-    """The providers are named, so that a host that lacks one fails rather than use another."""
+def free_ports(count):
+    listeners = [socket.create_server(("127.0.0.1", 0)) for _ in range(count)]
+    ports = [listener.getsockname()[1] for listener in listeners]
+    for listener in listeners:
+        listener.close()
+    return ports
+
+
+def _toml(value):
+    if isinstance(value, dict):
+        return "{" + ", ".join(f"{json.dumps(key)} = {_toml(item)}" for key, item in value.items()) + "}"
+    return json.dumps(value)
+
+
+def config_text(home, *, scale, production, registry, memory_mib=512, firecracker=None, **more):
+    """The providers are named, so that a host that lacks one fails rather than use another. `more` has tables."""
     supervisor, vmm, storage = ("systemd", "firecracker", "ublk") if production else ("process", "qemu", "fuse")
     tables = {
         "agent": {"home": str(home), "cache": str(CACHE / "guest"), "api_key": API_KEY, "timeout_scale": scale},
@@ -40,9 +56,16 @@ def config_text(home, *, scale, production, memory_mib=512, firecracker=None):
         "sandboxes": {"memory_mib": memory_mib},
         "netns": {"dns_servers": [internet.RESOLVER], "open_private_ranges": [internet.OPENED_RANGE]},
         "firecracker": {"binary": str(firecracker)} if firecracker else {},
+        "oci": {
+            "docker_config": str(home / DOCKER_CONFIG),
+            "mirrors": {"docker.io": f"{registry}/hub"},
+            "plain_http": [registry],
+            "retries": 1,
+        },
+        "templates": {"image_metadata_key": "image", "aliases": {"e2bdev/base": "base"}},
     }
     return "".join(
-        f"[{name}]\n" + "".join(f"{key} = {json.dumps(value)}\n" for key, value in table.items())
+        f"[{name}]\n" + "".join(f"{key} = {_toml(value)}\n" for key, value in (table | more.get(name, {})).items())
         for name, table in tables.items()
     )
 
@@ -57,6 +80,12 @@ class Host(ABC):
     home: Path
     runtime: Path
     block_server_unit: str
+    registry: str
+    """Where the host finds the tests' registry, which is also its mirror of Docker Hub."""
+
+    @abstractmethod
+    def listen_as_registry(self) -> list[socket.socket]:
+        """What connects to `registry` on the host arrives at these."""
 
     @abstractmethod
     def execute(self, argv) -> subprocess.CompletedProcess:
@@ -141,9 +170,33 @@ class Host(ABC):
         environment = os.environ | self.client_environment() | environment
         return subprocess.run([AGENTENV, *arguments], env=environment, capture_output=True, text=True)
 
+    def agentenv(self, *arguments):
+        """It must succeed. Returns all that it printed."""
+        done = self.cli(*arguments)
+        assert done.returncode == 0, done.stderr
+        return done.stdout + done.stderr
+
+    def refusal(self, *arguments):
+        """It must fail with a message, which is returned."""
+        done = self.cli(*arguments)
+        assert done.returncode == 1, done.stderr
+        assert "Traceback" not in done.stderr
+        return done.stderr.partition("Error: ")[2]
+
+    def templates(self):
+        return {item["names"][0]: item for item in self.api("GET", "/v2/templates?limit=1000").json()}
+
+    def stored_bytes(self):
+        """Of all layers and fetched chunks, once what nothing needs has gone."""
+        self.wait_for_collection()
+        return int(self.run("du", "-scB1", self.home / "layers", self.home / "chunks").split()[-2])
+
     def clear(self):
-        """Delete every sandbox and snapshot."""
+        """Delete all but the base template."""
         for sandbox in self.api("GET", "/v2/sandboxes?limit=1000").json():
             self.api("DELETE", f"/sandboxes/{sandbox['sandboxID']}")
         for snapshot in self.api("GET", "/snapshots?limit=1000").json():
             self.api("DELETE", f"/templates/{snapshot['snapshotID']}")
+        for name in self.templates().keys() - {"base"}:
+            self.api("DELETE", f"/templates/{name if ':' in name.rpartition('/')[2] else f'{name}:default'}")
+        self.api("POST", "/templates/prune")

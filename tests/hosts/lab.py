@@ -1,7 +1,7 @@
 """The lab: an emulated Debian host with systemd, ublk and a working /dev/kvm, since QEMU emulates AMD-V.
 
 Stock Firecracker runs in it. The tests run outside, against two ports forwarded from loopback; the lab can
-reach nothing.
+reach nothing but the tests' registry.
 """
 
 import json
@@ -12,21 +12,13 @@ from contextlib import contextmanager
 from agentenv_host.plugin import cpu
 from agentenv_host.plugin.runtime import runtime_of
 from tests.hosts import lab_image
-from tests.hosts.host import TIMEOUT_SCALE, Host
+from tests.hosts.host import TIMEOUT_SCALE, Host, free_ports
 
 # With more, the emulator's threads race and the lab's kernel dies. One runs a stale breakpoint while another patches
 # the kernel, as KVM does for each VM; and each rewrites the first one's nested paging flag without a lock.
 _PROCESSORS = "1"
 # Without cx16, whose emulation in QEMU 7.2 can leave junk in the flags and crash the kernel's allocator.
 _CPU = "EPYC,+svm,+npt,-cx16,check=off"
-
-
-def _free_ports(count):
-    listeners = [socket.create_server(("127.0.0.1", 0)) for _ in range(count)]
-    ports = [listener.getsockname()[1] for listener in listeners]
-    for listener in listeners:
-        listener.close()
-    return ports
 
 
 class Lab(Host):
@@ -37,16 +29,18 @@ class Lab(Host):
     home = lab_image.HOME
     runtime = runtime_of(home)
     block_server_unit = "agentenv-blockd"
+    registry = lab_image.REGISTRY
 
     def __init__(self, folder):
         self._console = folder / "console.log"
         self._kernel, self._initramfs = lab_image.build_kernel(folder)
         self.disk = lab_image.build_disk(folder, scale=self.scale, memory_mib=self.memory_mib)
-        self._api_port, self._command_port = _free_ports(2)
+        self._api_port, self._command_port, self._registry_port = free_ports(3)
         self.url = f"http://127.0.0.1:{self._api_port}"
 
     def power_on(self):
         forwards = f"hostfwd=tcp:127.0.0.1:{self._api_port}-:7480,hostfwd=tcp:127.0.0.1:{self._command_port}-:7481"
+        forwards += f",guestfwd=tcp:{self.registry}-cmd:busybox nc 127.0.0.1 {self._registry_port}"
         clock = f"tsc_early_khz={cpu.timestamp_counter_khz()} tsc=reliable"
         self._qemu = subprocess.Popen(
             [
@@ -80,6 +74,9 @@ class Lab(Host):
             connection.sendall(json.dumps(argv).encode() + b"\n")
             with connection.makefile() as replies:
                 return subprocess.CompletedProcess(argv, *json.loads(replies.readline()))
+
+    def listen_as_registry(self):
+        return [socket.create_server(("127.0.0.1", self._registry_port))]
 
     def execute(self, argv):
         return self._exchange(argv, 60 * self.scale)

@@ -17,6 +17,7 @@ from tests.hosts.host import AGENTENV, CACHE, REPOSITORY, config_text
 
 FILES = Path(__file__).with_name("lab_files")
 HOME = Path("/var/lib/agentenv")
+REGISTRY = "10.0.2.100:5000"
 DISK_BYTES = 8 << 30
 PYTHON = "3.13"
 SITE = f"usr/local/lib/python{PYTHON}/dist-packages"
@@ -62,16 +63,13 @@ def build_disk(folder, *, scale, memory_mib):
     units = extras / "etc/systemd/system"
     shutil.copytree(extras / SITE / "agentenv_host/data/systemd", units)
     shutil.copy(FILES / "lab-commands.service", units)
-    _put(
-        extras / "etc/agentenv/config.toml",
-        config_text(
-            HOME, scale=scale, production=True, memory_mib=memory_mib, firecracker="/usr/local/bin/firecracker"
-        ).replace("[agent]\n", '[agent]\nlisten = "0.0.0.0:7480"\n'),
-    )
+    common = {"scale": scale, "registry": REGISTRY, "memory_mib": memory_mib}
+    inside = {"firecracker": "/usr/local/bin/firecracker", "agent": {"listen": "0.0.0.0:7480"}}
+    _put(extras / "etc/agentenv/config.toml", config_text(HOME, production=True, **common, **inside))
     _put(extras / "etc/agentenv/environment", f"AGENTENV_TIMEOUT_SCALE={scale}\n")
 
     config = folder / "outside.toml"
-    config.write_text(config_text(extras / HOME.relative_to("/"), scale=scale, production=False, memory_mib=memory_mib))
+    config.write_text(config_text(extras / HOME.relative_to("/"), production=False, **common))
     subprocess.run([AGENTENV, "setup"], env=os.environ | {"AGENTENV_CONFIG": str(config)}, check=True)
 
     with subprocess.Popen(["tar", "-C", extras, "-c", "."], stdout=subprocess.PIPE) as tar:

@@ -4,14 +4,15 @@ import os
 import signal
 import socket
 import subprocess
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack, contextmanager
 from pathlib import Path
 
-from agentenv_host.plugin import cpu
+from agentenv_host.plugin import cpu, linux
 from agentenv_host.plugin.runtime import runtime_of, tag_of
 from agentenv_host.templates.ext4 import format_image
 from tests.hosts.binaries import firecracker_for_tests
-from tests.hosts.host import AGENTENV, Host, config_text
+from tests.hosts.host import AGENTENV, Host, config_text, free_ports
 
 DISK_BYTES = 24 << 30
 
@@ -32,12 +33,41 @@ class LocalHost(Host):
         self._listener = listener
         self._agent = None
         self.config = folder / "config.toml"
-        firecracker = firecracker_for_tests() if production else None
-        self.config.write_text(config_text(self.home, scale=self.scale, production=production, firecracker=firecracker))
+        (self._registry_port,) = free_ports(1)
+        self.registry = f"127.0.0.1:{self._registry_port}"
+        self._configure()
         self.environment = {
             "PATH": f"{AGENTENV.parent}:/usr/sbin:/usr/bin:/sbin:/bin",
             "AGENTENV_CONFIG": str(self.config),
         }
+
+    def _configure(self, **tables):
+        firecracker = firecracker_for_tests() if self.production else None
+        options = {"production": self.production, "registry": self.registry, "firecracker": firecracker}
+        self.config.write_text(config_text(self.home, scale=self.scale, **options, **tables))
+
+    @contextmanager
+    def configured(self, **tables):
+        """The agent runs with these settings besides its own."""
+        self._configure(**tables)
+        try:
+            self.restart_agent()
+            yield
+        finally:
+            self._configure()
+            self.restart_agent()
+
+    def listen_as_registry(self):
+        """Also outside the agent's namespace, where systemd starts the block server."""
+
+        def listen_inside():
+            with self.namespace.open() as namespace:
+                linux.setns(namespace.fileno(), linux.CLONE_NEWNET)
+            return socket.create_server(address)
+
+        address = "127.0.0.1", self._registry_port
+        with ThreadPoolExecutor(1) as thread:
+            return [thread.submit(listen_inside).result(), socket.create_server(address)]
 
     def execute(self, argv):
         argv = ["nsenter", f"--net={self.namespace}", *argv]

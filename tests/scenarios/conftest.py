@@ -37,6 +37,13 @@ def baseline(host):
     return Baseline(host)
 
 
+@pytest.fixture
+def registry(host, bare_registry):
+    """A real one, to which the host has logged in."""
+    with bare_registry.serving(host) as door:
+        yield door
+
+
 @pytest.fixture(autouse=True)
 def _leaves_nothing(host, baseline):
     yield

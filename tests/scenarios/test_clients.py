@@ -53,15 +53,9 @@ def test_tls_and_a_domain_are_all_that_the_sdk_needs(host, tmp_path):
         *("-addext", "subjectAltName=DNS:*.sandbox.invalid", "-addext", "basicConstraints=CA:FALSE"),
         *("-out", certificate, "-keyout", key),
     )
-    plain = host.config.read_text()
-    tls = f'tls = {{ listen = "127.0.0.1:443", certificate = "{certificate}", key = "{key}" }}'
-    host.config.write_text(plain.replace("[agent]\n", f'[agent]\ndomain = "sandbox.invalid"\n{tls}\n'))
-    try:
-        host.restart_agent()
+    tls = {"listen": "127.0.0.1:443", "certificate": str(certificate), "key": str(key)}
+    with host.configured(agent={"domain": "sandbox.invalid", "tls": tls}):
         assert "E2B_API_URL" not in host.run("agentenv", "env")
         script = 'touch "$1"; mount --bind "$1" /etc/hosts; eval "$(agentenv env)"; SSL_CERT_FILE=$2 python3 "$3" "$4"'
         client = ["unshare", "--mount", "bash", "-ec", script, "bash", hosts, certificate, CLIENTS / "over_tls.py"]
         assert host.run(*client, host.create().sandbox_id) == "over TLS\n204\n"
-    finally:
-        host.config.write_text(plain)
-        host.restart_agent()

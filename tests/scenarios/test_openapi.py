@@ -12,7 +12,7 @@ from tests.hosts.host import API_KEY, REPOSITORY
 pytestmark = pytest.mark.portable
 
 
-def test_schemathesis_finds_no_server_error(host, baseline, tmp_path, amount):
+def test_schemathesis_finds_no_server_error(host, registry, tmp_path, amount):
     checks = "not_a_server_error,status_code_conformance,content_type_conformance,response_schema_conformance"
     examples, phases = amount((20, "fuzzing"), (200, "coverage,fuzzing"), lab=None)
     options = ["--seed=1", f"--max-examples={examples}", f"--phases={phases}", "--no-color"]

@@ -5,7 +5,7 @@ import pytest
 from agentenv_host.database import open_database
 from agentenv_host.plugin.storage import Layer
 from agentenv_host.snapshots.catalog import Catalog
-from agentenv_host.templates.names import TemplateNames
+from agentenv_host.templates.names import Template, TemplateNames
 from tests.snapshots.test_compaction import EMPTY
 
 A, B, C, MERGED = (Layer(name, 1) for name in ("a", "b", "c", "merged"))
@@ -26,8 +26,8 @@ async def collectable(catalog, *more):
 
 async def publish(catalog, names, name, *layers):
     async with catalog.hold() as hold:
-        snapshot = await hold.add(lambda _: EMPTY.with_chains(layers, ()))
-        await names.assign(name, snapshot.id, sandbox_id="any")
+        snapshot = await hold.add(lambda _: EMPTY.changed(changes=layers))
+        await names.assign(Template(name, "default", snapshot.id, sandbox_id="any"))
     return snapshot.id
 
 
@@ -45,7 +45,7 @@ async def test_work_in_flight_is_safe_until_its_hold_ends(parts):
     catalog, _ = parts
     async with catalog.hold() as hold:
         being_written = await hold.new_layer_id()
-        await hold.add(lambda _: EMPTY.with_chains((A,), ()))
+        await hold.add(lambda _: EMPTY.changed(changes=(A,)))
         assert await collectable(catalog, being_written) == {"b", "c"}
     assert await collectable(catalog, being_written) == {"a", "b", "c", being_written}
 
@@ -58,5 +58,5 @@ async def test_compaction_frees_layers_only_after_their_readers_and_other_users(
         await restoring.get(newer)
         await catalog.substitute((A, B), MERGED)
         assert await collectable(catalog, "merged") == set()
-    assert (await catalog.manifest(newer)).changes == (MERGED, C)
+    assert (await catalog.peek(newer)).changes == (MERGED, C)
     assert await collectable(catalog, "merged") == {"b"}

@@ -21,7 +21,7 @@ def test_chains_stay_short_and_in_order_and_bytes_are_copied_few_times(size_of):
     for number in range(count):
         layer = Layer(f"{number} ", size_of(rng, number))
         added += layer.stored_bytes
-        manifest = manifest.with_chains((*manifest.changes, layer), ())
+        manifest = manifest.changed(changes=(*manifest.changes, layer))
         if compaction.depth(manifest) > compaction.MAX_DEPTH:
             run = compaction.run_to_merge(manifest)
             merged = Layer("".join(part.id for part in run), sum(part.stored_bytes for part in run))
@@ -35,5 +35,5 @@ def test_chains_stay_short_and_in_order_and_bytes_are_copied_few_times(size_of):
 
 def test_a_snapshot_with_only_part_of_a_run_is_left_alone():
     a, b, c, other = (Layer(name, 1) for name in ("a", "b", "c", "other"))
-    sibling = EMPTY.with_chains((a, b, other), ())
+    sibling = EMPTY.changed(changes=(a, b, other))
     assert compaction.with_merged(sibling, (a, b, c), Layer("abc", 3)) == sibling

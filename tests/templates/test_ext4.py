@@ -7,54 +7,21 @@ import struct
 import subprocess
 import tarfile
 from pathlib import Path
-from typing import Any
 
 import pytest
 
 from agentenv_host.plugin.errors import HostError, InvalidError
 from agentenv_host.templates.ext4 import apply_tar, format_image
+from tests.images.tars import directory, hard_link, member, symlink, tar, xattrs
 
 MIB = 1 << 20
-Member = tuple[tarfile.TarInfo, bytes]
-
-
-def member(name: str, content: bytes = b"", **fields: Any) -> Member:
-    header = tarfile.TarInfo(name)
-    header.size = len(content)
-    for field, value in fields.items():
-        setattr(header, field, value)
-    return header, content
-
-
-def directory(name: str, **fields: Any) -> Member:
-    return member(name, type=tarfile.DIRTYPE, **fields)
-
-
-def symlink(name: str, target: str) -> Member:
-    return member(name, type=tarfile.SYMTYPE, linkname=target)
-
-
-def hard_link(name: str, target: str) -> Member:
-    return member(name, type=tarfile.LNKTYPE, linkname=target)
-
-
-def xattrs(values: dict[str, bytes]) -> dict[str, str]:
-    return {f"SCHILY.xattr.{name}": value.decode(errors="surrogateescape") for name, value in values.items()}
-
-
-def tar(*members: Member) -> bytes:
-    stream = io.BytesIO()
-    with tarfile.open(fileobj=stream, mode="w") as archive:
-        for header, content in members:
-            archive.addfile(header, io.BytesIO(content))
-    return stream.getvalue()
 
 
 class Image:
     def __init__(self, path: Path) -> None:
         self.path = path
 
-    def apply(self, *members: Member) -> None:
+    def apply(self, *members) -> None:
         apply_tar(self.path, io.BytesIO(tar(*members)))
         check = subprocess.run(["/sbin/e2fsck", "-fn", self.path], capture_output=True, text=True)
         # Some faults, such as wrong free counts, draw a question but leave the status at 0.
@@ -254,7 +221,7 @@ def test_a_large_directory_gets_a_hash_tree(image: Image) -> None:
         ([member("a", pax_headers={"comment": "x" * 2 * MIB})], "claims"),
     ],
 )
-def test_bad_entries_are_refused(image: Image, members: list[Member], complaint: str) -> None:
+def test_bad_entries_are_refused(image: Image, members, complaint: str) -> None:
     with pytest.raises(InvalidError, match=complaint):
         image.apply(*members)
 

@@ -31,6 +31,8 @@ def before_call(context, case, kwargs):
     body = case.body if isinstance(case.body, dict) else {}
     if body.get("count") in range(3, 101):
         body["count"] = 2
+    for name in body.keys() & {"image", "templateID"}:  # so that it names no registry but the tests' mirror
+        body[name] = body[name].replace("/", "-") if isinstance(body[name], str) else body[name]
     if not math.sqrt(next(calls[case.method, case.path])).is_integer():
         return
     if "/sandboxes/{id}" in case.path:

@@ -1,0 +1,140 @@
+"""The replies of the routes under /templates. A template's id is its name, and any job counts as a build."""
+
+from datetime import datetime
+from typing import Literal, Self
+
+from agentenv_host.api.replies import Reply, moment
+from agentenv_host.plugin import envd
+from agentenv_host.snapshots.manifest import Manifest
+from agentenv_host.templates.jobs import Level, Report, Status
+from agentenv_host.templates.names import Template
+
+
+class Started(Reply):
+    template_id: str
+    build_id: str
+
+    @classmethod
+    def of(cls, report: Report) -> Self:
+        return cls(template_id=report.template, build_id=report.id)
+
+
+class Reserved(Started):
+    public: bool
+    names: list[str]
+    aliases: list[str]
+    tags: list[str]
+
+
+class UploadLink(Reply):
+    present: bool
+    url: str
+
+
+class LogEntry(Reply):
+    timestamp: datetime
+    level: Level
+    message: str
+
+
+class Reason(Reply):
+    message: str
+    step: str | None = None
+
+
+class Progress(Started):
+    status: Status
+    logs: list[str]
+    log_entries: list[LogEntry]
+    reason: Reason | None = None
+
+    @classmethod
+    def page(cls, report: Report, offset: int, limit: int) -> Self:
+        entries = report.entries[offset : offset + limit]
+        progress = cls(
+            **dict(Started.of(report)),
+            status=report.status,
+            logs=[entry.message for entry in entries],
+            log_entries=[LogEntry(timestamp=moment(e.at), level=e.level, message=e.message) for e in entries],
+        )
+        if report.error:
+            progress.reason = Reason(message=report.error, **{"step": report.step} if report.step else {})
+        return progress
+
+
+class Build(Reply):
+    build_id: str
+    status: Status
+    created_at: datetime
+    updated_at: datetime
+    cpu_count: int
+    memory_mb: int
+    tags: list[str]
+
+
+class Alias(Reply):
+    template_id: str
+    public: bool
+
+
+class Tag(Reply):
+    tag: str
+    build_id: str
+    created_at: datetime
+
+
+class AssignedTags(Reply):
+    tags: list[str]
+    build_id: str
+
+
+class Described(Alias):
+    """One tag of a template."""
+
+    build_id: str
+    names: list[str]
+    aliases: list[str]
+    created_at: datetime
+    updated_at: datetime
+    cpu_count: int
+    memory_mb: int
+    disk_size_mb: int
+    envd_version: str
+    build_status: Status
+    source: str | None
+    """The image that it was pulled from."""
+    residence: Literal["local", "lazy", "evicted"]
+    stored_bytes: int
+    """Of its disk's layers, shared ones included."""
+    # The SDKs require these, which we do not track.
+    created_by: None
+    last_spawned_at: None
+    spawn_count: int
+    build_count: int
+    is_default: bool
+
+    @classmethod
+    def of(cls, template: Template, manifest: Manifest | None) -> Self:
+        layers = manifest.disk if manifest else ()
+        return cls(
+            template_id=template.name,
+            public=False,
+            build_id=template.build_id,
+            names=[template.short_reference],
+            aliases=[template.name],
+            created_at=moment(template.created_at),
+            updated_at=moment(template.created_at),
+            cpu_count=manifest.size.cpu_count if manifest else 0,
+            memory_mb=manifest.size.memory_mib if manifest else 0,
+            disk_size_mb=manifest.disk_mib if manifest else 0,
+            envd_version=envd.VERSION,
+            build_status="ready",
+            source=template.source,
+            residence="lazy" if any(layer.remote for layer in layers) else "local" if manifest else "evicted",
+            stored_bytes=sum(layer.stored_bytes for layer in layers),
+            created_by=None,
+            last_spawned_at=None,
+            spawn_count=0,
+            build_count=1,
+            is_default=False,
+        )

@@ -1,0 +1,72 @@
+"""Takes orders for builds in the SDKs' two steps: first the name and size, then the recipe."""
+
+import asyncio
+from dataclasses import dataclass
+
+from agentenv_host.builds.builder import Build, Order, Tools
+from agentenv_host.builds.recipe import Recipe
+from agentenv_host.plugin.errors import ConflictError, NotFoundError
+from agentenv_host.plugin.images import Credentials
+from agentenv_host.snapshots.catalog import Snapshot
+from agentenv_host.snapshots.manifest import Size
+from agentenv_host.templates.jobs import Job, Jobs, Report
+from agentenv_host.templates.names import DEFAULT_TAG, Template, TemplateNames, check_name, split_reference, tags_of
+
+MAX_RESERVATIONS = 10_000
+"""Past it the oldest is forgotten. Only clients that never came back leave any."""
+
+
+@dataclass(frozen=True)
+class Reservation:
+    job: Job
+    tags: list[str]
+    size: Size
+    free_disk_mib: int
+
+
+class BuildDesk:
+    def __init__(self, tools: Tools, names: TemplateNames, jobs: Jobs) -> None:
+        self._tools = tools
+        self._names = names
+        self._jobs = jobs
+        self._reservations: dict[str, Reservation] = {}
+        self._lane = asyncio.Semaphore(tools.config.templates.parallel_builds)
+
+    async def reserve(self, reference: str, more_tags: list[str], size: Size, free_disk_mib: int) -> Reservation:
+        check_name(reference)
+        name, tag = split_reference(reference, default_tag="")
+        tags = tags_of(name, [tag, *more_tags] if tag else more_tags) or [DEFAULT_TAG]
+        for each in tags:
+            await self._names.check_free_for_image(f"{name}:{each}")
+        self._jobs.check_room()
+        if len(self._reservations) >= MAX_RESERVATIONS:
+            del self._reservations[next(iter(self._reservations))]
+        reservation = Reservation(Job(name), tags, size, free_disk_mib)
+        self._reservations[reservation.job.report.id] = reservation
+        return reservation
+
+    async def start(self, job_id: str, recipe: Recipe, credentials: Credentials | None, *, from_template: bool) -> None:
+        if not (reserved := self._reservations.get(job_id)):
+            await self._jobs.report(job_id)
+            raise ConflictError(f"build {job_id} has been started already")
+        job, uploads = reserved.job, self._tools.uploads
+        order = Order(recipe, reserved.size, reserved.free_disk_mib, credentials, from_template)
+
+        async def publish(image: Snapshot) -> None:
+            first, *rest = reserved.tags
+            await self._names.assign(Template(job.report.template, first, image.id, build_id=job_id), rest)
+
+        key = None if credentials else order.key()
+        self._jobs.start(
+            job, self._lane, lambda hold: Build(self._tools, order, job, hold).run(), key=key, publish=publish
+        )
+        del self._reservations[job_id]
+        uploads.keep(recipe.uploads())
+        job.outcome.add_done_callback(lambda _: uploads.let_go(recipe.uploads()))
+
+    async def report(self, name: str, job_id: str) -> Report:
+        reserved = self._reservations.get(job_id)
+        report = reserved.job.report if reserved else await self._jobs.report(job_id)
+        if report.template != name:
+            raise NotFoundError(f"build {job_id} is not one of the template {name[:256]!r}")
+        return report

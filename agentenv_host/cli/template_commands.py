@@ -1,0 +1,168 @@
+"""`agentenv template`. Progress goes to standard error. Interrupting a command leaves its job running."""
+
+import sys
+import tempfile
+from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
+from typing import Any
+from urllib.parse import urlencode, urlsplit
+
+import click
+
+from agentenv_host.cli.client import Client, path_of
+from agentenv_host.cli.jobs import follow, when_there_is_room
+from agentenv_host.cli.output import json_option, print_json, print_table, printable, short_time
+from agentenv_host.cli.sandbox_commands import for_each
+from agentenv_host.plugin.errors import AgentenvError, host_failure
+from agentenv_host.text_files import read_text
+
+_FILE = click.Path(exists=True, dir_okay=False, path_type=Path)
+
+
+def _say(line: str) -> None:
+    click.echo(printable(line.expandtabs().removesuffix("\r")), err=True)
+
+
+def _run(client: Client, path: str, body: object, prefix: str = "") -> None:
+    follow(client, when_there_is_room(lambda: client.call("POST", path, body), _say), lambda line: _say(prefix + line))
+
+
+@click.group()
+def template() -> None:
+    """Pull, import, build and push the images that sandboxes start from."""
+
+
+@template.command()
+@click.argument("image", required=False)
+@click.option("--name", help="Call the template this, not as the image is called.")
+@click.option("--from-file", type=_FILE, help="Pull each image listed there, one a line, unless it is here already.")
+@click.option("--parallel", type=click.IntRange(1), default=8, show_default=True, help="With --from-file.")
+def pull(image: str | None, name: str | None, from_file: Path | None, parallel: int) -> None:
+    """Make a template from an image in a registry."""
+    client = Client()
+    if bool(image) == bool(from_file) or (from_file and name):
+        raise click.UsageError("give either an IMAGE, perhaps with --name, or --from-file")
+    if not from_file:
+        _run(client, "/templates/pulls", {"image": image, "name": name})
+        return
+
+    def pulled(image: str) -> bool:
+        try:
+            _run(client, "/templates/pulls", {"image": image, "ifMissing": True}, f"{image}: ")
+        except AgentenvError as error:
+            _say(f"Error: {image}: {error}")
+            return False
+        return True
+
+    lines = (line.partition("#")[0].strip() for line in read_text(from_file).splitlines())
+    with ThreadPoolExecutor(parallel) as pool:
+        outcomes = list(pool.map(pulled, dict.fromkeys(filter(None, lines))))
+    _say(f"{sum(outcomes)} of {len(outcomes)} images are here")
+    sys.exit(0 if all(outcomes) else 1)
+
+
+@template.command("import")
+@click.argument("path", type=click.Path(exists=True, path_type=Path))
+@click.option("--name", required=True, help="NAME or NAME:TAG.")
+def import_(path: Path, name: str) -> None:
+    """Make a template from an OCI layout, or from an archive of one or of `docker save`."""
+    from agentenv_host.cli.archives import archive_chunks
+
+    client, route = Client(), f"/templates/imports?{urlencode({'name': name})}"
+    _say(f"Sending {path}")
+    follow(client, when_there_is_room(lambda: client.send("POST", route, archive_chunks(path)), _say), _say)
+
+
+@template.command()
+@click.argument("folder", type=click.Path(exists=True, file_okay=False, path_type=Path))
+@click.option("--name", required=True, help="NAME or NAME:TAG.")
+@click.option("-f", "--file", "dockerfile", type=_FILE, help="Instead of FOLDER/Dockerfile.")
+@click.option("--target", metavar="STAGE", help="Instead of the last stage.")
+@click.option("--build-arg", "arguments", metavar="NAME=VALUE", multiple=True)
+@click.option("--no-cache", is_flag=True, help="Pull the base images and run every step again.")
+@click.option("--cpu-count", type=int)
+@click.option("--memory-mib", type=int)
+@click.option("--start-command", help="Runs before the template's memory is captured, and is left running.")
+@click.option("--ready-command", help="The capture waits until this succeeds.")
+def build(folder: Path, name: str, dockerfile: Path | None, arguments: tuple[str, ...], **options: Any) -> None:
+    """Make a template from a Dockerfile. Its steps run in a VM."""
+    from agentenv_host.cli.build_context import BuildContext
+    from agentenv_host.cli.dockerfile import translate
+
+    if not all("=" in argument for argument in arguments):
+        raise click.BadParameter("write NAME=VALUE", param_hint="--build-arg")
+    given = {name: value for name, _, value in (argument.partition("=") for argument in arguments)}
+    dockerfile = dockerfile or folder / "Dockerfile"
+    context, client = BuildContext(folder, dockerfile), Client()
+    with host_failure(f"read {folder}"):
+        recipe = translate(read_text(dockerfile), context, given, options["target"], lambda w: _say(f"Warning: {w}"))
+    extras = {name: options[name] for name in ("start_command", "ready_command")} | {"force": options["no_cache"]}
+    order = {"name": name, "cpuCount": options["cpu_count"], "memoryMB": options["memory_mib"]}
+
+    job = when_there_is_room(lambda: client.call("POST", "/v3/templates", order), _say)
+    for upload in recipe.uploads():
+        link = client.call("GET", path_of("templates", job["templateID"], "files", upload))
+        if not link["present"]:
+            with host_failure(f"read {folder}"), tempfile.TemporaryFile() as tar:
+                context.write_tar(upload, tar)
+                tar.seek(0)
+                client.send("PUT", "{0.path}?{0.query}".format(urlsplit(link["url"])), tar)
+    body = {"recipe": recipe.model_copy(update=extras).model_dump(by_alias=True)}
+    start = path_of("v2", "templates", job["templateID"], "builds", job["buildID"])
+    when_there_is_room(lambda: client.call("POST", start, body), _say)
+    follow(client, job, _say)
+
+
+@template.command()
+@click.argument("name")
+@click.argument("image")
+def push(name: str, image: str) -> None:
+    """Send the disk of a template or snapshot to a registry, as an overlaybd image that starts lazily."""
+    _run(Client(), "/templates/pushes", {"template": name, "image": image})
+
+
+@template.command()
+@json_option
+def ls(as_json: bool) -> None:
+    """List the templates, newest first."""
+    templates = Client().list_all("/v2/templates")
+    if as_json:
+        print_json(templates)
+        return
+    rows = (
+        [item["names"][0], item["residence"], item["storedBytes"] >> 20, short_time(item["createdAt"])]
+        for item in templates
+    )
+    print_table(["TEMPLATE", "DATA", "MIB", "MADE"], rows)
+
+
+@template.command()
+@click.argument("name")
+def logs(name: str) -> None:
+    """Print the log of a template's latest build, pull, import or push, and follow it to its end."""
+    from agentenv_host.templates.names import split_reference
+
+    client, (name, tag) = Client(), split_reference(name, default_tag="")
+    builds = [
+        build for build in client.call("GET", path_of("templates", name, "builds")) if tag in ("", *build["tags"])
+    ]
+    if not builds:
+        raise AgentenvError(f"{name!r} has no log", hint="for a build that failed, leave the tag out")
+    follow(client, {"templateID": name, "buildID": builds[0]["buildID"]}, lambda line: click.echo(printable(line)))
+
+
+@template.command()
+@click.argument("names", metavar="NAME[:TAG]...", nargs=-1, required=True)
+def rm(names: tuple[str, ...]) -> None:
+    """Delete templates; without a tag, every tag. Sandboxes that came from them are not affected."""
+    client = Client()
+    for_each(names, lambda name: client.call("DELETE", path_of("templates", name)))
+
+
+@template.command()
+def prune() -> None:
+    """Delete the cached build steps and the uploads that nothing is using."""
+    Client().call("POST", "/templates/prune")
+
+
+COMMANDS = (template,)

@@ -1,0 +1,247 @@
+"""Images: finding the one that a name means, and moving them between this host and registries."""
+
+import asyncio
+import functools
+import re
+import tempfile
+import time
+from collections.abc import Iterator
+from contextlib import ExitStack
+from typing import BinaryIO
+
+from agentenv_host.config import Config
+from agentenv_host.plugin.blobs import Blob
+from agentenv_host.plugin.errors import AgentenvError, InvalidError, host_failure
+from agentenv_host.plugin.images import TAR, Credentials, Image, ImageConfig, Pushed
+from agentenv_host.plugin.storage import Layers
+from agentenv_host.plugin.threads import in_own_thread
+from agentenv_host.providers import Providers
+from agentenv_host.snapshots.catalog import Hold, Snapshot
+from agentenv_host.snapshots.manifest import Defaults, Manifest, Startup
+from agentenv_host.templates.conversion import Converter
+from agentenv_host.templates.jobs import Job, Jobs, Publish
+from agentenv_host.templates.names import (
+    DEFAULT_TAG,
+    Template,
+    TemplateNames,
+    check_name,
+    not_found,
+    split_reference,
+)
+from agentenv_host.templates.workshop import Workshop
+
+FREE_DISK_MIB = 10 << 10
+PROGRESS_INTERVAL_S = 2
+_BUILD_ID = re.compile(r"[0-9a-f]{8}(-[0-9a-f]{4}){3}-[0-9a-f]{12}")
+_START_LABEL, _READY_LABEL = "agentenv.start-command", "agentenv.ready-command"
+
+
+class Library:
+    def __init__(
+        self,
+        config: Config,
+        providers: Providers,
+        names: TemplateNames,
+        jobs: Jobs,
+        converter: Converter,
+        workshop: Workshop,
+    ) -> None:
+        self._config = config
+        self._source = providers.images
+        self._storage = providers.storage
+        self._names = names
+        self._jobs = jobs
+        self._converter = converter
+        self._workshop = workshop
+        self._lane = asyncio.Semaphore(config.templates.parallel_transfers)
+
+    # Finding.
+
+    async def resolve(self, reference: str, hold: Hold, *, any_name: bool = False) -> tuple[Template, Snapshot]:
+        """A template, or else an image, which is pulled. Only with `any_name` may a bare word be an image."""
+        reference = self._config.templates.aliases.get(reference, reference)
+        if not (template := await self._names.find(reference)):
+            if not (any_name or await self._names_an_image(reference)):
+                raise not_found(reference)
+            job = self._jobs.leader(f"pull {reference}") or await self.pull(reference)
+            return Template(*split_reference(reference)), await job.snapshot(hold)
+        if template.snapshot_id:
+            return template, await hold.get(template.snapshot_id)
+        assert template.source
+        if not (snapshot := await hold.cached(template.source)):  # it was evicted
+            job = self._jobs.leader(f"pull {template.source}") or self._pull(Job(template.name), template.source)
+            snapshot = await job.snapshot(hold)
+        return template, snapshot
+
+    async def disk_of(self, reference: str, hold: Hold, *, any_name: bool = True) -> Snapshot:
+        """The image, or the snapshot's root disk, to boot or mount."""
+        _, snapshot = await self.resolve(reference, hold, any_name=any_name)
+        return await self._workshop.image_of(snapshot, hold)
+
+    async def fresh(self, reference: str, credentials: Credentials | None, hold: Hold) -> Snapshot:
+        """Like `disk_of`, but a registry is asked what the name now means. It makes no template."""
+        reference = self._config.templates.aliases.get(reference, reference)
+        if (template := await self._names.find(reference)) and not template.source:
+            return await self.disk_of(template.reference, hold)
+        return await self._pull(Job(split_reference(reference)[0]), reference, credentials).snapshot(hold)
+
+    async def scratch(self, hold: Hold) -> Snapshot:
+        """An empty disk."""
+        if not (snapshot := await hold.cached("scratch")):
+            await hold.cache("scratch", snapshot := await self._store(Image(ImageConfig(), (), None), Job(""), hold))
+        return snapshot
+
+    async def _names_an_image(self, reference: str) -> bool:
+        """A mistyped or deleted template must not start some stranger's image."""
+        name, tag = split_reference(reference)
+        if any(not template.source for template in await self._names.tags(name)) or _BUILD_ID.fullmatch(tag):
+            return False
+        try:
+            self._source.check_reference(reference)
+        except InvalidError:
+            return False
+        return "/" in name or tag != DEFAULT_TAG
+
+    # Coming in.
+
+    async def pull(self, reference: str, *, name: str | None = None, if_missing: bool = False) -> Job:
+        """Makes a template that is called `name`, or else as the image is."""
+        self._source.check_reference(reference)
+        if name:
+            check_name(name)
+        called = name or reference
+        await self._names.check_free_for_image(called)
+        existing = await self._names.find(called) if if_missing else None
+        job = Job(split_reference(called)[0])
+
+        async def publish(snapshot: Snapshot) -> None:
+            source = snapshot.manifest.source
+            await self._names.assign(Template(*split_reference(called), source=source, build_id=job.report.id))
+
+        if existing and existing.source:
+            return self._pull(job, existing.source, prefer_cached=True)
+        return self._pull(job, reference, publish=publish)
+
+    def _pull(
+        self,
+        job: Job,
+        reference: str,
+        credentials: Credentials | None = None,
+        *,
+        prefer_cached: bool = False,
+        publish: Publish | None = None,
+    ) -> Job:
+        async def work(hold: Hold) -> Snapshot:
+            if prefer_cached and (snapshot := await hold.cached(reference)):
+                job.say(f"{reference} is here already")
+                return snapshot
+            job.say(f"Pulling {reference}")
+            image = await in_own_thread(lambda: self._source.fetch(reference, credentials))
+            assert image.pinned
+            if not (snapshot := await hold.cached(image.pinned)):
+                await hold.cache(image.pinned, snapshot := await self._store(image, job, hold))
+            job.say(f"It is {image.pinned}")
+            return snapshot
+
+        key = None if credentials else f"pull {reference}"
+        return self._jobs.start(job, self._lane, work, key=key, publish=publish)
+
+    async def check_import(self, name: str) -> None:
+        check_name(name)
+        await self._names.check_free_for_image(name)
+        self._jobs.check_room()
+
+    def import_archive(self, archive: BinaryIO, name: str) -> Job:
+        """Takes over the file."""
+        job = Job(split_reference(name)[0])
+
+        async def work(hold: Hold) -> Snapshot:
+            return await self._store(await in_own_thread(lambda: self._source.read_archive(archive)), job, hold)
+
+        async def publish(snapshot: Snapshot) -> None:
+            await self._names.assign(Template(*split_reference(name), snapshot.id, build_id=job.report.id))
+
+        with ExitStack() as undo:
+            undo.enter_context(archive)
+            self._jobs.start(job, self._lane, work, publish=publish)
+            undo.pop_all()
+        job.outcome.add_done_callback(lambda _: archive.close())
+        return job
+
+    async def _store(self, image: Image, job: Job, hold: Hold) -> Snapshot:
+        if len(formats := {layer.format for layer in image.layers}) > 1:
+            raise InvalidError(f"the image mixes layers of the formats {' and '.join(sorted(formats))}")
+        layers: Layers = await self._converter.empty_disk(hold) if formats <= {TAR} else ()
+        for number, layer in enumerate(image.layers, 1):
+            label = f"Layer {number} of {len(image.layers)}"
+            job.say(f"{label}: {layer.blob.digest[:19]}, {layer.blob.size / 2**20:.1f} MiB")
+            try:
+                layers = await self._converter.add(layers, layer, _reported(layer.blob, label, job), hold)
+            except AgentenvError as error:
+                raise type(error)(f"layer {number}, {layer.blob.digest}: {error.message}", hint=error.hint) from error
+
+        config = image.config
+        commands = config.labels.get(_START_LABEL), config.labels.get(_READY_LABEL)
+        manifest = Manifest(
+            layer_format=self._storage.layer_format,
+            size=self._config.sandboxes.size(),
+            disk_mib=await self._storage.disk_bytes(layers) >> 20,
+            defaults=Defaults(user=config.user or "root", workdir=config.workdir, environment=dict(config.environment)),
+            image=layers,
+            source=image.pinned,
+            startup=Startup(start=commands[0], ready=commands[1]) if any(commands) else None,
+        )
+        manifest = await self.with_free_disk(manifest, FREE_DISK_MIB, hold)
+        return await hold.add(lambda _: manifest)
+
+    async def with_free_disk(self, manifest: Manifest, free_mib: int, hold: Hold) -> Manifest:
+        """What its layers store is never less than what its files take. ext4 keeps 2% for itself."""
+        needed_mib = int(((sum(layer.stored_bytes for layer in manifest.image) >> 20) + free_mib) * 1.03)
+        if needed_mib <= manifest.disk_mib:
+            return manifest
+        disk_mib = needed_mib + -needed_mib % 1024
+        return manifest.changed(image=await self._converter.grown(manifest.image, disk_mib, hold), disk_mib=disk_mib)
+
+    # Going out.
+
+    async def push(self, name: str, reference: str) -> Job:
+        self._source.check_reference(reference)
+        job = Job((await self._names.get(name)).name)
+
+        async def work(hold: Hold) -> Snapshot:
+            image = await self.disk_of(name, hold, any_name=False)  # before its turn, since it may need a pull's
+            async with self._lane:
+                await self._push(image.manifest, reference, job)
+            return image
+
+        return self._jobs.start(job, asyncio.Semaphore(), work)
+
+    async def _push(self, manifest: Manifest, reference: str, job: Job) -> None:
+        pushed = []
+        for number, layer in enumerate(manifest.disk, 1):
+            job.say(f"Layer {number} of {len(manifest.disk)}")
+            with host_failure("pack a layer"), tempfile.TemporaryFile(dir=self._config.agent.home) as scratch:
+                blob = await self._storage.export_layer(layer, scratch)
+                sent = await in_own_thread(functools.partial(self._source.push_blob, reference, blob))
+            job.say(f"{blob.digest[:19]}, {blob.size / 2**20:.1f} MiB, {'sent' if sent else 'is there already'}")
+            pushed.append(Pushed(manifest.layer_format, blob.digest, blob.size))
+        defaults, startup = manifest.defaults, manifest.startup or Startup()
+        labels = {key: text for key, text in ((_START_LABEL, startup.start), (_READY_LABEL, startup.ready)) if text}
+        config = ImageConfig(defaults.user, defaults.workdir, defaults.environment, labels)
+        job.say(f"It is {await in_own_thread(lambda: self._source.push_image(reference, config, pushed))}")
+
+
+def _reported(blob: Blob, label: str, job: Job) -> Iterator[bytes]:
+    """For another thread to read."""
+    loop = asyncio.get_running_loop()
+
+    def chunks() -> Iterator[bytes]:
+        done, reported_at = 0, time.monotonic()
+        for chunk in blob.chunks():
+            done += len(chunk)
+            if time.monotonic() - reported_at > PROGRESS_INTERVAL_S:
+                reported_at = time.monotonic()
+                loop.call_soon_threadsafe(job.output, f"{label}: {done / blob.size:.0%}")
+            yield chunk
+
+    return chunks()

@@ -1,0 +1,17 @@
+"""Files that people write."""
+
+from codecs import BOM_UTF16_BE, BOM_UTF16_LE
+from pathlib import Path
+
+from agentenv_host.plugin.errors import InvalidError
+
+
+def read_text(path: Path) -> str:
+    """Windows editors add a byte order mark, and PowerShell writes UTF-16."""
+    try:
+        content = path.read_bytes()
+        return content.decode("utf-16" if content.startswith((BOM_UTF16_LE, BOM_UTF16_BE)) else "utf-8-sig")
+    except OSError as error:
+        raise InvalidError(f"cannot read {path}: {error.strerror}") from error
+    except UnicodeDecodeError as error:
+        raise InvalidError(f"{path} is not UTF-8", hint="save it as UTF-8") from error

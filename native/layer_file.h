@@ -1,0 +1,25 @@
+/* Where the bytes of a sealed layer are: in one file, or far away behind a folder of cached chunks.
+ *
+ * A chunk is a file named by its number. It appears whole and never changes, but may be deleted at any
+ * moment. Any thread may read. The owner keeps all that the fields point to until the last read ends. */
+#pragma once
+#include <stdbool.h>
+#include <stddef.h>
+#include <stdint.h>
+
+enum {
+    CACHE_CHUNK_BYTES = 262144
+};
+
+struct layer_file {
+    int fd; /* the file, or the folder */
+
+    /* NULL for a local file. May take long. Returns a descriptor of the chunk, which we close, or -errno. */
+    int (*fetch)(void *context, uint64_t chunk);
+    void *context;
+    uint8_t *was_read; /* one a chunk, for the cache's eviction to look at and clear */
+};
+
+/* With `uncached`, the bytes do not stay in a local file's page cache. */
+int layer_file_read(const struct layer_file *file, void *buffer, size_t length, uint64_t offset,
+                    bool uncached);

@@ -1,0 +1,1 @@
+"""Images: OCI and Docker registries, OCI layouts and the archives of `docker save`."""

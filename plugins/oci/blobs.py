@@ -1,0 +1,72 @@
+"""A blob in a registry. The block server loads this module."""
+
+import dataclasses
+from collections.abc import Iterator
+from contextlib import closing, suppress
+
+import httpx
+
+from agentenv_host.plugin.blobs import Blob, BlobAddress
+from agentenv_host.plugin.errors import NotFoundError, SourceError
+from agentenv_plugins.oci.session import Access, PassingError, Session
+
+
+def open_blob(address: BlobAddress) -> Blob:
+    return RegistryBlob(Session(Access(**address.location)), address.digest, address.size)
+
+
+class RegistryBlob(Blob):
+    def __init__(self, session: Session, digest: str, size: int) -> None:
+        self._session = session
+        self.digest = digest
+        self.size = size
+        # A guest waits for a lazy read, so that is not put off for as long as a pull may be.
+        lazy = dataclasses.replace(session.access, max_wait_s=session.access.timeout_s)
+        self.address = BlobAddress("oci", lazy.registry, dataclasses.asdict(lazy), digest, size)
+
+    def read(self, offset: int, length: int) -> bytes:
+        return self._session.retrying(f"read {self.digest}", lambda: b"".join(self._range(offset, length)))
+
+    def unchecked_chunks(self) -> Iterator[bytes]:
+        """A transfer that breaks is taken up where it stopped."""
+        done = 0
+        chunks: Iterator[bytes] = iter(())
+
+        def restart() -> bytes:
+            nonlocal chunks
+            chunks = self._range(done, self.size - done, may_skip=True)
+            return next(chunks)
+
+        while done < self.size:
+            chunk = None
+            with suppress(PassingError, httpx.TransportError):
+                chunk = next(chunks, None)
+            chunk = chunk or self._session.retrying(f"download {self.digest}", restart)
+            done += len(chunk)
+            yield chunk
+
+    def _range(self, offset: int, length: int, *, may_skip: bool = False) -> Iterator[bytes]:
+        """With `may_skip`, a registry that ignores the range will do."""
+        whole = length == self.size
+        wanted = f"{offset}-{offset + length - 1}"
+        try:
+            reply = self._session.send("GET", f"blobs/{self.digest}", {} if whole else {"Range": f"bytes={wanted}"})
+        except NotFoundError as error:
+            raise SourceError(f"the blob {self.digest} was {error}") from None
+        with closing(reply):
+            skip = 0 if reply.status_code == 206 else offset
+            if reply.status_code != 206 and not (whole or may_skip):
+                raise SourceError(f"{self._session.access.registry} serves no ranges, which lazy layers need")
+            if reply.status_code == 206 and reply.headers.get("Content-Range") not in (
+                f"bytes {wanted}/{total}" for total in (self.size, "*")
+            ):
+                raise PassingError("it sent another range, or its blob has another size")
+            for received in reply.iter_raw():
+                chunk, skip = received[skip:][:length], max(skip - len(received), 0)
+                length -= len(chunk)
+                if chunk:
+                    yield chunk
+                elif not length:
+                    break  # there is more than was asked for
+        if length:
+            raise PassingError("its reply was cut short")

@@ -1,0 +1,182 @@
+"""The JSON documents that make up an image: index, manifest and config. No I/O."""
+
+import hashlib
+import json
+from collections.abc import Callable, Sequence
+from typing import TypeVar
+
+from pydantic import BaseModel, Field, ValidationError
+
+from agentenv_host.plugin import cpu
+from agentenv_host.plugin.blobs import Blob
+from agentenv_host.plugin.errors import InvalidError, SourceError
+from agentenv_host.plugin.images import TAR, Image, ImageConfig, ImageLayer, Pushed
+from agentenv_plugins.oci.reference import DIGEST
+from agentenv_plugins.oci.session import MAX_DOCUMENT_BYTES
+
+MANIFEST = "application/vnd.oci.image.manifest.v1+json"
+ACCEPTED = (
+    *(MANIFEST, "application/vnd.oci.image.index.v1+json"),
+    *(f"application/vnd.docker.distribution.manifest.{kind}v2+json" for kind in ("", "list.")),
+)
+MAX_LAYERS = 255
+"""As many as upstream overlaybd stacks. Docker stops at 127."""
+MAX_NESTED_INDEXES = 4
+
+_OVERLAYBD = "overlaybd"
+_ANNOTATION = "containerd.io/snapshot/overlaybd/"
+_NATIVE_VERSION = "0.1.0"
+
+ModelT = TypeVar("ModelT", bound=BaseModel)
+
+
+class Platform(BaseModel):
+    os: str = "linux"
+    architecture: str = cpu.OCI_ARCHITECTURE
+    variant: str = ""
+
+    def runs_here(self) -> bool:
+        return (self.os, self.architecture) == ("linux", cpu.OCI_ARCHITECTURE)
+
+    def label(self) -> str:
+        return repr(f"{self.os}/{self.architecture}"[:64])
+
+
+class Descriptor(BaseModel):
+    media_type: str = Field(default="", alias="mediaType")
+    digest: str = Field(pattern=f"^({DIGEST})$")
+    size: int = Field(ge=0)
+    annotations: dict[str, str] | None = None
+    platform: Platform = Platform()
+
+
+class Listing(BaseModel):
+    """An index, which has `manifests`, or a manifest."""
+
+    manifests: list[Descriptor] | None = None
+    config: Descriptor | None = None
+    layers: list[Descriptor] | None = Field(default=None, max_length=MAX_LAYERS)
+
+
+class _Process(BaseModel):
+    User: str | None = None
+    WorkingDir: str | None = None
+    Env: list[str] | None = None
+    Labels: dict[str, str] | None = None
+
+
+class _RootFs(BaseModel):
+    diff_ids: list[str] | None = None
+
+
+class Config(Platform):
+    config: _Process | None = None
+    rootfs: _RootFs
+
+
+def parse(model: type[ModelT], content: bytes, what: str) -> ModelT:
+    try:
+        return model.model_validate_json(content)
+    except ValidationError as error:
+        problem = error.errors()[0]
+        where = ".".join(str(step)[:64] for step in problem["loc"])
+        raise SourceError(f"the image's {what} is malformed: {where} {problem['msg']}") from None
+
+
+def whole(blob: Blob) -> bytes:
+    if blob.size > MAX_DOCUMENT_BYTES:
+        raise SourceError(f"the image has a document of over {MAX_DOCUMENT_BYTES} bytes")
+    return b"".join(blob.chunks())
+
+
+def digest_of(content: bytes, algorithm: str = "sha256") -> str:
+    return f"{algorithm}:{hashlib.new(algorithm, content).hexdigest()}"
+
+
+def follow_to_manifest(content: bytes, read_listing: Callable[[Descriptor], bytes]) -> tuple[Listing, str]:
+    """Through any indexes, to this platform's manifest. Also returns that one's digest."""
+    for _ in range(MAX_NESTED_INDEXES):
+        listing = parse(Listing, content, "manifest")
+        if listing.manifests is None:
+            return listing, digest_of(content)
+        if not (ours := [entry for entry in listing.manifests if entry.platform.runs_here()]):
+            offered = ", ".join(sorted({entry.platform.label() for entry in listing.manifests})[:16]) or "nothing"
+            raise InvalidError(f"the image is for {offered}, and this host runs {Platform().label()}")
+        content = read_listing(min(ours, key=lambda entry: entry.platform.variant))  # the least demanding
+    raise SourceError("the image's indexes are nested too deep")
+
+
+def image_of(manifest: Listing, blob_of: Callable[[Descriptor], Blob], pinned: str | None) -> Image:
+    if not manifest.config:
+        raise SourceError("the image's manifest has no config", hint="push it again with a current tool")
+    layers = [(blob_of(layer), _format_of(layer)) for layer in manifest.layers or ()]
+    return assemble(whole(blob_of(manifest.config)), layers, pinned)
+
+
+def assemble(config_json: bytes, layers: Sequence[tuple[Blob, str | None]], pinned: str | None) -> Image:
+    """A layer without a format is no part of the disk."""
+    config = parse(Config, config_json, "config")
+    if not config.runs_here():
+        raise InvalidError(f"the image is for {config.label()}, and this host runs {Platform().label()}")
+    diff_ids = config.rootfs.diff_ids or []
+    if len(diff_ids) != len(layers):
+        raise SourceError(f"the image's manifest lists {len(layers)} layers, and its config {len(diff_ids)}")
+    process = config.config or _Process()
+    pairs = (entry.partition("=") for entry in process.Env or ())
+    environment = {name: value for name, equals, value in pairs if name and equals}
+    if any("\0" in text for text in (process.User or "", process.WorkingDir or "", *(process.Env or ()))):
+        raise SourceError("the image's config holds a NUL")
+    return Image(
+        ImageConfig(process.User or None, process.WorkingDir or None, environment, process.Labels or {}),
+        [ImageLayer(blob, kind, diff_id) for (blob, kind), diff_id in zip(layers, diff_ids, strict=True) if kind],
+        pinned,
+    )
+
+
+def _format_of(layer: Descriptor) -> str | None:
+    notes = {name.removeprefix(_ANNOTATION): value for name, value in (layer.annotations or {}).items()}
+    if "acceleration-layer" in notes:  # a trace for prefetching
+        return None
+    if "turbo" in (version := notes.get("version", "")) or "fastoci" in version:
+        raise InvalidError("the image has TurboOCI layers, which are not supported", hint="pull its original")
+    if "blob-digest" in notes or _OVERLAYBD in layer.media_type or "zfile" in layer.media_type:
+        if notes.get("blob-fs-type", "ext4") != "ext4":
+            raise InvalidError(f"the image's filesystem is {notes['blob-fs-type'][:32]!r}, and only ext4 is supported")
+        return _OVERLAYBD
+    if ".tar" not in layer.media_type or "encrypted" in layer.media_type:
+        raise InvalidError(f"the image has a layer of the type {layer.media_type[:100]!r}, which is not supported")
+    return TAR
+
+
+def encode_config(config: ImageConfig, layers: Sequence[Pushed]) -> bytes:
+    process = {
+        "User": config.user,
+        "WorkingDir": config.workdir,
+        "Env": [f"{name}={value}" for name, value in config.environment.items()],
+        "Labels": dict(config.labels),
+    }
+    document = {
+        "architecture": cpu.OCI_ARCHITECTURE,
+        "os": "linux",
+        "config": {name: value for name, value in process.items() if value},
+        "rootfs": {"type": "layers", "diff_ids": [layer.digest for layer in layers]},  # a plain tar is its own diff
+    }
+    return json.dumps(document).encode()
+
+
+def encode_manifest(config_json: bytes, layers: Sequence[Pushed]) -> bytes:
+    if len(layers) > MAX_LAYERS or any(layer.format != _OVERLAYBD for layer in layers):
+        raise InvalidError(f"only an image of at most {MAX_LAYERS} overlaybd layers can be pushed")
+
+    def described(layer: Pushed) -> object:
+        notes = {"version": _NATIVE_VERSION, "blob-digest": layer.digest, "blob-size": str(layer.size)}
+        return {
+            "mediaType": "application/vnd.oci.image.layer.v1.tar",
+            "digest": layer.digest,
+            "size": layer.size,
+            "annotations": {_ANNOTATION + name: value for name, value in (notes | {"blob-fs-type": "ext4"}).items()},
+        }
+
+    config = {"mediaType": "application/vnd.oci.image.config.v1+json", "digest": digest_of(config_json)}
+    document = {"schemaVersion": 2, "mediaType": MANIFEST, "config": config | {"size": len(config_json)}}
+    return json.dumps(document | {"layers": [described(layer) for layer in layers]}).encode()

@@ -1,0 +1,73 @@
+"""Layers coming in from blobs, and going out as blobs. Every call blocks."""
+
+import dataclasses
+import errno
+import hashlib
+import os
+import shutil
+import tempfile
+import uuid
+from collections.abc import Iterator
+from contextlib import contextmanager
+from typing import BinaryIO
+
+from agentenv_host.plugin.blobs import Blob, FileBlob
+from agentenv_host.plugin.errors import SourceError
+from agentenv_host.plugin.storage import Layer
+from agentenv_plugins.ublk_overlaybd import lsmt, packing
+from agentenv_plugins.ublk_overlaybd.engine import BLOCK_BYTES
+from agentenv_plugins.ublk_overlaybd.layer_store import LayerStore
+from agentenv_plugins.ublk_overlaybd.remote_layer import RemoteLayer
+
+
+def take_in(store: LayerStore, layer_id: str, blob: Blob) -> Layer:
+    """The data stays where it is, if it can be reached later."""
+    try:
+        if not blob.address:
+            for _ in blob.chunks():  # checks the digest
+                pass
+        contents = packing.examine(blob.read, blob.size)
+        if contents.info.virtual_bytes % BLOCK_BYTES:
+            raise ValueError(f"its disk is not a multiple of {BLOCK_BYTES} bytes")
+        if blob.address:
+            return store.put(layer_id, [RemoteLayer(blob.address, contents).encode()], remote=True)
+        size = contents.packing.lsmt_bytes
+        if size > shutil.disk_usage(store.folder).free - store.reserve_bytes:
+            raise OSError(errno.ENOSPC, f"it unpacks to {size >> 20} MiB, which is more than is free")
+        return store.put(layer_id, contents.packing.pieces(blob.read, 0, size), remote=False)
+    except ValueError as error:
+        raise SourceError(f"cannot use the layer {blob.digest}: {error}") from error
+
+
+def give_out(store: LayerStore, layer_id: str, scratch: BinaryIO) -> Blob:
+    """A remote layer is its own blob. Another is packed into `scratch`."""
+    if remote := store.remote(layer_id):
+        return remote.address.open()
+    with _in_disk_order(store, layer_id) as pieces:
+        packing.pack(pieces, scratch)
+    scratch.seek(0)
+    digest = hashlib.file_digest(scratch, "sha256").hexdigest()  # type: ignore[call-overload]
+    return FileBlob(scratch.fileno(), 0, os.fstat(scratch.fileno()).st_size, f"sha256:{digest}")
+
+
+@contextmanager
+def _in_disk_order(store: LayerStore, layer_id: str) -> Iterator[Iterator[bytes]]:
+    """The layer written afresh. That leaves out discarded blocks, which may hold deleted files, and lets a lazy
+    reader find a file in few chunks.
+
+    It names no parent: after a merge that would be wrong, and upstream checks only a parent that is named.
+    """
+    stack = store.stack([layer_id])
+    with tempfile.TemporaryFile(dir=store.folder) as file:
+        index = stack.write_merged(file, store.reserve_bytes)
+        info = lsmt.LayerInfo(str(uuid.UUID(layer_id)), lsmt.NO_PARENT, stack.size)
+        count = len(index.entries) // lsmt.ENTRY_BYTES
+        info = dataclasses.replace(info, index_offset=index.data_end, entry_count=count)
+
+        def pieces() -> Iterator[bytes]:
+            yield lsmt.encode_header(info)
+            file.seek(lsmt.HEADER_BYTES)
+            yield from iter(lambda: file.read(packing.PIECE_BYTES), b"")
+            yield lsmt.encode_tail(info, index.entries)
+
+        yield pieces()

@@ -1,0 +1,56 @@
+"""The file that stands for a layer whose data stays in a registry. This is a stored format.
+
+It holds all that opening the layer needs: a line of JSON, padded to eight bytes; the offsets of the ZFile's
+blocks, as 64-bit numbers; and the LSMT index.
+"""
+
+import dataclasses
+import json
+import mmap
+from dataclasses import dataclass
+from pathlib import Path
+
+from agentenv_host.plugin.blobs import BlobAddress
+from agentenv_plugins.ublk_overlaybd import lsmt, zfile
+from agentenv_plugins.ublk_overlaybd.engine import Index
+from agentenv_plugins.ublk_overlaybd.packing import Contents, Packing
+
+FORMAT = 1
+_OFFSET_BYTES = 8
+
+
+@dataclass(frozen=True)
+class RemoteLayer:
+    address: BlobAddress
+    contents: Contents
+
+    def encode(self) -> bytes:
+        packing = self.contents.packing
+        description = {
+            "format": FORMAT,
+            "address": dataclasses.asdict(self.address),
+            "info": dataclasses.asdict(self.contents.info),
+            "start": packing.start,
+            "lsmt_bytes": packing.lsmt_bytes,
+            "compression": packing.compression and dataclasses.asdict(packing.compression),
+            "offset_count": len(packing.block_offsets),
+        }
+        line = json.dumps(description).encode()
+        padding = b" " * (-(len(line) + 1) % _OFFSET_BYTES)
+        return line + padding + b"\n" + bytes(packing.block_offsets) + self.contents.index.entries
+
+    @classmethod
+    def load(cls, path: Path) -> "RemoteLayer":
+        """Raises ValueError. The offsets stay on disk, mapped."""
+        with path.open("rb") as file:
+            fields, start = json.loads(file.readline()), file.tell()
+            if fields["format"] > FORMAT:
+                raise ValueError(f"its format version, {fields['format']}, is newer than this program")
+            rest = memoryview(mmap.mmap(file.fileno(), 0, prot=mmap.PROT_READ))[start:]
+        info, split = lsmt.LayerInfo(**fields["info"]), fields["offset_count"] * _OFFSET_BYTES
+        if len(rest) != split + info.entry_count * lsmt.ENTRY_BYTES:
+            raise ValueError("it is cut short")
+        compression = fields["compression"] and zfile.Compression(**fields["compression"])
+        packing = Packing(fields["start"], fields["lsmt_bytes"], compression, rest[:split].cast("Q"))
+        index = Index(bytes(rest[split:]), info.index_offset)
+        return cls(BlobAddress(**fields["address"]), Contents(packing, info, index))

@@ -1,0 +1,165 @@
+"""Against docker-registry, with passwords and with tokens."""
+
+import base64
+import json
+import os
+import random
+import subprocess
+import time
+from urllib.parse import parse_qsl, urlsplit
+
+import pytest
+
+from agentenv_host.plugin.errors import NotFoundError, SourceError
+from agentenv_host.plugin.images import Credentials, ImageConfig
+from tests.images.oci import Image, digest_of, layer
+from tests.images.registry import BASIC, PASSWORD, USER, running_registry
+from tests.images.tars import member
+from tests.plugins.oci.access import open_source
+
+LAYER = layer(member("file", random.Random(1).randbytes(300_000)))
+IMAGE = Image((LAYER,), {"User": "7", "WorkingDir": "/w", "Env": ["A=b=c"]})
+
+
+def download(source, name, credentials=None):
+    image = source.fetch(name, credentials)
+    assert image.config == ImageConfig("7", "/w", {"A": "b=c"})
+    assert image.pinned.endswith(f"@{digest_of(IMAGE.manifest)}")
+    assert [b"".join(each.blob.chunks()) for each in image.layers] == [LAYER.blob]
+
+
+@pytest.fixture
+def name(door):
+    return door.publish("team/image:1", IMAGE)
+
+
+@pytest.mark.parametrize(
+    "config",
+    [
+        '{"auths": {"%s": {"auth": "' + BASIC + '"}}}',
+        '\ufeff{"auths": {"https://%s/v2/":\r\n' + json.dumps({"username": USER, "password": PASSWORD}) + "}}",
+        '{"credsStore": "absent", "credHelpers": {"%s": "tests"}}',
+        '{"auths": {"%s": {}}, "credsStore": "tests"}',
+    ],
+)
+def test_the_password_comes_from_dockers_config(door, name, tmp_path, monkeypatch, config):
+    answer = json.dumps({"Username": USER, "Secret": PASSWORD})
+    helper = tmp_path / "docker-credential-tests"
+    helper.write_text(f"""#!/bin/sh\n[ "$1 $(cat)" = "get {door.address}" ] && printf %s '{answer}'""")
+    helper.chmod(0o755)
+    monkeypatch.setenv("PATH", str(tmp_path), prepend=os.pathsep)
+    download(open_source(door, tmp_path, config % door.address), name)
+
+
+def test_a_password_may_come_with_the_request(door, name, tmp_path):
+    source = open_source(door, tmp_path, "{}")
+    download(source, name, Credentials(USER, PASSWORD))
+    for wrong in (None, Credentials(USER, "wrong")):
+        with pytest.raises(SourceError, match=r"access to \S+/team/image is denied"):
+            download(source, name, wrong)
+
+
+@pytest.mark.parametrize("config", ["{", "[]", '{"auths": {"%s": {"auth": "?"}}}', '{"credsStore": "absent"}'])
+def test_a_broken_config_is_named(door, name, tmp_path, config):
+    with pytest.raises(SourceError, match=r"docker\.json|docker-credential-absent"):
+        download(open_source(door, tmp_path, config.replace("%s", door.address)), name)
+
+
+def test_a_missing_image(door, name, tmp_path):
+    with pytest.raises(NotFoundError, match="team/image:2 not found"):
+        download(open_source(door, tmp_path), name.replace("image:1", "image:2"))
+
+
+def test_a_mirror_is_asked_in_place_of_the_registry_but_never_gets_its_password(door, name, tmp_path):
+    mirrors = {"registry.invalid": f"{door.address}/team"}
+    download(open_source(door, tmp_path, mirrors=mirrors), "registry.invalid/image:1")
+    with pytest.raises(SourceError, match="denied"):
+        download(
+            open_source(door, tmp_path, "{}", mirrors=mirrors), "registry.invalid/image:1", Credentials(USER, PASSWORD)
+        )
+
+
+def test_a_redirect_is_followed_without_the_password(door, name, bare_registry, tmp_path):
+    logins = []
+
+    def be_storage(exchange):
+        logins.append(exchange.asked["Authorization"])
+        exchange.answer(200, LAYER.blob)
+
+    def redirect(exchange):
+        if exchange.body == LAYER.blob:
+            exchange.answer(307, Location=f"http://{storage.address}/signed")
+
+    with bare_registry.on_loopback() as storage:
+        storage.interfere, door.interfere = be_storage, redirect
+        download(open_source(door, tmp_path), name)
+    assert logins == [None]
+
+
+@pytest.mark.parametrize("ranges", [True, False])
+def test_a_download_that_breaks_goes_on_where_it_stopped(door, name, tmp_path, ranges):
+    cuts = [250_000, 150_000, 70_000]
+
+    def cut(exchange):
+        if exchange.gives_blob and exchange.path.endswith(digest_of(LAYER.blob)):
+            if not ranges:
+                exchange.answer(200, LAYER.blob)
+            exchange.cut_after = cuts.pop() if cuts else None
+
+    door.interfere = cut
+    download(open_source(door, tmp_path), name)
+    assert (door.sent_bytes < 1.1 * len(LAYER.blob)) == ranges
+
+
+def test_it_does_not_wait_for_ever_for_a_busy_registry(door, name, tmp_path):
+    door.interfere = lambda exchange: exchange.answer(429, Retry_After="Fri, 01 Jan 2100 00:00:00 GMT")
+    with pytest.raises(SourceError, match="it answered 429"):
+        download(open_source(door, tmp_path), name)
+
+
+def _unpadded(content):
+    return base64.urlsafe_b64encode(content).rstrip(b"=")
+
+
+def test_tokens_are_fetched_and_renewed(bare_registry, tmp_path):
+    """The registry checks each token's signature and scope."""
+    key, certificate = tmp_path / "key.pem", tmp_path / "certificate.pem"
+    request = ["openssl", "req", "-x509", "-newkey", "rsa:2048", "-nodes", "-days", "1", "-subj", "/CN=tests"]
+    subprocess.run([*request, "-keyout", key, "-out", certificate], check=True, capture_output=True)
+    header = {"typ": "JWT", "alg": "RS256", "x5c": ["".join(certificate.read_text().splitlines()[1:-1])]}
+
+    def token(scope, service="tests"):
+        kind, repository, actions = scope.split(":")
+        access = [{"type": kind, "name": repository, "actions": actions.split(",")}]
+        claims = {"iss": "tests", "aud": service, "exp": int(time.time()) + 600, "access": access}
+        signed = b".".join(_unpadded(json.dumps(part).encode()) for part in (header, claims))
+        signature = subprocess.check_output(["openssl", "dgst", "-sha256", "-sign", key], input=signed)
+        return (signed + b"." + _unpadded(signature)).decode()
+
+    def issue(exchange):
+        if exchange.asked["Authorization"] == f"Basic {BASIC}":
+            exchange.answer(
+                200, json.dumps({"token": token(**dict(parse_qsl(urlsplit(exchange.path).query)))}).encode()
+            )
+        else:
+            exchange.answer(401)
+
+    def expire_once(exchange):
+        if exchange.body == LAYER.blob and len(issuer.passed) == 1:
+            exchange.answer(401, WWW_Authenticate=f'Bearer realm="{auth["realm"]}",service="tests"')
+
+    with bare_registry.on_loopback() as issuer:
+        auth = {"realm": f"http://{issuer.address}/token", "service": "tests", "issuer": "tests"}
+        with (
+            running_registry(tmp_path, {"token": auth | {"rootcertbundle": str(certificate)}}) as registry,
+            registry.on_loopback() as door,
+        ):
+            registry.authorization = lambda repository: f"Bearer {token(f'repository:{repository}:pull,push')}"
+            issuer.interfere, door.interfere = issue, expire_once
+            name, source = door.publish("team/image:1", IMAGE), open_source(door, tmp_path)
+            download(source, name)
+            assert len(issuer.passed) == 2
+            assert source.push_blob(f"{door.address}/team/copy:1", source.fetch(name, None).layers[0].blob)
+            assert registry.blob("team/copy", digest_of(LAYER.blob)) == LAYER.blob
+            with pytest.raises(SourceError, match="denied"):
+                download(open_source(door, tmp_path, "{}"), name)

@@ -1,0 +1,119 @@
+"""A remote layer, read through the engine from a real registry."""
+
+import errno
+import random
+import uuid
+
+import pytest
+
+from agentenv_host.plugin.errors import SourceError
+from agentenv_host.plugin.images import ImageConfig, Pushed
+from agentenv_plugins.ublk_overlaybd import exchange
+from agentenv_plugins.ublk_overlaybd.chunk_cache import ChunkCache
+from agentenv_plugins.ublk_overlaybd.engine import CHUNK_BYTES, Disk
+from agentenv_plugins.ublk_overlaybd.layer_store import LayerStore
+from tests.plugins.oci.access import open_source
+
+CONTENT = random.Random(1).randbytes(16 * CHUNK_BYTES)
+
+
+class Reader:
+    def __init__(self, folder, blob):
+        self.folder = folder
+        self.id = exchange.take_in(LayerStore(folder / "layers", folder / "live"), str(uuid.uuid4()), blob).id
+        self.restart()
+
+    def restart(self):
+        self.cache = ChunkCache(self.folder / "chunks")
+        self.store = LayerStore(self.folder / "layers", self.folder / "live", chunks=self.cache)
+        self.disk = Disk(self.store.stack([self.id]))
+
+    def reads_right(self, offset, length):
+        return self.disk.read(offset, length) == CONTENT[offset : offset + length]
+
+    def touches(self, *chunks):
+        return all(self.reads_right(chunk * CHUNK_BYTES, 1) for chunk in chunks)
+
+    def cached(self):
+        return {int(path.name) for path in self.folder.glob("chunks/*/*")}
+
+
+@pytest.fixture
+def blob(door, tmp_path):
+    store, source = LayerStore(tmp_path / "origin", tmp_path / "live"), open_source(door, tmp_path)
+    (tmp_path / "image").write_bytes(CONTENT)
+    name = f"{door.address}/remote:1"
+    with (tmp_path / "image").open("rb") as image, (tmp_path / "packed").open("w+b") as scratch:
+        packed = exchange.give_out(store, store.write_difference(str(uuid.uuid4()), image, []).id, scratch)
+        source.push_blob(name, packed)
+    source.push_image(name, ImageConfig(), [Pushed("overlaybd", packed.digest, packed.size)])
+    return source.fetch(name, None).layers[0].blob
+
+
+@pytest.fixture
+def reader(door, blob, tmp_path):
+    reader = Reader(tmp_path, blob)
+    door.passed.clear()
+    return reader
+
+
+@pytest.mark.parametrize("limit_chunks", [0, 3, 100])
+def test_any_range_reads_right_within_any_limit(reader, limit_chunks):
+    rng = random.Random(limit_chunks)
+    reader.cache.set_limit(limit_chunks * CHUNK_BYTES)
+    for turn in range(30):
+        offset = rng.randrange(len(CONTENT))
+        assert reader.reads_right(offset, min(rng.choice([1, 4096, 3 * CHUNK_BYTES]), len(CONTENT) - offset))
+        assert len(reader.cached()) <= limit_chunks + 1  # the last chunk is short
+        if turn % 10 == 0:
+            reader.restart()
+
+
+def test_a_chunk_is_fetched_once_and_goes_with_its_layer(door, reader):
+    assert reader.touches(1, 1, 2, 1)
+    reader.restart()
+    assert reader.touches(1, 2)
+    assert sum(status == 206 for _, _, status, _ in door.passed) == 2
+    reader.store.delete([reader.id])
+    assert reader.cached() == set()
+
+
+def test_a_chunk_that_is_in_use_outlasts_newer_ones(reader):
+    reader.cache.set_limit(4 * CHUNK_BYTES)
+    assert reader.touches(*(chunk for newer in range(2, 14) for chunk in (1, 1, newer)))
+    assert {1, 13} <= reader.cached()
+
+
+def test_a_cached_chunk_that_was_cut_short_is_fetched_again(reader, tmp_path):
+    assert reader.touches(1)
+    next(tmp_path.glob("chunks/*/1")).write_bytes(b"short")
+    assert reader.reads_right(CHUNK_BYTES, CHUNK_BYTES)
+
+
+FAULTS = {
+    "zeros": lambda exchange: setattr(exchange, "body", bytes(len(exchange.body))),
+    "short": lambda exchange: setattr(exchange, "body", exchange.body[:-1]),
+    "cut": lambda exchange: setattr(exchange, "cut_after", 1000),
+    "another range": lambda exchange: exchange.headers.update({"Content-Range": "bytes 0-9/10"}),
+    "busy": lambda exchange: exchange.answer(503),
+}
+
+
+@pytest.mark.parametrize("fault", FAULTS)
+def test_a_bad_fetch_is_tried_again_and_then_is_an_io_error(door, reader, fault):
+    assert reader.touches(0)  # which logs in
+    faults = [FAULTS[fault]]
+    door.interfere = lambda exchange: faults and faults.pop()(exchange)
+    assert reader.touches(1)
+    assert not faults
+
+    door.interfere = FAULTS[fault]
+    with pytest.raises(OSError, check=lambda error: error.errno == errno.EIO):
+        reader.touches(2)
+    assert reader.cached() == {0, 1}
+
+
+def test_a_registry_that_serves_no_ranges_is_named(door, blob, tmp_path):
+    door.interfere = lambda exchange: exchange.gives_blob and exchange.answer(200, CONTENT)
+    with pytest.raises(SourceError, match="serves no ranges"):
+        Reader(tmp_path, blob)
