@@ -96,7 +96,8 @@ class RecordStore:
         if query.template is not None:
             conditions.append(("record ->> 'template' = ?", (query.template,)))
         if query.started_after is not None:
-            conditions.append(("started_at >= ?", (query.started_after,)))
+            # Clients see times rounded to the microsecond, and may ask with one of those.
+            conditions.append(("started_at > ?", (query.started_after - 1e-6,)))
         if query.after is not None:
             conditions.append((f"(started_at, id) {'>' if query.oldest_first else '<'} (?, ?)", query.after))
 
