@@ -9,6 +9,9 @@ from dataclasses import dataclass
 from agentenv_host.builds.builder import Tools
 from agentenv_host.builds.desk import BuildDesk
 from agentenv_host.builds.uploads import Uploads
+from agentenv_host.capacity.admission import Admission
+from agentenv_host.capacity.governor import Governor
+from agentenv_host.capacity.hibernation import Hibernation
 from agentenv_host.config import Config
 from agentenv_host.database import open_database
 from agentenv_host.home import exclusive_use
@@ -44,6 +47,7 @@ class Agent:
     config: Config
     tag: str
     providers: Providers
+    admission: Admission
     catalog: Catalog
     cache: Cache
     guests: GuestStore
@@ -83,7 +87,8 @@ async def open_agent(config: Config, plugins: PluginManager, *, set_up: Report |
         catalog = Catalog(database)
         await catalog.start()
         guests, names = GuestStore(host.home, database), TemplateNames(database, catalog)
-        launcher = Launcher(host, providers, slots, guests, config.sandboxes.parallel_starts)
+        admission = Admission(config)
+        launcher = Launcher(host, providers, slots, guests, admission, config.sandboxes)
         capturer = Capturer(providers.storage, host.timeout_scale)
         machinery = Machinery(launcher, capturer, catalog, RecordStore(database))
 
@@ -96,12 +101,18 @@ async def open_agent(config: Config, plugins: PluginManager, *, set_up: Report |
         for chore in (Upkeep(catalog, cache, providers.storage).run_forever(), tools.uploads.sweep_forever()):
             stack.push_async_callback(_cancel, asyncio.create_task(chore))
         stack.push_async_callback(_let_go, registry, launcher)
+        stack.push_async_callback(providers.density.finish)
+        hibernation = Hibernation(registry, admission, config.sandboxes.hibernate_after_s, host.timeout_scale)
+        governing = Governor(providers, registry, admission, hibernation).run_forever()
+        stack.push_async_callback(_cancel, asyncio.create_task(governing))
+        stack.callback(admission.close)
         stack.push_async_callback(jobs.close)  # first, since creates may be waiting for them
 
         yield Agent(
             config=config,
             tag=host.tag,
             providers=providers,
+            admission=admission,
             catalog=catalog,
             cache=cache,
             guests=guests,

@@ -6,9 +6,9 @@ import tomllib
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Annotated, Any, TypeVar
+from typing import Annotated, Any, Self, TypeVar
 
-from pydantic import AfterValidator, Field, ValidationError
+from pydantic import AfterValidator, Field, ValidationError, model_validator
 
 from agentenv_host.address import DEFAULT_LISTEN, split_address
 from agentenv_host.plugin.errors import InvalidError
@@ -69,6 +69,10 @@ class SandboxSettings(Settings):
     """With `cpu_count`, the size of a sandbox whose create names none."""
     max_memory_mib: int = Field(default=65536, ge=128)
     parallel_starts: int = Field(default=2 * (os.cpu_count() or 1), ge=1)
+    hibernate_after_s: int = Field(default=0, ge=0)
+    """For a sandbox whose create names no time. Zero is never."""
+    disk_mib_per_s: int = Field(default=1024, ge=1)
+    disk_requests_per_s: int = Field(default=100_000, ge=1)
 
     def size(self, cpu_count: int | None = None, memory_mib: int | None = None, *, usual: Size | None = None) -> Size:
         """What a client asks for, and otherwise `usual` or the default."""
@@ -78,6 +82,28 @@ class SandboxSettings(Settings):
             )
         rest = usual or self
         return Size(cpu_count=cpu_count or rest.cpu_count, memory_mib=memory_mib or rest.memory_mib)
+
+
+class CapacitySettings(Settings):
+    table = "capacity"
+    memory_mib: int | None = Field(default=None, ge=1)
+    """What VMs may hold in all. By default, whatever the host has available."""
+    memory_overcommit: float = Field(default=16, ge=1)
+    reclaim_below: float = Field(default=0.2, ge=0, lt=1)
+    refuse_below: float = Field(default=0.1, ge=0, lt=1)
+    hibernate_below: float = Field(default=0.05, ge=0, lt=1)
+    """These three are shares of the memory that are free."""
+    disk_overcommit: float = Field(default=200, ge=1)
+    min_free_disk_mib: int = Field(default=1024, ge=0)
+    max_vms: int = Field(default=4096, ge=1)
+    max_waiting: int = Field(default=1000, ge=1)
+    max_wait_s: float = Field(default=20, ge=0)
+
+    @model_validator(mode="after")
+    def _are_in_order(self) -> Self:
+        if not self.hibernate_below <= self.refuse_below <= self.reclaim_below:
+            raise ValueError("hibernate_below, refuse_below and reclaim_below must rise in that order")
+        return self
 
 
 class TemplateSettings(Settings):
@@ -101,14 +127,15 @@ class Config:
     agent: AgentSettings
     providers: ProviderSettings
     sandboxes: SandboxSettings
+    capacity: CapacitySettings
     templates: TemplateSettings
     plugins: Mapping[str, Settings]
 
 
 def load_config(plugin_models: Sequence[type[Settings]], environment: Mapping[str, str] = os.environ) -> Config:
     path, tables = _read(environment)
-    models: list[type[Settings]] = [AgentSettings, ProviderSettings, SandboxSettings, TemplateSettings, *plugin_models]
-    known = [model.table for model in models]
+    own: list[type[Settings]] = [AgentSettings, ProviderSettings, SandboxSettings, CapacitySettings, TemplateSettings]
+    known = [model.table for model in (*own, *plugin_models)]
     for name in tables:
         if name not in known:
             raise InvalidError(f"{path}: unknown table [{name}]", hint=_nearest(name, known))
@@ -116,6 +143,7 @@ def load_config(plugin_models: Sequence[type[Settings]], environment: Mapping[st
         _agent_settings(path, tables, environment),
         _validate(ProviderSettings, tables, path),
         _validate(SandboxSettings, tables, path),
+        _validate(CapacitySettings, tables, path),
         _validate(TemplateSettings, tables, path),
         {model.table: _validate(model, tables, path) for model in plugin_models},
     )

@@ -8,10 +8,10 @@ from pathlib import Path
 import click
 
 from agentenv_host.cli.output import print_table
-from benchmarks import create, snapshot
+from benchmarks import create, density, snapshot
 from tests.hosts import STACKS, open_host
 
-BENCHMARKS = {"create": create.measure, "snapshot": snapshot.measure}
+BENCHMARKS = {"create": create.measure, "snapshot": snapshot.measure, "density": density.measure}
 
 
 @contextlib.contextmanager

@@ -12,6 +12,7 @@ struct disk {
     uint64_t size;
     bool uncached;
     _Atomic uint64_t failed_writes;
+    atomic_bool was_used;
 
     pthread_rwlock_t layers_lock; /* shared by requests; guards the next three */
     const struct layer_stack *sealed;
@@ -70,6 +71,11 @@ uint64_t disk_failed_writes(const struct disk *disk)
     return disk->failed_writes;
 }
 
+bool disk_was_used(struct disk *disk)
+{
+    return atomic_exchange(&disk->was_used, false);
+}
+
 static bool in_bounds(const struct disk *disk, uint64_t length, uint64_t offset)
 {
     return offset <= disk->size && length <= disk->size - offset;
@@ -97,6 +103,7 @@ int disk_read(struct disk *disk, void *buffer, uint64_t length, uint64_t offset)
 {
     if (!in_bounds(disk, length, offset))
         return -EINVAL;
+    atomic_store_explicit(&disk->was_used, true, memory_order_relaxed);
     pthread_rwlock_rdlock(&disk->layers_lock);
     int error = read_through(disk, disk->upper_count, buffer, length, offset);
     pthread_rwlock_unlock(&disk->layers_lock);
@@ -122,6 +129,7 @@ static int change(struct disk *disk, const char *data, uint64_t length, uint64_t
 {
     if (!in_bounds(disk, length, offset))
         return -EINVAL;
+    atomic_store_explicit(&disk->was_used, true, memory_order_relaxed);
     pthread_rwlock_rdlock(&disk->layers_lock);
     pthread_mutex_lock(&disk->write_lock);
     int error = disk->upper_count ? 0 : -EROFS;

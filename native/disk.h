@@ -27,3 +27,6 @@ int disk_flush(struct disk *disk);
 
 /* How many writes have failed. Behind a page cache, each is data that its writer believes stored. */
 uint64_t disk_failed_writes(const struct disk *disk);
+
+/* Whether it has been read or changed since the last call. */
+bool disk_was_used(struct disk *disk);

@@ -8,16 +8,15 @@ from aiohttp import web
 from aiohttp.typedefs import Handler
 
 from agentenv_host.agent import Agent
-from agentenv_host.api import build_routes, openapi, sandbox_routes, snapshot_routes, template_routes
+from agentenv_host.api import build_routes, node_routes, openapi, sandbox_routes, snapshot_routes, template_routes
 from agentenv_host.api.replies import Error
-from agentenv_host.plugin.errors import AgentenvError
+from agentenv_host.plugin.errors import AgentenvError, CapacityError
 
 log = logging.getLogger(__name__)
 
 MAX_BODY_BYTES = 1 << 20
-OPERATIONS = [
-    o for module in (sandbox_routes, snapshot_routes, template_routes, build_routes) for o in module.operations
-]
+_MODULES = sandbox_routes, snapshot_routes, template_routes, build_routes, node_routes
+OPERATIONS = [operation for module in _MODULES for operation in module.operations]
 OPEN_PATHS = ("/health", "/openapi.json")
 
 
@@ -47,7 +46,10 @@ async def _errors_as_json(request: web.Request, handler: Handler) -> web.StreamR
     except AgentenvError as error:
         if (reply := Error.of(error)).code >= 500:
             log.error("%s %r failed: %s", request.method, request.path, error)
-        return reply.response()
+        response = reply.response()
+        if isinstance(error, CapacityError):
+            response.headers["Retry-After"] = str(error.retry_after_s)
+        return response
     except web.HTTPException as error:
         response = Error(
             code=error.status, message=f"{request.method} {request.path[:200]!r}: {error.reason}"

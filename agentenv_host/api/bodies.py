@@ -3,6 +3,7 @@
 A known field that we cannot honour is refused if ignoring it would weaken isolation or lose data.
 """
 
+import re
 from typing import Annotated, Any, Self
 
 from pydantic import AfterValidator, BaseModel, ConfigDict, Field, model_validator
@@ -19,6 +20,8 @@ MAX_FORKS = 100
 MAX_DISK_MIB = 1 << 20
 MAX_METADATA_KEYS = 256
 MAX_METADATA_CHARACTERS = 64 << 10
+HIBERNATE_KEY = "agentenv.hibernateAfterSeconds"
+"""In the metadata, for the SDKs, which cannot send a field of ours."""
 
 
 def _small(metadata: dict[str, str]) -> dict[str, str]:
@@ -71,21 +74,29 @@ class NewSandbox(_Starting):
     auto_pause_memory: bool = True
     auto_resume: _AutoResume | None = None
     paused_retention_seconds: Retention | None = None
+    hibernate_after_seconds: Timeout | None = None
     network: Network | None = None
     allow_internet_access: bool | None = Field(default=None, validation_alias=INTERNET_ACCESS)
-    mcp: Any = None
     iam: Any = None
     volume_mounts: Any = None
 
     @model_validator(mode="after")
     def _is_possible(self) -> Self:
-        unsupported = {"mcp": self.mcp is not None, "iam": self.iam, "volumeMounts": self.volume_mounts}
+        unsupported = {"iam": self.iam, "volumeMounts": self.volume_mounts}
         for name, given in unsupported.items():
             if given:
                 raise ValueError(f"{name} is not supported")
         if self.auto_resume and self.auto_resume.enabled and self.auto_pause and not self.auto_pause_memory:
             raise ValueError("autoResume needs the memory that autoPauseMemory: false would drop")
+        self._hibernate_after_s()
         return self
+
+    def _hibernate_after_s(self) -> int | None:
+        if self.hibernate_after_seconds is not None or (text := (self.metadata or {}).get(HIBERNATE_KEY)) is None:
+            return self.hibernate_after_seconds
+        if not re.fullmatch("[0-9]{1,7}", text):
+            raise ValueError(f"the metadata's {HIBERNATE_KEY} must be a whole number")
+        return int(text)
 
     def _creation(self, template: str, cold: Cold | None) -> Creation:
         policy = Policy(
@@ -93,6 +104,7 @@ class NewSandbox(_Starting):
             on_timeout=("pause" if self.auto_pause_memory else "pause-disk") if self.auto_pause else "kill",
             auto_resume=bool(self.auto_resume and self.auto_resume.enabled),
             paused_retention_s=self.paused_retention_seconds,
+            hibernate_after_s=self._hibernate_after_s(),
         )
         network = self.network or Network()
         return Creation(

@@ -85,6 +85,7 @@ class Connection(_Sandbox):
 
 class Listed(_Sandbox):
     state: Literal["running", "paused"]
+    hibernated: bool
     started_at: datetime
     end_at: datetime
     cpu_count: int
@@ -98,6 +99,7 @@ class Listed(_Sandbox):
     def _fields(cls, record: Record, agent: Agent) -> dict[str, Any]:
         return super()._fields(record, agent) | {
             "state": "paused" if record.paused else "running",
+            "hibernated": record.hibernated,
             "started_at": moment(record.started_at),
             "end_at": moment(record.end_at),
             "cpu_count": record.size.cpu_count,

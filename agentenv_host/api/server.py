@@ -57,6 +57,7 @@ async def serve(agent: Agent, listen: str) -> None:
         daemon.notify("READY=1")
         await stopping.wait()
         log.info("stopping; running sandboxes carry on")
+        agent.admission.close()  # while those who wait can still be answered
     finally:
         await runner.cleanup()
 

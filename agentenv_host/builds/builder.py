@@ -12,7 +12,7 @@ from agentenv_host.builds.plan import Action
 from agentenv_host.builds.recipe import Copy, Recipe
 from agentenv_host.builds.uploads import Uploads
 from agentenv_host.config import Config
-from agentenv_host.plugin.errors import GuestError, InvalidError
+from agentenv_host.plugin.errors import CapacityError, GuestError, InvalidError
 from agentenv_host.plugin.images import Credentials
 from agentenv_host.plugin.vmm import MAX_DRIVES
 from agentenv_host.snapshots.catalog import Hold, Snapshot
@@ -63,6 +63,15 @@ class Build:
         self._stages: dict[int, _Built] = {}
 
     async def run(self) -> Snapshot:
+        """A full host makes it wait. It then goes on from its last step, which is in the cache."""
+        while True:
+            try:
+                return await self._build()
+            except CapacityError as error:
+                self._job.output(f"Waiting, since {error.message}")
+                await asyncio.sleep(error.retry_after_s)
+
+    async def _build(self) -> Snapshot:
         order, recipe, hold = self._order, self._order.recipe, self._hold
         built = await self._stage(len(recipe.stages) - 1)
         self._job.report.step = "finalize"

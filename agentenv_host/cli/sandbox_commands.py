@@ -53,7 +53,9 @@ def ls(as_json: bool) -> None:
         ["ID", "STATE", "TEMPLATE", "VCPU", "MIB", "STARTED", "ENDS"],
         (
             [
-                *(item[key] for key in ("sandboxID", "state", "templateID", "cpuCount", "memoryMB")),
+                item["sandboxID"],
+                "hibernated" if item["hibernated"] else item["state"],
+                *(item[key] for key in ("templateID", "cpuCount", "memoryMB")),
                 short_time(item["startedAt"]),
                 short_time(ends) if (ends := item["endAt" if item["state"] == "running" else "expiresAt"]) else "-",
             ]

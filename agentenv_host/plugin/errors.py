@@ -5,6 +5,7 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 
 FULL_DISK_HINT = "free space on the host, for example by deleting snapshots or paused sandboxes"
+HOST_IS_FULL = "this host has the maximum number of concurrent sandboxes"  # Harbor waits when it reads this
 SLOW_HOST_HINT = "if the host is merely slow, raise timeout_scale"
 
 
@@ -34,6 +35,8 @@ class ConflictError(AgentenvError):
 
 class CapacityError(AgentenvError):
     """The host is full. The same request may succeed later."""
+
+    retry_after_s = 2
 
 
 class HostError(AgentenvError):

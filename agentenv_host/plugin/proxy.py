@@ -3,6 +3,7 @@
 import asyncio
 from abc import ABC, abstractmethod
 from collections.abc import Iterator
+from contextlib import AbstractAsyncContextManager
 from dataclasses import dataclass
 
 from aiohttp import ClientSession, web
@@ -37,8 +38,11 @@ class Router(ABC):
     def ingress(self, sandbox_id: str) -> Ingress: ...
 
     @abstractmethod
-    async def route(self, sandbox_id: str) -> Route:
-        """Resumes the sandbox if it asked for that, so check `ingress` first. A paused one is not found."""
+    def route(self, sandbox_id: str) -> AbstractAsyncContextManager[Route]:
+        """For the length of one request, during which the sandbox is not idle.
+
+        It may wake or resume the sandbox, so check `ingress` first. A paused one is not found.
+        """
 
     @abstractmethod
     def access_tokens(self) -> Iterator[tuple[str, str]]:

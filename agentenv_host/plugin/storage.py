@@ -50,6 +50,10 @@ class BlockStorage(Provider, ABC):
     async def release(self, slot: int) -> None:
         """Detach all that the slot has, if anything, and delete its unsealed layers. Its VMM has ended."""
 
+    @abstractmethod
+    async def trim_page_cache(self) -> None:
+        """Called every few seconds: drop what the host caches for one guest alone, or for none."""
+
     # The steps of a capture, in order. After a failure at any of them, the next capture is still whole.
 
     @abstractmethod

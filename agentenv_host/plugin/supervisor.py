@@ -16,6 +16,16 @@ class Bind:
 
 
 @dataclass(frozen=True)
+class Limits:
+    processors: float
+    memory_bytes: int
+    tasks: int
+    disk_bytes_per_s: int
+    disk_requests_per_s: int
+    """Both hold for each block device, in each direction."""
+
+
+@dataclass(frozen=True)
 class Confinement:
     """The process runs as `uid` without privileges, and sees only `root` and the binds."""
 
@@ -25,6 +35,10 @@ class Confinement:
     binds: Sequence[Bind]
     devices: Sequence[Path]
     """Host nodes of the devices that it may open."""
+    disks: Sequence[Path]
+    """The block devices among those that are its alone."""
+    limits: Limits
+    """A supervisor that cannot enforce them says so in its checks."""
 
 
 @dataclass(frozen=True)

@@ -106,7 +106,7 @@ class Jail(ABC):
 
 
 class Vm(ABC):
-    """The agent's connection to a running VMM."""
+    """The agent's connection to a running VMM. Calls come one at a time."""
 
     @abstractmethod
     async def freeze(self) -> None:
@@ -124,12 +124,18 @@ class Vm(ABC):
         """
 
     @abstractmethod
+    async def resize_balloon(self, size_bytes: int) -> None:
+        """Set its target, in whole MiB. The VMM may aim lower, if that many holes would harm it."""
+
+    @abstractmethod
     async def disconnect(self) -> None:
         """Let go of the VMM, which keeps running."""
 
 
 class Vmm(Provider, ABC):
     opens_memory_for_writing = False
+    reports_free_pages = False
+    """Whether its balloon has free page reporting. It may be set as late as `start`."""
 
     @abstractmethod
     def identity(self) -> VmmIdentity: ...

@@ -15,7 +15,7 @@ from dataclasses import dataclass
 from agentenv_host.plugin.errors import AgentenvError, host_failure
 from agentenv_host.plugin.storage import BlockStorage, Layer, Layers
 from agentenv_host.plugin.vmm import Capture
-from agentenv_host.sandboxes.launcher import VMM_TIMEOUT_S, Instance
+from agentenv_host.sandboxes.instance import VMM_TIMEOUT_S, Instance
 from agentenv_host.snapshots.catalog import Hold, Lookup, Snapshot
 from agentenv_host.snapshots.manifest import Defaults, Manifest, Memory
 
@@ -67,7 +67,7 @@ class Capturer:
         for drive in drives:
             await self._flush(slot, drive)
 
-        async with AsyncExitStack() as undo:
+        async with instance.deflated(), AsyncExitStack() as undo:
             undo.push_async_callback(self._thaw_after_failure, instance)
             frozen_at = time.perf_counter()
             with host_failure("capture the VM"):

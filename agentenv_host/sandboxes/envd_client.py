@@ -9,12 +9,13 @@ import time
 from collections.abc import AsyncIterator, Callable, Sequence
 from contextlib import asynccontextmanager
 from dataclasses import dataclass, field
-from typing import Any
+from typing import Any, TypeVar
 
 import aiohttp
-from pydantic import ValidationError
+from pydantic import TypeAdapter, ValidationError
 
 from agentenv_host.plugin import envd
+from agentenv_host.plugin.density import GuestMemory
 from agentenv_host.plugin.errors import SLOW_HOST_HINT, GuestError, InvalidError
 from agentenv_host.plugin.network import GUEST_ADDRESS
 from agentenv_host.sandboxes.usage import Usage
@@ -41,6 +42,18 @@ class Command:
     user: str
     cwd: str | None = None
     environment: dict[str, str] = field(default_factory=dict)
+
+
+@dataclass(frozen=True)
+class Activity:
+    commands: int
+    connections: int
+    """To the outside."""
+    computing: bool
+
+
+_USAGE, _MEMORY, _ACTIVITY = TypeAdapter(Usage), TypeAdapter(GuestMemory), TypeAdapter(Activity)
+ReportT = TypeVar("ReportT")
 
 
 class _RefusedError(GuestError):
@@ -131,10 +144,22 @@ class EnvdClient:
         await self._call("sync its disk", SYNC_TIMEOUT_S, "POST", "/sync")
 
     async def usage(self) -> Usage:
+        return await self._report("usage", "/metrics", _USAGE)
+
+    async def memory(self) -> GuestMemory:
+        return await self._report("memory", "/memory", _MEMORY)
+
+    async def activity(self) -> Activity:
+        return await self._report("activity", "/activity", _ACTIVITY)
+
+    async def drop_cache(self, size_bytes: int) -> None:
+        await self._call("drop its cache", SYNC_TIMEOUT_S, "POST", "/drop-cache", json={"bytes": size_bytes})
+
+    async def _report(self, what: str, path: str, model: TypeAdapter[ReportT]) -> ReportT:
         try:
-            return Usage.model_validate_json(await self._call("report its usage", CALL_TIMEOUT_S, "GET", "/metrics"))
+            return model.validate_json(await self._call(f"report its {what}", CALL_TIMEOUT_S, "GET", path))
         except ValidationError:
-            raise GuestError("the guest's report of its usage makes no sense") from None
+            raise GuestError(f"the guest's report of its {what} makes no sense") from None
 
     async def warm_up(self, identity: Identity) -> None:
         """Run a login shell, so that clones find it in shared memory. An image may have none, which is fine."""

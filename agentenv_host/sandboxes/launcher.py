@@ -2,19 +2,22 @@
 
 import asyncio
 import logging
-from collections.abc import AsyncIterator, Awaitable, Sequence
+from collections.abc import AsyncIterator, Sequence
 from contextlib import AsyncExitStack, asynccontextmanager
-from dataclasses import dataclass
-from typing import Any, TypeVar
 
+from agentenv_host.capacity import gauges
+from agentenv_host.capacity.admission import Admission
+from agentenv_host.capacity.balance import Claim
+from agentenv_host.config import SandboxSettings
 from agentenv_host.ids import new_id
 from agentenv_host.plugin import network, vmm
 from agentenv_host.plugin.errors import AgentenvError, ConflictError, GuestError, HostError, host_failure
 from agentenv_host.plugin.host import Host
 from agentenv_host.plugin.proxy import Route
-from agentenv_host.plugin.supervisor import Process
+from agentenv_host.plugin.supervisor import Limits, Process
 from agentenv_host.providers import Providers
 from agentenv_host.sandboxes.envd_client import EnvdClient, Identity, guest_session
+from agentenv_host.sandboxes.instance import VMM_TIMEOUT_S, Instance
 from agentenv_host.sandboxes.slots import Slot, SlotTable
 from agentenv_host.snapshots.catalog import Snapshot
 from agentenv_host.snapshots.manifest import Drive, Manifest, Platform, Size
@@ -24,53 +27,33 @@ from agentenv_host.templates.guest import GuestStore
 
 log = logging.getLogger(__name__)
 
-ResultT = TypeVar("ResultT")
-
-VMM_TIMEOUT_S = 60
+VMM_OWN_BYTES = 256 << 20
+VMM_OWN_TASKS = 128
 KERNEL_ARGUMENTS = (
     *("console=ttyS0", "quiet", "panic=-1"),
+    "init_on_alloc=0",  # or the guest would write to each page just before its balloon gives that up
     f"agentenv.address={network.GUEST_ADDRESS}/{network.PREFIX_LENGTH}",
     f"agentenv.gateway={network.GATEWAY_ADDRESS}",
 )
 
 
-@dataclass
-class Instance:
-    """A running VM."""
-
-    slot: Slot
-    size: Size
-    process: Process
-    vm: vmm.Vm
-    route: Route
-    envd: EnvdClient
-    capture_lost: bool = False
-    """The VMM has given up changed pages that no snapshot holds."""
-
-    async def while_alive(self, work: Awaitable[ResultT]) -> ResultT:
-        """A guest that stops closes no connection, so a call to it would wait out its timeout."""
-        working, ended = asyncio.ensure_future(work), asyncio.ensure_future(self.process.wait())
-        try:
-            outcomes: list[asyncio.Future[Any]] = [working, ended]
-            await asyncio.wait(outcomes, return_when=asyncio.FIRST_COMPLETED)
-            if not working.done():
-                raise GuestError("the VM stopped")
-            return working.result()
-        finally:
-            working.cancel()
-            ended.cancel()
-
-
 class Launcher:
     def __init__(
-        self, host: Host, providers: Providers, slots: SlotTable, guests: GuestStore, parallel_starts: int
+        self,
+        host: Host,
+        providers: Providers,
+        slots: SlotTable,
+        guests: GuestStore,
+        admission: Admission,
+        settings: SandboxSettings,
     ) -> None:
         self._host = host
         self._providers = providers
         self._slots = slots
         self._guests = guests
         self._first_uid = claim_uid_range(host.runtime)
-        self._starts = asyncio.Semaphore(parallel_starts)
+        self._admission = admission
+        self._settings = settings
 
     async def boot_platform(self, drives: Sequence[Drive] = ()) -> Platform:
         """What a VM booted now would run on."""
@@ -120,30 +103,33 @@ class Launcher:
         *,
         boot: bool,
         egress: network.EgressPolicy | None = None,
+        returning: bool = False,
     ) -> Instance:
         """Restore the snapshot. If it has no memory, or `boot` is set, boot from its disk instead.
 
-        Without `egress` the guest has no way out.
+        Without `egress` the guest has no way out. `returning` marks a sandbox that its client believes is running.
         """
         self.check_can_start(snapshot.manifest, size, boot=boot)
         memory = None if boot else snapshot.manifest.memory
         platform = memory.platform if memory else await self.boot_platform(snapshot.manifest.drives)
-        async with self._starts, AsyncExitStack() as undo:
+        claim = Claim(size.memory_mib << 20, snapshot.manifest.disk_mib << 20)
+        async with self._admission.starting(claim, returning=returning), AsyncExitStack() as undo:
             slot = await self._slots.claim(identity.sandbox_id, platform)
             undo.push_async_callback(self.release, slot)
             jail = self._jail(slot)
             try:
                 with host_failure("start the VM"):
-                    jail.create(await self._providers.network.attach(slot.number, self._uid(slot)))
+                    jail.create(await self._providers.network.attach(slot.number, self._uid(slot)), self._limits(size))
                     if egress:
                         await self.set_egress(slot, egress)
                     vm = await self._start_vmm(slot, jail, snapshot, size, boot=not memory)
-                instance = self._instance(slot, size, jail.process, vm)
+                instance = self._instance(slot, size, claim, jail.process, vm)
                 undo.push_async_callback(self.let_go, instance)
                 if not memory:
                     await instance.while_alive(instance.envd.wait_until_booted())
                     await instance.while_alive(instance.envd.prepare(snapshot.manifest.drives, identity.defaults))
                 await instance.while_alive(instance.envd.greet(identity))
+                claim.initial = gauges.private_bytes(jail.pid) if memory else 0
             except (GuestError, HostError) as error:
                 if jail.started and (output := await jail.process.last_output()):
                     raise type(error)(f"{error.message}; its last output: {output!r}", hint=error.hint) from error
@@ -174,7 +160,7 @@ class Launcher:
             starting = providers.vmm.restore(jail, machine, snapshot.vmm_state or b"")
         return await asyncio.wait_for(starting, VMM_TIMEOUT_S * self._host.timeout_scale)
 
-    async def adopt(self, slot: Slot, size: Size) -> Instance | None:
+    async def adopt(self, slot: Slot, size: Size, disk_mib: int) -> Instance | None:
         """Take over the VM that an earlier agent started, if it is alive."""
         if not (process := await self._providers.supervisor.find(slot.unit)):
             return None
@@ -184,7 +170,10 @@ class Launcher:
             async with asyncio.timeout(VMM_TIMEOUT_S * self._host.timeout_scale):
                 vm = await self._providers.vmm.attach(jail, slot.platform.machine(size))
                 await vm.thaw()  # that agent may have died in the middle of a capture
-        instance = self._instance(slot, size, process, vm)
+                if slot.platform.balloon:
+                    await vm.resize_balloon(0)
+        self._admission.adopt(claim := Claim(size.memory_mib << 20, disk_mib << 20))
+        instance = self._instance(slot, size, claim, process, vm)
         instance.capture_lost = True
         return instance
 
@@ -195,6 +184,7 @@ class Launcher:
         """`reason` finishes the sentence that open streams end with."""
         instance.route.ended.set_result(f"sandbox {instance.slot.sandbox_id} was not found: {reason}")
         await self.release(instance.slot)
+        self._admission.release(instance.claim)
         await self.let_go(instance)
 
     async def let_go(self, instance: Instance) -> None:
@@ -214,10 +204,21 @@ class Launcher:
         except (AgentenvError, OSError) as error:
             log.error("cannot clean up slot %d of sandbox %s: %s", slot.number, slot.sandbox_id, error)
 
-    def _instance(self, slot: Slot, size: Size, process: Process, vm: vmm.Vm) -> Instance:
+    def _instance(self, slot: Slot, size: Size, claim: Claim, process: Process, vm: vmm.Vm) -> Instance:
+        claim.pid, scale = process.pid, self._host.timeout_scale
         session = guest_session(lambda: self._providers.network.open_socket(slot.number))
         route = Route(session, asyncio.get_running_loop().create_future())
-        return Instance(slot, size, process, vm, route, EnvdClient(session, self._host.timeout_scale))
+        return Instance(slot, size, claim, process, vm, route, EnvdClient(session, scale), scale)
+
+    def _limits(self, size: Size) -> Limits:
+        return Limits(
+            processors=size.cpu_count + 1,  # one for the VMM's devices
+            # A capture copies the guest's pages to a tmpfs, and those count for the VMM that wrote them.
+            memory_bytes=int((size.memory_mib << 20) * 2.1) + VMM_OWN_BYTES,
+            tasks=size.cpu_count + VMM_OWN_TASKS,
+            disk_bytes_per_s=self._settings.disk_mib_per_s << 20,
+            disk_requests_per_s=self._settings.disk_requests_per_s,
+        )
 
     def _jail(self, slot: Slot) -> VmJail:
         root = self._host.runtime / "jails" / str(slot.number)

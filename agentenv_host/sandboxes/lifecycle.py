@@ -14,6 +14,9 @@ class State(enum.StrEnum):
     """The first half of a rollback. The second is a resume."""
     PAUSED = "paused"
     RESUMING = "resuming"
+    HIBERNATING = "hibernating"
+    HIBERNATED = "hibernated"
+    WAKING = "waking"
     GONE = "gone"
 
 
@@ -22,6 +25,8 @@ class Event(enum.StrEnum):
     PAUSE = "pause"
     RESUME = "resume"
     REWIND = "rewind"
+    HIBERNATE = "hibernate"
+    WAKE = "wake"
     KILL = "kill"
     DONE = "done"
     FAILED = "failed"
@@ -42,6 +47,14 @@ TRANSITIONS = {
     (State.PAUSED, Event.RESUME): State.RESUMING,
     (State.RESUMING, Event.DONE): State.RUNNING,
     (State.RESUMING, Event.FAILED): State.PAUSED,
+    (State.RUNNING, Event.HIBERNATE): State.HIBERNATING,
+    (State.HIBERNATING, Event.DONE): State.HIBERNATED,
+    (State.HIBERNATING, Event.FAILED): State.RUNNING,
+    (State.HIBERNATED, Event.WAKE): State.WAKING,
+    (State.WAKING, Event.DONE): State.RUNNING,
+    (State.WAKING, Event.FAILED): State.HIBERNATED,
+    (State.HIBERNATED, Event.PAUSE): State.PAUSED,
+    (State.HIBERNATED, Event.KILL): State.GONE,
     (State.RUNNING, Event.KILL): State.GONE,
     (State.PAUSED, Event.KILL): State.GONE,
 }

@@ -4,6 +4,7 @@ import asyncio
 import functools
 import logging
 import time
+from collections import Counter
 from collections.abc import Awaitable, Callable, Coroutine, Mapping
 from dataclasses import dataclass, field
 from typing import Any, Concatenate, ParamSpec, TypeVar
@@ -64,6 +65,9 @@ class Orchestrator:
     def get(self, sandbox_id: str) -> Record:
         return self._registry.get(sandbox_id).record
 
+    def count_by_state(self) -> Counter[State]:
+        return Counter(sandbox.state for sandbox in self._registry)
+
     async def search(self, query: Query) -> list[Record]:
         return await self._with.records.search(query)
 
@@ -71,7 +75,7 @@ class Orchestrator:
         sandbox = self._registry.get(sandbox_id)
         if instance := sandbox.instance:
             try:
-                await sandbox.usage.refresh(instance.envd.usage)
+                await sandbox.usage.refresh(lambda: instance.while_alive(instance.envd.usage()))
             except GuestError:
                 if sandbox.instance is instance:  # otherwise it was paused or killed as we asked
                     raise

@@ -20,6 +20,8 @@ class Policy(BaseModel):
     on_timeout: Literal["kill", "pause", "pause-disk"] = "kill"
     auto_resume: bool = False
     paused_retention_s: int | None = None
+    hibernate_after_s: int | None = None
+    """Zero is never, and None is the host's default."""
 
 
 class Record(BaseModel):
@@ -40,6 +42,8 @@ class Record(BaseModel):
     """When it times out or, once paused, when it stopped running."""
     paused: bool = False
     paused_with_memory: bool = False
+    hibernated: bool = False
+    """It has no VM until its next request, but to clients it is running."""
     slot: int | None = None
     snapshot_id: str
     """Its last capture, or else what it started from. A paused sandbox is this snapshot."""

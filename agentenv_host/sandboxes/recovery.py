@@ -7,7 +7,8 @@ from pathlib import Path
 
 from agentenv_host.plugin.errors import AgentenvError, ConflictError
 from agentenv_host.providers import Providers
-from agentenv_host.sandboxes.launcher import Instance, Launcher
+from agentenv_host.sandboxes.instance import Instance
+from agentenv_host.sandboxes.launcher import Launcher
 from agentenv_host.sandboxes.lifecycle import State
 from agentenv_host.sandboxes.records import Record
 from agentenv_host.sandboxes.sandbox import Machinery, Sandbox
@@ -45,6 +46,8 @@ async def recover(machinery: Machinery, slots: list[Slot]) -> list[Sandbox]:
     for record in records.values():
         if instance := instances.get(record.id):
             sandboxes.append(Sandbox(machinery, record, State.RUNNING, instance))
+        elif record.hibernated:
+            sandboxes.append(Sandbox(machinery, record, State.HIBERNATED))
         elif record.slot is None:
             sandboxes.append(Sandbox(machinery, record, State.PAUSED))
             if not record.paused:  # between the halves of a rollback
@@ -59,7 +62,7 @@ async def _adopt(launcher: Launcher, slot: Slot, record: Record | None) -> Insta
     if not record or record.slot != slot.number:
         return None
     try:
-        instance = await launcher.adopt(slot, record.size)
+        instance = await launcher.adopt(slot, record.size, record.disk_mib)
     except AgentenvError as error:
         log.error("cannot adopt sandbox %s: %s", record.id, error)
         return None

@@ -9,7 +9,7 @@ from typing import Any, TypeVar
 
 from agentenv_host.plugin.errors import AgentenvError, NotFoundError
 from agentenv_host.sandboxes.deadlines import Deadlines
-from agentenv_host.sandboxes.launcher import Instance
+from agentenv_host.sandboxes.instance import Instance
 from agentenv_host.sandboxes.lifecycle import State
 from agentenv_host.sandboxes.sandbox import KILLED, Sandbox
 
@@ -27,7 +27,7 @@ class Registry:
         self._deadlines = Deadlines(lambda sandbox_id: self.detach(self._expire(sandbox_id)))
         self._watchers: dict[str, tuple[Instance, asyncio.Task[None]]] = {}
         self._tasks: set[asyncio.Task[Any]] = set()
-        self._closing = False
+        self.closing = False
 
     def __iter__(self) -> Iterator[Sandbox]:
         return iter(self._sandboxes.values())
@@ -61,7 +61,7 @@ class Registry:
 
     async def close(self) -> list[Instance]:
         """Let the transitions under way finish, and start no more. Returns the VMs that are left running."""
-        self._closing = True
+        self.closing = True
         self._deadlines.clear()
         while self._tasks:
             await asyncio.wait(self._tasks)
@@ -72,7 +72,7 @@ class Registry:
     def _follow(self, sandbox: Sandbox) -> None:
         """Bring the timer and the watcher into line with what the sandbox now is."""
         sandbox_id, gone = sandbox.record.id, sandbox.state is State.GONE
-        self._deadlines.set(sandbox_id, None if gone or self._closing else sandbox.record.deadline)
+        self._deadlines.set(sandbox_id, None if gone or self.closing else sandbox.record.deadline)
         watched, watcher = self._watchers.get(sandbox_id, (None, None))
         if watched is not sandbox.instance:
             if watcher:
@@ -109,4 +109,4 @@ class Registry:
         except Exception as error:
             # Its owner may want what is in it, so it lives on until it can be paused.
             log.error("sandbox %s is overdue: %s", sandbox_id, error, exc_info=not isinstance(error, AgentenvError))
-            self._deadlines.set(sandbox_id, None if self._closing else time.time() + RETRY_EXPIRY_S)
+            self._deadlines.set(sandbox_id, None if self.closing else time.time() + RETRY_EXPIRY_S)

@@ -13,7 +13,8 @@ from agentenv_host.plugin.network import EgressPolicy
 from agentenv_host.sandboxes import lifecycle
 from agentenv_host.sandboxes.capture import Captured, Capturer, Lineage
 from agentenv_host.sandboxes.envd_client import Identity
-from agentenv_host.sandboxes.launcher import Instance, Launcher
+from agentenv_host.sandboxes.instance import Instance
+from agentenv_host.sandboxes.launcher import Launcher
 from agentenv_host.sandboxes.lifecycle import Event, State
 from agentenv_host.sandboxes.records import Record, RecordStore
 from agentenv_host.sandboxes.usage import UsageHistory
@@ -33,6 +34,22 @@ class Machinery:
     records: RecordStore
 
 
+class Traffic:
+    """Clients' requests to the guest."""
+
+    def __init__(self) -> None:
+        self.open_count = 0
+        self.changed_at = time.monotonic()
+
+    @contextmanager
+    def request(self) -> Iterator[None]:
+        self.open_count, self.changed_at = self.open_count + 1, time.monotonic()
+        try:
+            yield
+        finally:
+            self.open_count, self.changed_at = self.open_count - 1, time.monotonic()
+
+
 class Sandbox:
     def __init__(self, machinery: Machinery, record: Record, state: State, instance: Instance | None = None) -> None:
         self._with = machinery
@@ -41,6 +58,7 @@ class Sandbox:
         self.instance = instance
         self.lock = asyncio.Lock()
         self.usage = UsageHistory()
+        self.traffic = Traffic()
 
     async def start(self, snapshot: Snapshot, *, boot: bool) -> None:
         with self._passing(None):
@@ -52,9 +70,24 @@ class Sandbox:
             async with self._with.catalog.hold() as hold:
                 await self._run(await hold.get(self.record.snapshot_id), size, timeout_s, boot=boot)
 
+    async def hibernate(self, why: str) -> None:
+        with self._passing(Event.HIBERNATE):
+            await self._capture_for_good(memory=True, hibernated=True)
+            await self._stop_vm(f"it was hibernated because {why}, and its next request wakes it")
+        log.info("sandbox %s is hibernated: %s", self.record.id, why)
+
+    async def wake(self) -> None:
+        """Does nothing unless it is hibernated."""
+        if self.state is State.HIBERNATED:
+            with self._passing(Event.WAKE):
+                async with self._with.catalog.hold() as hold:
+                    await self._run(await hold.get(self.record.snapshot_id), self.record.size, None, boot=False)
+
     async def capture(self, hold: Hold, *, memory: bool) -> Captured:
-        """A paused sandbox already is a snapshot, and gives that."""
-        if self.state is State.PAUSED:
+        """A sandbox without a VM already is a snapshot, and gives that."""
+        if not memory:
+            await self.wake()
+        if not self.instance:
             if self.record.paused_with_memory and not memory:
                 raise ConflictError("a sandbox paused with its memory has not synced its disk", hint="resume it first")
             return Captured(await hold.get(self.record.snapshot_id), self._lineage(), 0)
@@ -67,16 +100,17 @@ class Sandbox:
         return captured
 
     async def pause(self, *, memory: bool, require_healthy: bool = False) -> Captured:
-        with self._passing(Event.PAUSE):
-            instance = self._running()
-            if require_healthy and not await instance.envd.is_healthy():
-                raise BusyError("the guest's envd is not answering", hint="try again, or pause without that condition")
+        if self.state is State.HIBERNATED and memory:
             async with self._with.catalog.hold() as hold:
-                capturing = self._with.capturer.capture(
-                    instance, self._lineage(), self.record.defaults, hold, memory=memory, last=True
-                )
-                async with capturing as captured:
-                    await self._become(captured.snapshot, paused=True, end_at=time.time())
+                captured = await self.capture(hold, memory=True)
+            await self.update(paused=True, hibernated=False, end_at=time.time())
+            self.state = lifecycle.after(self.state, Event.PAUSE)
+            return captured
+        await self.wake()
+        with self._passing(Event.PAUSE):
+            if require_healthy and not await self._running().envd.is_healthy():
+                raise BusyError("the guest's envd is not answering", hint="try again, or pause without that condition")
+            captured = await self._capture_for_good(memory=memory, paused=True, end_at=time.time())
             await self._stop_vm("it is paused")
         return captured
 
@@ -89,6 +123,7 @@ class Sandbox:
                 raise ConflictError("the sandbox is paused", hint='roll it back, then resume it with "memory": false')
             await self._become(snapshot)
             return
+        await self.wake()
         with self._passing(Event.REWIND):
             await self._become(snapshot)
             await self._stop_vm("it was rolled back to a snapshot")
@@ -99,10 +134,9 @@ class Sandbox:
             raise
 
     async def kill(self, reason: str = KILLED) -> None:
-        was_paused = self.state is State.PAUSED
-        await self._with.records.delete(self.record.id, durable=was_paused)
+        await self._with.records.delete(self.record.id, durable=not self.instance)
         self.state = lifecycle.after(self.state, Event.KILL)
-        if not was_paused:
+        if self.instance:
             await self._stop_vm(reason)
         self._with.catalog.changed.set()
         log.info("sandbox %s is gone: %s", self.record.id, reason)
@@ -125,11 +159,13 @@ class Sandbox:
     async def _run(self, snapshot: Snapshot, size: Size, timeout_s: float | None, *, boot: bool) -> None:
         record, launcher = self.record, self._with.launcher
         identity = Identity(record.id, record.access_token, record.defaults)
-        instance = await launcher.start(identity, snapshot, size, boot=boot, egress=record.egress)
+        returning = timeout_s is None
+        instance = await launcher.start(identity, snapshot, size, boot=boot, egress=record.egress, returning=returning)
         try:
             await self.update(
-                durable=False,
+                durable=record.hibernated,  # or a power cut could turn its clock back, and no client would know
                 paused=False,
+                hibernated=False,
                 slot=instance.slot.number,
                 size=size,
                 end_at=record.end_at if timeout_s is None else time.time() + timeout_s,
@@ -138,7 +174,17 @@ class Sandbox:
         except BaseException:
             await launcher.stop(instance, "it could not be recorded")
             raise
-        self.instance = instance
+        self.instance, self.traffic.changed_at = instance, time.monotonic()
+
+    async def _capture_for_good(self, *, memory: bool, **fields: Any) -> Captured:
+        """The VM stays frozen."""
+        async with self._with.catalog.hold() as hold:
+            capturing = self._with.capturer.capture(
+                self._running(), self._lineage(), self.record.defaults, hold, memory=memory, last=True
+            )
+            async with capturing as captured:
+                await self._become(captured.snapshot, **fields)
+        return captured
 
     async def _become(self, snapshot: Snapshot, **fields: Any) -> None:
         """From here the sandbox is that snapshot, and a VM that it still has is a leftover."""

@@ -8,7 +8,7 @@ from dataclasses import dataclass
 from sqlite3 import Connection
 
 from agentenv_host.database import Database
-from agentenv_host.plugin.errors import CapacityError
+from agentenv_host.plugin.errors import HOST_IS_FULL, CapacityError
 from agentenv_host.snapshots.manifest import Platform
 from agentenv_host.supervisor.users import MAX_SLOTS
 
@@ -37,7 +37,7 @@ class SlotTable:
         def insert(db: Connection) -> Slot:
             (number,) = db.execute(_LOWEST_FREE).fetchone()
             if number >= MAX_SLOTS:
-                raise CapacityError(f"this host runs the maximum number of concurrent sandboxes, {MAX_SLOTS}")
+                raise CapacityError(f"{HOST_IS_FULL}: {MAX_SLOTS}")
             db.execute("INSERT INTO slots VALUES (?, ?, ?)", (number, sandbox_id, platform.model_dump_json()))
             return Slot(number, sandbox_id, platform)
 

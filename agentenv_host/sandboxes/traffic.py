@@ -1,6 +1,7 @@
 """Which VM a sandbox's traffic goes to."""
 
-from collections.abc import Iterator
+from collections.abc import AsyncIterator, Iterator
+from contextlib import asynccontextmanager
 
 from agentenv_host.plugin.errors import NotFoundError
 from agentenv_host.plugin.proxy import Ingress, Route, Router
@@ -20,14 +21,18 @@ class SandboxRouter(Router):
     def access_tokens(self) -> Iterator[tuple[str, str]]:
         return ((sandbox.record.id, sandbox.record.access_token) for sandbox in self._registry)
 
-    async def route(self, sandbox_id: str) -> Route:
+    @asynccontextmanager
+    async def route(self, sandbox_id: str) -> AsyncIterator[Route]:
         sandbox = self._registry.get(sandbox_id)
-        if sandbox.state in REACHABLE and sandbox.instance:
-            return sandbox.instance.route
-        return await self._registry.detach(self._route_in_turn(sandbox_id))
+        with sandbox.traffic.request():
+            if sandbox.state in REACHABLE and sandbox.instance:
+                yield sandbox.instance.route
+            else:
+                yield await self._registry.detach(self._route_in_turn(sandbox_id))
 
     async def _route_in_turn(self, sandbox_id: str) -> Route:
         async with self._registry.turn(sandbox_id) as sandbox:
+            await sandbox.wake()
             record = sandbox.record
             if record.paused and record.paused_with_memory and record.policy.auto_resume:
                 await sandbox.resume(max(record.policy.timeout_s, MIN_AUTO_RESUME_S), record.size, boot=False)

@@ -14,7 +14,8 @@ FETCHED_SHARE = 0.25
 
 _KEPT = """
     SELECT layer_id FROM snapshot_layers WHERE snapshot_id IN (
-        SELECT snapshot_id FROM templates UNION SELECT snapshot_id FROM sandboxes WHERE record ->> 'paused'
+        SELECT snapshot_id FROM templates
+        UNION SELECT snapshot_id FROM sandboxes WHERE record ->> 'paused' OR record ->> 'hibernated'
     )
     UNION SELECT tools_layer_id FROM guest
 """

@@ -2,11 +2,13 @@
 
 import asyncio
 import os
+from collections.abc import Sequence
 from contextlib import ExitStack, suppress
 from pathlib import Path
 from typing import Any
 
 from agentenv_host.plugin.errors import HostError
+from agentenv_host.plugin.provider import Check
 from agentenv_host.plugin.supervisor import Process, Program, Supervisor
 from agentenv_host.supervisor._spawn import ffi, lib
 from agentenv_host.supervisor.pidfd import OUTPUT_TAIL_BYTES, WatchedProcess
@@ -51,6 +53,10 @@ class DetachedSupervisor(Supervisor):
         self._logs = home / "logs"
         self._records = runtime / "processes"
         self._processes: dict[str, _Detached] = {}
+
+    def checks(self) -> Sequence[Check]:
+        need = "cgroups: no VM has a limit on its processor time, memory, tasks or I/O"
+        return [Check(need, met=False, fix="run on a host with systemd", optional=True)]
 
     async def start(self) -> None:
         self._logs.mkdir(exist_ok=True)

@@ -12,7 +12,7 @@ from pathlib import Path
 from typing import BinaryIO
 
 from agentenv_host.plugin.errors import HostError
-from agentenv_host.plugin.supervisor import Bind, Confinement, Process, Program, Supervisor
+from agentenv_host.plugin.supervisor import Bind, Confinement, Limits, Process, Program, Supervisor
 from agentenv_host.plugin.vmm import WORK, Jail
 
 
@@ -22,6 +22,7 @@ class VmJail(Jail):
     process: Process
     """Set by `run`, or by whoever adopts the VM."""
     _network_namespace: Path
+    _limits: Limits
 
     def __init__(self, root: Path, uid: int, unit: str, supervisor: Supervisor) -> None:
         self._root = root
@@ -31,8 +32,10 @@ class VmJail(Jail):
         self._supervisor = supervisor
         self._binds: list[Bind] = []
         self._devices: list[Path] = []
+        self._disks: list[Path] = []
 
-    def create(self, network_namespace: Path) -> None:
+    def create(self, network_namespace: Path, limits: Limits) -> None:
+        self._limits = limits
         self._network_namespace = network_namespace
         self._root.parent.mkdir(exist_ok=True)
         self._make_folders(self._work)
@@ -53,6 +56,8 @@ class VmJail(Jail):
             os.mknod(inside, stat.S_IFMT(status.st_mode) | (0o600 if writable else 0o400), status.st_rdev)
             os.chown(inside, self._uid, self._uid)
             self._devices.append(source)
+            if writable and stat.S_ISBLK(status.st_mode):
+                self._disks.append(source)
             return
         if stat.S_ISDIR(status.st_mode):
             inside.mkdir()
@@ -61,7 +66,9 @@ class VmJail(Jail):
         self._binds.append(Bind(source, target, writable))
 
     async def run(self, argv: Sequence[str]) -> None:
-        jail = Confinement(self._root, self._uid, self._network_namespace, self._binds, self._devices)
+        jail = Confinement(
+            self._root, self._uid, self._network_namespace, self._binds, self._devices, self._disks, self._limits
+        )
         self.process = await self._supervisor.run(Program(self._unit, "agentenv sandbox", argv, confinement=jail))
 
     @property

@@ -34,6 +34,10 @@ def _confined(jail: Confinement) -> Properties:
     def binds(*, writable: bool) -> list[list[object]]:
         return [[str(b.source), b.target, False, _MS_REC] for b in jail.binds if b.writable == writable]
 
+    def on_disks(limit: int) -> tuple[str, object]:
+        return "a(st)", [[str(disk), limit] for disk in jail.disks]
+
+    limits = jail.limits
     return {
         "Type": ("s", "exec"),
         "Slice": ("s", "agentenv.slice"),
@@ -51,6 +55,13 @@ def _confined(jail: Confinement) -> Properties:
         "NetworkNamespacePath": ("s", str(jail.network_namespace)),
         "DevicePolicy": ("s", "closed"),
         "DeviceAllow": ("a(ss)", [[str(device), "rw"] for device in jail.devices]),
+        "CPUQuotaPerSecUSec": ("t", int(limits.processors * 1_000_000)),
+        "MemoryMax": ("t", limits.memory_bytes),
+        "TasksMax": ("t", limits.tasks),
+        "IOReadBandwidthMax": on_disks(limits.disk_bytes_per_s),
+        "IOWriteBandwidthMax": on_disks(limits.disk_bytes_per_s),
+        "IOReadIOPSMax": on_disks(limits.disk_requests_per_s),
+        "IOWriteIOPSMax": on_disks(limits.disk_requests_per_s),
         "LogRateLimitIntervalUSec": ("t", 10_000_000),
         "LogRateLimitBurst": ("u", 1000),
     }

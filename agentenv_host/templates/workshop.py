@@ -9,7 +9,8 @@ from agentenv_host.plugin.errors import GuestError
 from agentenv_host.plugin.network import EgressPolicy
 from agentenv_host.sandboxes.capture import Capturer, Lineage
 from agentenv_host.sandboxes.envd_client import Command, Identity
-from agentenv_host.sandboxes.launcher import Instance, Launcher
+from agentenv_host.sandboxes.instance import Instance
+from agentenv_host.sandboxes.launcher import Launcher
 from agentenv_host.snapshots.catalog import Hold, Snapshot
 from agentenv_host.snapshots.manifest import Size
 

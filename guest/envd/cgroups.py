@@ -43,6 +43,16 @@ class Cgroups:
         with open(path, "wb", buffering=0, opener=partial(os.open, dir_fd=self.root)) as file:
             file.write(str(value).encode())
 
+    def commands_cpu_s(self) -> float | None:
+        """None if they have no process."""
+        if self._fields("commands/cgroup.events")[b"populated"] == b"0":
+            return None
+        return int(self._fields("commands/cpu.stat")[b"usage_usec"]) / 1e6
+
+    def _fields(self, path: str) -> dict[bytes, bytes]:
+        with open(path, "rb", opener=partial(os.open, dir_fd=self.root)) as file:
+            return {row[0]: row[1] for row in map(bytes.split, file)}
+
     def members(self, group: str) -> Iterator[int]:
         for _, _, _, folder in os.fwalk(group, dir_fd=self.root):
             # The workload's own subgroups may vanish, or be threaded and list no processes.

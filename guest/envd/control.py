@@ -4,6 +4,7 @@ import re
 import time
 from dataclasses import dataclass, field
 
+from . import activity, memory
 from .disks import Drive
 from .errors import InvalidRequest
 from .http_server import Exchange
@@ -11,6 +12,7 @@ from .loopback import Loopback
 from .machine import MAX_ENTROPY_BYTES, Machine
 from .messages import Message
 from .metrics import Metrics
+from .processes import ProcessTable
 
 _HOST_NAME = re.compile(r"[A-Za-z0-9][A-Za-z0-9._-]{0,63}")
 
@@ -27,7 +29,8 @@ class Sandbox:
 
 
 class Control:
-    def __init__(self, machine: Machine, loopback: Loopback) -> None:
+    def __init__(self, machine: Machine, loopback: Loopback, processes: ProcessTable) -> None:
+        self._processes = processes
         self._machine = machine
         self._loopback = loopback
         self._metrics = Metrics()
@@ -81,6 +84,20 @@ class Control:
 
     async def metrics(self, exchange: Exchange) -> None:
         exchange.reply_json(200, self._metrics.sample())
+
+    async def activity(self, exchange: Exchange) -> None:
+        # Counted last, so that a command that starts meanwhile is not missed.
+        computing = await activity.is_computing(self._machine.commands_cpu_s)
+        connections = activity.outside_connections(exchange.peer_address)
+        report = {"computing": computing, "connections": connections, "commands": len(self._processes.running())}
+        exchange.reply_json(200, report)
+
+    async def memory(self, exchange: Exchange) -> None:
+        exchange.reply_json(200, memory.describe())
+
+    async def drop_cache(self, exchange: Exchange) -> None:
+        await self._machine.drop_cache(Message.parse(await exchange.read_all()).required("bytes", int))
+        exchange.reply_no_content()
 
     async def loopback(self, exchange: Exchange) -> None:
         port = Message.parse(await exchange.read_all()).required("port", int)

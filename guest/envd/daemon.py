@@ -81,9 +81,9 @@ def _run_as_ordinary_process() -> Machine:
 
 async def _serve(listener: socket.socket, host_address: str) -> None:
     machine = _run_as_init(host_address) if os.getpid() == 1 else _run_as_ordinary_process()
-    processes = ProcessService(ProcessTable(Reaper(), machine.new_process_tree))
-    methods = processes.handlers() | filesystem_service.handlers() | WatchService().handlers()
-    router = Router(host_address, Control(machine, Loopback(host_address)), methods)
+    processes = ProcessTable(Reaper(), machine.new_process_tree)
+    methods = ProcessService(processes).handlers() | filesystem_service.handlers() | WatchService().handlers()
+    router = Router(host_address, Control(machine, Loopback(host_address), processes), methods)
     server = await asyncio.get_running_loop().create_server(
         Server(router.handle).new_connection, sock=listener, backlog=BACKLOG
     )

@@ -9,7 +9,7 @@ import time
 from collections.abc import Callable, Sequence
 from typing import Protocol
 
-from . import disks, shells
+from . import disks, memory, shells
 from .cgroups import Cgroups
 from .name_files import name_host, set_line
 from .process_tree import ProcessTree, Session
@@ -31,6 +31,8 @@ class Machine(Protocol):
     def new_process_tree(self) -> ProcessTree: ...
     async def prepare(self, drives: Sequence[disks.Drive], workdir: str | None) -> None: ...
     async def sync(self) -> None: ...
+    async def drop_cache(self, size_bytes: int) -> None: ...
+    def commands_cpu_s(self) -> float | None: ...
 
 
 class GuestMachine:
@@ -65,6 +67,12 @@ class GuestMachine:
     async def sync(self) -> None:
         await in_thread(disks.sync)
 
+    async def drop_cache(self, size_bytes: int) -> None:
+        await in_thread(memory.drop_cache, size_bytes)
+
+    def commands_cpu_s(self) -> float | None:
+        return self._cgroups.commands_cpu_s()
+
 
 class BorrowedMachine:
     """A machine on which envd is an ordinary process, and which is therefore not envd's to change."""
@@ -86,6 +94,12 @@ class BorrowedMachine:
 
     async def sync(self) -> None:
         pass
+
+    async def drop_cache(self, size_bytes: int) -> None:
+        pass
+
+    def commands_cpu_s(self) -> float | None:
+        return None
 
 
 def _adapt_image(workdir: str | None) -> None:

@@ -22,6 +22,9 @@ class Router:
             ("POST", "/prepare"): control.prepare,
             ("POST", "/sync"): control.sync,
             ("GET", "/metrics"): control.metrics,
+            ("GET", "/activity"): control.activity,
+            ("GET", "/memory"): control.memory,
+            ("POST", "/drop-cache"): control.drop_cache,
             ("POST", "/loopback"): control.loopback,
         }
         self._client_routes: dict[tuple[str, str], connect.Handler] = {

@@ -2,6 +2,7 @@
 
 import asyncio
 import json
+import mmap
 import os
 import re
 from collections.abc import Sequence
@@ -52,6 +53,7 @@ class Firecracker(Vmm):
                 hint="remove the setting firecracker.binary and run agentenv setup",
             )
         self._features = Features(version)
+        self.reports_free_pages = self._features.free_page_reporting
 
     def identity(self) -> VmmIdentity:
         # The snapshot format changes only with the minor version.
@@ -116,6 +118,7 @@ class _FirecrackerVm(Vm):
     def __init__(self, jail: Jail, *, diffs: bool) -> None:
         self._jail = jail
         self._diffs = diffs
+        self._balloon_mib = 0
 
     async def freeze(self) -> None:
         await api.call(self._jail, "PATCH", "/vm", {"state": "Paused"})
@@ -137,5 +140,21 @@ class _FirecrackerVm(Vm):
         finally:
             self._jail.discard(_PAGES)
 
+    async def resize_balloon(self, size_bytes: int) -> None:
+        wanted_mib = size_bytes >> 20
+        if wanted_mib > self._balloon_mib:
+            wanted_mib = min(wanted_mib, self._balloon_mib + await asyncio.to_thread(_safe_growth_mib, self._jail.pid))
+        await api.call(self._jail, "PATCH", "/balloon", {"amount_mib": wanted_mib})
+        self._balloon_mib = wanted_mib
+
     async def disconnect(self) -> None:
         """No connection is kept between calls."""
+
+
+def _safe_growth_mib(pid: int) -> int:
+    """A restored VM gives a page up by mapping another over it, which may add two mappings. To run out is fatal,
+    so a quarter of the limit is left for free page reporting.
+    """
+    limit = int(Path("/proc/sys/vm/max_map_count").read_text())
+    spare = limit * 3 // 4 - Path(f"/proc/{pid}/maps").read_bytes().count(b"\n")
+    return max(spare // 2 * mmap.PAGESIZE >> 20, 0)

@@ -11,7 +11,7 @@ from aiohttp import ClientConnectorError, ClientError, ClientResponse, web
 from yarl import URL
 
 from agentenv_host.plugin import envd
-from agentenv_host.plugin.errors import AgentenvError, InvalidError
+from agentenv_host.plugin.errors import AgentenvError, CapacityError, InvalidError
 from agentenv_host.plugin.network import GUEST_ADDRESS
 from agentenv_host.plugin.proxy import Ingress, Proxy, Route, Router
 from agentenv_plugins.proxy import headers, tunnel
@@ -31,15 +31,17 @@ class HttpProxy(Proxy):
             given = request.headers.get(headers.TRAFFIC_TOKEN, "").encode(errors="surrogateescape")
             if ingress.traffic_token and not hmac.compare_digest(given, ingress.traffic_token.encode()):
                 return _error(403, f"the sandbox's ports are private, and {headers.TRAFFIC_TOKEN} is not its token")
-            route = await router.route(target.sandbox_id)
+            host = ingress.host_mask and ingress.host_mask.replace("${PORT}", str(target.port))
+            async with router.route(target.sandbox_id) as route:
+                return await _Exchange(request, route, target, host).run()
         except UnknownSignatureError as error:
             return _error(401, str(error))
         except InvalidError as error:
             return _error(400, str(error))
+        except CapacityError as error:
+            return _error(429, str(error), {"Retry-After": str(error.retry_after_s)})
         except AgentenvError as error:
             return _error(502, str(error))  # the SDKs take any other status for a fault of their own
-        host = ingress.host_mask and ingress.host_mask.replace("${PORT}", str(target.port))
-        return await _Exchange(request, route, target, host).run()
 
 
 class _Exchange:
@@ -141,5 +143,5 @@ class _Exchange:
         return self._response
 
 
-def _error(status: int, message: str) -> web.Response:
-    return web.json_response({"code": status, "message": message}, status=status)
+def _error(status: int, message: str, more_headers: dict[str, str] | None = None) -> web.Response:
+    return web.json_response({"code": status, "message": message}, status=status, headers=more_headers)

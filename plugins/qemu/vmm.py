@@ -31,6 +31,7 @@ class QemuSettings(Settings):
 class Qemu(Vmm):
     name = "qemu"
     opens_memory_for_writing = True
+    reports_free_pages = True
 
     def __init__(self, settings: QemuSettings) -> None:
         self._settings = settings
@@ -107,6 +108,9 @@ class _QemuVm(Vm):
             await asyncio.to_thread(copy_changed_pages, self._jail.pid, address, self._memory_bytes, pages)
             undo.pop_all()
         return Capture(state, pages)
+
+    async def resize_balloon(self, size_bytes: int) -> None:
+        await self._monitor.execute("balloon", {"value": self._memory_bytes - size_bytes})
 
     async def _memory_address(self) -> int:
         answer = await self._monitor.execute("human-monitor-command", {"command-line": "gpa2hva 0"})

@@ -164,3 +164,7 @@ class Disk:
 
     def failed_writes(self) -> int:
         return int(lib.disk_failed_writes(self.native))
+
+    def was_used(self) -> bool:
+        """Since the last call."""
+        return bool(lib.disk_was_used(self.native))

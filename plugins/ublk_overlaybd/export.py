@@ -2,7 +2,9 @@
 
 import dataclasses
 import json
+import os
 import threading
+import time
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
@@ -11,6 +13,10 @@ from agentenv_plugins.ublk_overlaybd.engine import Disk
 from agentenv_plugins.ublk_overlaybd.protocol import Kind
 
 FORMAT = 1
+TRIMS_AFTER_USE = 3
+"""The first only starts the writing of dirty pages."""
+UNMAPPED_KEPT_S = 30
+"""How long a memory image stays cached for a next clone."""
 
 
 @dataclass(frozen=True)
@@ -43,6 +49,27 @@ class Export:
     record_path: Path
     lock: threading.Lock = field(default_factory=threading.Lock)
     """Serialises the steps of a capture, and removal."""
+    attached_at: float = field(default_factory=time.monotonic)
+    """When it was last seen to have a slot."""
+    trims_left: int = 0
+
+    def trim_page_cache(self) -> bool:
+        """Drops the cache of its upper layers. Returns whether that of `path` is due too.
+
+        A guest caches its own disk, so only the copy in a sealed layer, which others share, is of any use.
+        """
+        record, now = self.record, time.monotonic()
+        is_memory = record.kind in (Kind.MEMORY, Kind.MEMORY_WRITE_OPEN)
+        if record.slots:
+            self.attached_at = now
+        if self.disk.was_used():
+            self.trims_left = 1 if is_memory else TRIMS_AFTER_USE
+        if not self.trims_left or (is_memory and now - self.attached_at < UNMAPPED_KEPT_S):
+            return False
+        self.trims_left -= 1
+        for upper in self.disk.uppers:
+            os.posix_fadvise(upper.data.fileno(), 0, 0, os.POSIX_FADV_DONTNEED)
+        return is_memory or record.ublk
 
     def update(self, **changes: Any) -> None:
         """Records live on a tmpfs, so a rename is all that it takes to outlast a kill."""

@@ -112,6 +112,10 @@ class Exports:
 
     # Collection.
 
+    def trim_page_cache(self) -> list[str]:
+        """Returns the paths whose cache the caller is to drop, since a server must never wait on itself."""
+        return [str(export.path) for export in list(self._exports.values()) if export.trim_page_cache()]
+
     def limit_chunks(self, limit_bytes: int) -> None:
         self._chunks.set_limit(limit_bytes)
 

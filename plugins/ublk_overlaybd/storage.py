@@ -1,6 +1,7 @@
 """The two block storage providers. They share layers and a server, and differ in how a disk is presented."""
 
 import asyncio
+import errno
 import os
 from collections.abc import Callable, Collection, Sequence
 from pathlib import Path
@@ -74,6 +75,11 @@ class FuseStorage(BlockStorage):
 
     async def release(self, slot: int) -> None:
         await self._server.call("release", slot=slot)
+
+    async def trim_page_cache(self) -> None:
+        if paths := await self._server.call("trim_page_cache"):
+            with host_failure("drop a disk's page cache"):
+                await in_own_thread(lambda: _drop_caches(paths))
 
     async def flush_disk(self, slot: int, drive: int) -> None:
         await self._write_back(slot, drive)
@@ -169,3 +175,13 @@ def _ids(layers: Layers) -> list[str]:
 def _fsync(device: str) -> None:
     with open(device, "rb", buffering=0) as file:
         os.fsync(file.fileno())
+
+
+def _drop_caches(paths: Sequence[str]) -> None:
+    for path in paths:
+        try:
+            with open(path, "rb", buffering=0) as file:
+                os.posix_fadvise(file.fileno(), 0, 0, os.POSIX_FADV_DONTNEED)
+        except OSError as error:
+            if error.errno not in (errno.ENOENT, errno.ENXIO, errno.ENODEV, errno.ESTALE):  # it has gone since
+                raise

@@ -10,7 +10,7 @@ from typing import Any
 
 import pyudev
 
-from agentenv_host.plugin.errors import CapacityError, HostError
+from agentenv_host.plugin.errors import HOST_IS_FULL, CapacityError, HostError
 from agentenv_plugins.ublk_overlaybd._engine import ffi, lib
 from agentenv_plugins.ublk_overlaybd.engine import Disk, check
 from agentenv_plugins.ublk_overlaybd.protocol import UBLK_CONTROL
@@ -33,7 +33,8 @@ class UblkFront:
         number: int = lib.ublk_add(self._control, self._owner)
         if number == -errno.EACCES:
             raise CapacityError(
-                "all of the kernel's ublk devices are in use", hint="raise /sys/module/ublk_drv/parameters/ublks_max"
+                f"{HOST_IS_FULL}: all of the kernel's ublk devices are in use",
+                hint="raise /sys/module/ublk_drv/parameters/ublks_max",
             )
         check(number)
         with ExitStack() as undo:

@@ -66,7 +66,7 @@ def config_text(home, *, scale, production, registry, memory_mib=512, firecracke
     }
     return "".join(
         f"[{name}]\n" + "".join(f"{key} = {_toml(value)}\n" for key, value in (table | more.get(name, {})).items())
-        for name, table in tables.items()
+        for name, table in ({name: {} for name in more} | tables).items()
     )
 
 
@@ -182,6 +182,10 @@ class Host(ABC):
         assert done.returncode == 1, done.stderr
         assert "Traceback" not in done.stderr
         return done.stderr.partition("Error: ")[2]
+
+    def node(self):
+        (node,) = self.api("GET", "/nodes").json()
+        return node
 
     def templates(self):
         return {item["names"][0]: item for item in self.api("GET", "/v2/templates?limit=1000").json()}

@@ -3,7 +3,7 @@ import pytest
 from agentenv_host.plugin.errors import ConflictError
 from agentenv_host.sandboxes.lifecycle import TRANSITIONS, Event, State, after
 
-RESTING = {State.RUNNING, State.PAUSED, State.GONE}
+RESTING = {State.RUNNING, State.PAUSED, State.HIBERNATED, State.GONE}
 
 
 @pytest.mark.parametrize("state", sorted(set(State) - RESTING))

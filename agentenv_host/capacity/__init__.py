@@ -1,0 +1,1 @@
+"""What the host can hold: measuring it, admitting VMs, and making room."""

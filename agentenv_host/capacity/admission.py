@@ -1,0 +1,110 @@
+"""The queue that every VM passes before it starts."""
+
+import asyncio
+import time
+from collections import deque
+from collections.abc import AsyncIterator
+from contextlib import asynccontextmanager
+from dataclasses import dataclass
+
+from agentenv_host.capacity import gauges
+from agentenv_host.capacity.balance import Balance, Claim
+from agentenv_host.config import Config
+from agentenv_host.plugin.errors import HOST_IS_FULL, CapacityError, InvalidError
+
+
+@dataclass(frozen=True)
+class _Waiter:
+    claim: Claim
+    returning: bool
+    patient_until: float
+    turn: asyncio.Future[None]
+
+
+class Admission:
+    """First come, first served, except that a sandbox that was admitted before goes ahead of new ones."""
+
+    def __init__(self, config: Config) -> None:
+        self._settings = config.capacity
+        self._home = config.agent.home
+        self._free_starts = config.sandboxes.parallel_starts
+        self._claims: set[Claim] = set()
+        self._returning, self._new = deque[_Waiter](), deque[_Waiter]()
+        self._host = gauges.read_host(self._home)
+        self._closed = False
+
+    @property
+    def waiting_count(self) -> int:
+        return len(self._returning) + len(self._new)
+
+    def balance(self) -> Balance:
+        return Balance(self._settings, self._host, self._claims)
+
+    async def measure(self) -> None:
+        """Until the next call, all is decided by this reading."""
+        pids = {claim: claim.pid for claim in self._claims if claim.pid}
+        self._host, sizes = await asyncio.to_thread(
+            lambda: (gauges.read_host(self._home), [gauges.private_bytes(pid) for pid in pids.values()])
+        )
+        for claim, size in zip(pids, sizes, strict=True):
+            claim.private, claim.peak = size, max(claim.peak, size)
+        self._advance()
+
+    async def shared_bytes(self) -> int:
+        return await asyncio.to_thread(gauges.shared_bytes, [claim.pid for claim in self._claims if claim.pid])
+
+    @asynccontextmanager
+    async def starting(self, claim: Claim, *, returning: bool) -> AsyncIterator[None]:
+        """Wait for room and for a turn to start. If the block succeeds, the claim stands until it is released."""
+        if not returning and not self.balance().could_ever_hold(claim):
+            raise InvalidError("the sandbox is too large for this host", hint="see the table [capacity]")
+        if not returning and len(self._new) >= self._settings.max_waiting:
+            raise _refusal(f"{len(self._new)} are waiting to start, which is capacity.max_waiting")
+        queue, turn = self._returning if returning else self._new, asyncio.get_running_loop().create_future()
+        queue.append(waiter := _Waiter(claim, returning, time.monotonic() + self._settings.max_wait_s, turn))
+        self._advance()
+        succeeded = False
+        try:
+            await turn
+            yield
+            succeeded = True
+        finally:
+            if claim in self._claims:
+                self._free_starts += 1
+            elif waiter in queue:
+                queue.remove(waiter)
+            if not succeeded:
+                self._claims.discard(claim)
+            self._advance()
+
+    def adopt(self, claim: Claim) -> None:
+        self._claims.add(claim)
+
+    def release(self, claim: Claim) -> None:
+        self._claims.discard(claim)
+        self._advance()
+
+    def close(self) -> None:
+        """From now on nobody waits for room."""
+        self._closed = True
+        self._advance()
+
+    def _advance(self) -> None:
+        lack = None
+        while (queue := self._returning or self._new) and self._free_starts and not lack:
+            first = queue[0]
+            if not (lack := self.balance().lack(first.claim, returning=first.returning)):
+                queue.popleft()
+                if not first.turn.cancelled():
+                    self._claims.add(first.claim)
+                    self._free_starts -= 1
+                    first.turn.set_result(None)
+        # Only the lack of room ends a wait. One for a turn alone is sure to end by itself.
+        for queue in (self._returning, self._new) if lack else ():
+            while queue and (self._closed or queue[0].patient_until <= time.monotonic()):
+                if not (turn := queue.popleft().turn).cancelled():
+                    turn.set_exception(_refusal(lack))
+
+
+def _refusal(reason: str | None) -> CapacityError:
+    return CapacityError(f"{HOST_IS_FULL}: {reason}", hint="try again later")

@@ -1,0 +1,103 @@
+"""Chooses the sandboxes that give up their VM until their next request."""
+
+import asyncio
+import logging
+import time
+import weakref
+from collections.abc import Callable
+from contextlib import suppress
+
+from agentenv_host.capacity.admission import Admission
+from agentenv_host.capacity.balance import Pressure
+from agentenv_host.plugin.errors import AgentenvError, GuestError, NotFoundError
+from agentenv_host.sandboxes.instance import Instance
+from agentenv_host.sandboxes.lifecycle import State
+from agentenv_host.sandboxes.registry import Registry
+from agentenv_host.sandboxes.sandbox import Sandbox
+
+log = logging.getLogger(__name__)
+
+PARALLEL_CAPTURES = 2
+RETRY_S = 30
+CANDIDATES_ASKED = 16
+ANSWER_TIMEOUT_S = 2
+
+
+class Hibernation:
+    def __init__(self, registry: Registry, admission: Admission, default_after_s: int, timeout_scale: float) -> None:
+        self._registry = registry
+        self._admission = admission
+        self._default_after_s = default_after_s
+        self._scale = timeout_scale
+        self._captures = asyncio.Semaphore(PARALLEL_CAPTURES)
+        self._busy_at = weakref.WeakKeyDictionary[Instance, float]()
+        self._failed_at = weakref.WeakKeyDictionary[Instance, float]()
+        self._considered: set[Sandbox] = set()
+
+    def consider_the_idle(self) -> None:
+        for sandbox, instance in self._running():
+            after_s = sandbox.record.policy.hibernate_after_s
+            after_s = self._default_after_s if after_s is None else after_s
+            idle_s = time.monotonic() - max(sandbox.traffic.changed_at, self._busy_at.get(instance, 0))
+            if 0 < after_s <= idle_s and not sandbox.traffic.open_count and sandbox not in self._considered:
+                self._considered.add(sandbox)
+                self._registry.detach(self._hibernate_if_idle(sandbox, instance))
+
+    async def _hibernate_if_idle(self, sandbox: Sandbox, instance: Instance) -> None:
+        traffic, seen_at = sandbox.traffic, sandbox.traffic.changed_at
+        try:
+            async with self._captures:
+                if self._registry.closing:
+                    return
+                if await self._is_busy(instance):
+                    self._busy_at[instance] = time.monotonic()
+                else:
+                    await self._hibernate(sandbox, instance, "it was idle", lambda: traffic.changed_at == seen_at)
+        finally:
+            self._considered.remove(sandbox)
+
+    async def make_room(self, pressure: Pressure) -> None:
+        """Hibernates one: the longest idle, if any is. A busy one is better set aside than left to the OOM killer."""
+        room = self._admission.balance().host.memory_available  # a capture first copies the pages
+        candidates = [
+            (sandbox, instance)
+            for sandbox, instance in self._running()
+            if instance.claim.private < room and (pressure is Pressure.EMERGENCY or not sandbox.traffic.open_count)
+        ]
+        candidates.sort(key=lambda pair: (pair[0].traffic.open_count > 0, pair[0].traffic.changed_at))
+        if not (candidates := candidates[:CANDIDATES_ASKED]):
+            return
+        busy = await asyncio.gather(*(self._is_busy(instance) for _, instance in candidates))
+        sandbox, instance = candidates[busy.index(False) if False in busy else 0]
+
+        def still_possible() -> bool:
+            return pressure is Pressure.EMERGENCY or not sandbox.traffic.open_count
+
+        await self._registry.detach(self._hibernate(sandbox, instance, "the host is short of memory", still_possible))
+
+    def _running(self) -> list[tuple[Sandbox, Instance]]:
+        retry_before = time.monotonic() - RETRY_S
+        return [
+            (sandbox, instance)
+            for sandbox in self._registry
+            if (instance := sandbox.instance) and sandbox.state is State.RUNNING
+            if instance not in self._failed_at or self._failed_at[instance] < retry_before
+        ]
+
+    async def _is_busy(self, instance: Instance) -> bool:
+        try:
+            async with asyncio.timeout(ANSWER_TIMEOUT_S * self._scale):
+                activity = await instance.while_alive(instance.envd.activity())
+        except (GuestError, TimeoutError):
+            return True
+        return bool(activity.commands or activity.connections or activity.computing)
+
+    async def _hibernate(self, sandbox: Sandbox, instance: Instance, why: str, still_right: Callable[[], bool]) -> None:
+        try:
+            with suppress(NotFoundError):
+                async with self._registry.turn(sandbox.record.id):
+                    if sandbox.instance is instance and still_right():
+                        await sandbox.hibernate(why)
+        except AgentenvError as error:
+            self._failed_at[instance] = time.monotonic()
+            log.error("cannot hibernate sandbox %s: %s", sandbox.record.id, error)

@@ -1,0 +1,71 @@
+"""A running VM."""
+
+import asyncio
+from collections.abc import AsyncIterator, Coroutine
+from contextlib import asynccontextmanager
+from dataclasses import dataclass, field
+from typing import Any, TypeVar
+
+from agentenv_host.capacity.balance import Claim
+from agentenv_host.plugin.errors import GuestError, host_failure
+from agentenv_host.plugin.proxy import Route
+from agentenv_host.plugin.supervisor import Process
+from agentenv_host.plugin.vmm import Vm
+from agentenv_host.sandboxes.envd_client import EnvdClient
+from agentenv_host.sandboxes.slots import Slot
+from agentenv_host.snapshots.manifest import Size
+
+ResultT = TypeVar("ResultT")
+
+VMM_TIMEOUT_S = 60
+
+
+@dataclass(eq=False)
+class Instance:
+    slot: Slot
+    size: Size
+    claim: Claim
+    process: Process
+    vm: Vm
+    route: Route
+    envd: EnvdClient
+    timeout_scale: float
+    capture_lost: bool = False
+    """The VMM has given up changed pages that no snapshot holds."""
+    _inflated: bool = False
+    _vmm_turn: asyncio.Lock = field(default_factory=asyncio.Lock)
+
+    async def while_alive(self, work: Coroutine[Any, Any, ResultT]) -> ResultT:
+        """A guest that stops closes no connection, so a call to it would wait out its timeout."""
+        if self.route.ended.done():
+            work.close()
+            raise GuestError("the VM stopped")
+        working, ended = asyncio.ensure_future(work), asyncio.ensure_future(self.process.wait())
+        try:
+            outcomes: list[asyncio.Future[Any]] = [working, ended]
+            await asyncio.wait(outcomes, return_when=asyncio.FIRST_COMPLETED)
+            if not working.done():
+                raise GuestError("the VM stopped")
+            return working.result()
+        finally:
+            working.cancel()
+            ended.cancel()
+
+    async def resize_balloon(self, size_bytes: int) -> None:
+        async with self._vmm_turn:
+            await self._resize_balloon(size_bytes)
+
+    @asynccontextmanager
+    async def deflated(self) -> AsyncIterator[None]:
+        """For a capture: nobody would know to deflate the balloons of its clones."""
+        async with self._vmm_turn:
+            if self._inflated:
+                await self._resize_balloon(0)
+            yield
+
+    async def _resize_balloon(self, size_bytes: int) -> None:
+        self._inflated = True  # until the VMM has said otherwise
+        with host_failure("resize the VM's balloon"):
+            async with asyncio.timeout(VMM_TIMEOUT_S * self.timeout_scale):
+                await self.while_alive(self.vm.resize_balloon(size_bytes))
+        self._inflated = size_bytes > 0

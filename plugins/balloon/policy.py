@@ -1,0 +1,79 @@
+"""When to take memory from a guest, and how much. No I/O.
+
+A balloon is never left inflated. The host drops each page that goes into it, and does not get that page back
+until the guest uses it again, so a guest loses nothing by having its balloon emptied at once.
+"""
+
+import math
+from dataclasses import dataclass, replace
+
+from agentenv_host.plugin.density import GuestMemory
+
+MIB = 1 << 20
+MIN_GROWTH = 16 * MIB
+"""A round costs the guest some of the pages that it shares, so less is not worth one."""
+NOISE = MIB
+MIN_RESERVE = 16 * MIB
+PRESSED_IDLE_S = 2
+MAX_DOUBLINGS = 3
+
+
+@dataclass(frozen=True)
+class History:
+    """Of a VM's private memory."""
+
+    low: int
+    """The least since its last round."""
+    level: int
+    grew_at: float
+    tried_at: float = -math.inf
+    failures: int = 0
+    """Rounds in a row that it was too busy for, or that did not reach their target."""
+
+    def seeing(self, private: int, now: float) -> "History":
+        if private > self.level + NOISE:
+            return replace(self, level=private, grew_at=now)
+        return replace(self, low=min(self.low, private), level=min(self.level, private))
+
+    def after_round(self, private: int, now: float, *, finished: bool) -> "History":
+        if finished:
+            return History(private, private, self.grew_at, now)
+        return replace(self, tried_at=now, failures=self.failures + 1)
+
+
+def is_due(history: History, traffic_at: float, now: float, idle_s: float, *, under_pressure: bool) -> bool:
+    """Under pressure a guest need not be idle."""
+    wait_s = min(idle_s, PRESSED_IDLE_S) if under_pressure else idle_s
+    return (
+        history.level - history.low >= MIN_GROWTH
+        and now - history.tried_at >= wait_s * 2 ** min(history.failures, MAX_DOUBLINGS)
+        and (under_pressure or now - max(history.grew_at, traffic_at) >= wait_s)
+    )
+
+
+def cache_to_drop(memory: GuestMemory, *, in_use: bool) -> int:
+    return memory.cold_cache if in_use else memory.cache
+
+
+@dataclass(frozen=True)
+class Inflation:
+    goal: int
+    target: int = 0
+    reached: int = 0
+    stalled_s: float = 0
+
+    @classmethod
+    def start(cls, memory: GuestMemory, *, reports_free_pages: bool) -> "Inflation":
+        """A guest fills its balloon from its smallest pieces first, which are those that reporting misses."""
+        return cls(memory.scattered if reports_free_pages else memory.free)
+
+
+def next_step(inflation: Inflation, memory: GuestMemory, waited_s: float) -> Inflation | None:
+    """None when it is time to deflate. No target ever reaches into the guest's reserve."""
+    spare = min(memory.free, memory.available) - max(memory.total // 16, MIN_RESERVE)
+    most = min(inflation.goal, memory.ballooned + min(spare, memory.total // 4)) // MIB * MIB
+    if most < memory.ballooned + MIB:
+        return None
+    if memory.ballooned > inflation.reached or not inflation.target:
+        return Inflation(inflation.goal, most, memory.ballooned)
+    return replace(inflation, target=min(inflation.target, most), stalled_s=inflation.stalled_s + waited_s)

@@ -1,0 +1,78 @@
+"""Runs on a host, and prints what it holds for sandboxes, in bytes. It asks the kernel, not the agent.
+
+Arguments: the home, the runtime folder, the agent's pid, and any other files whose cache is of interest.
+"""
+
+import ctypes
+import json
+import mmap
+import os
+import re
+import stat
+import sys
+from contextlib import suppress
+from pathlib import Path
+
+SYS_CACHESTAT = 451
+libc = ctypes.CDLL(None, use_errno=True)
+libc.mmap.restype = ctypes.c_void_p
+
+
+def cached_bytes(path):
+    with suppress(FileNotFoundError), open(path, "rb") as file:
+        status, fd = os.fstat(file.fileno()), file.fileno()
+        if stat.S_ISBLK(status.st_mode):  # too large for mincore, and any kernel with ublk has this
+            counts = (ctypes.c_uint64 * 5)()
+            assert libc.syscall(SYS_CACHESTAT, fd, (ctypes.c_uint64 * 2)(), counts, 0) == 0
+            return counts[0] * mmap.PAGESIZE
+        if status.st_size:
+            size, pages = ctypes.c_size_t(status.st_size), ctypes.create_string_buffer(status.st_size // 4096 + 1)
+            address = ctypes.c_void_p(libc.mmap(None, size, mmap.PROT_READ, mmap.MAP_PRIVATE, fd, ctypes.c_long(0)))
+            assert libc.mincore(address, size, pages) == 0
+            libc.munmap(address, size)
+            return pages.raw.count(1) * mmap.PAGESIZE
+    return 0
+
+
+def total(text, *names):
+    return sum(int(kib) << 10 for name in names for kib in re.findall(rf"(?m)^{name}:\s+(\d+) kB", text))
+
+
+def describe_vmm(process):
+    """Firecracker maps freed pages anew, so they cannot be told from its own, which are few. All count as guest's."""
+    status = (process / "status").read_text()
+    guest = private = total(status, "RssAnon", "VmSwap")
+    if "qemu" in status:
+        mappings = re.split(r"(?m)^(?=[0-9a-f]+-)", (process / "smaps").read_text())
+        guest = sum(total(text, "Anonymous", "Swap") for text in mappings if "/vm/memory" in text)
+    return {"guest": guest, "emulator": private - guest, "tables": total(status, "VmPTE")}
+
+
+def main(home, runtime, agent_pid, *others):
+    (first_uid,) = (int(link.name) for link in Path("/run/agentenv/uids").iterdir() if os.readlink(link) == runtime)
+    vmms, daemons = [], 0
+    for process in Path("/proc").glob("[0-9]*"):
+        with suppress(FileNotFoundError, ProcessLookupError):
+            if 0 <= int((process / "status").read_text().partition("Uid:")[2].split()[0]) - first_uid < 65536:
+                vmms.append(describe_vmm(process))
+            elif process.name == agent_pid or _serves(process, runtime):
+                daemons += total((process / "smaps_rollup").read_text(), "Pss")
+
+    exports = [json.loads(path.read_text()) for path in Path(runtime, "blockd/exports").glob("*.json")]
+    cache = {"memory images": 0, "disks": 0}
+    for export in exports:
+        path = f"/dev/ublkb{export['number']}" if export["ublk"] else f"{runtime}/blockd/fuse/{export['number']}"
+        cache["memory images" if export["kind"].startswith("memory") else "disks"] += cached_bytes(path)
+    cache["home"] = sum(cached_bytes(path) for path in Path(home).rglob("*") if path.is_file())
+    tmpfs = os.statvfs(runtime)
+    cache["runtime"] = (tmpfs.f_blocks - tmpfs.f_bfree) * tmpfs.f_frsize
+    print(json.dumps({"vmms": vmms, "daemons": daemons, "cache": cache, "others": [*map(cached_bytes, others)]}))
+
+
+def _serves(process, runtime):
+    """The block server and the network daemon each hold some file of the runtime folder."""
+    is_ours = b"agentenv" in (process / "cmdline").read_bytes() and process.name != str(os.getpid())
+    return is_ours and any(os.readlink(fd).startswith(runtime) for fd in (process / "fd").iterdir())
+
+
+main(*sys.argv[1:])
