@@ -4,6 +4,9 @@ useradd --uid 1000 --user-group --groups sudo --create-home --shell /bin/bash us
 echo 'user ALL=(ALL:ALL) NOPASSWD: ALL' >/etc/sudoers.d/user
 chmod 440 /etc/sudoers.d/user
 
+# The SDKs run every command in a login shell, and Debian's profile would start three more programs for each.
+sed -i 's|"$(id -u)"|"${EUID:-$(id -u)}"|; s|in $(run-parts .*);|in /etc/profile.d/*.sh;|' /etc/profile
+
 # These two were copied from the host that runs the build.
 : >/etc/resolv.conf
 : >/etc/hostname

@@ -14,6 +14,7 @@ def boot(machine: vmm.Machine, kernel_arguments: Sequence[str], *, kvm: bool) ->
     if not kvm:
         # An emulated guest fails to calibrate its clock, and has no side channel that it could close.
         emulated = [f"tsc_early_khz={cpu.timestamp_counter_khz()}", "tsc=reliable", "mitigations=off"]
+        emulated.append("norandmaps")  # or each new process would have its libraries translated again
         # QEMU 7.2's cmpxchg16b can leave junk in the flags, and the kernel's allocator uses it all the time.
         kernel_arguments = [*kernel_arguments, *emulated, "clearcpuid=cx16"]
     return [

@@ -48,7 +48,7 @@ class Lab(Host):
                 *("-cpu", _CPU, "-smp", _PROCESSORS, "-m", "3072"),
                 *("-nodefaults", "-no-user-config", "-no-reboot", "-display", "none"),
                 *("-serial", f"file:{self._console}", "-kernel", self._kernel, "-initrd", self._initramfs),
-                *("-append", f"console=ttyS0 quiet panic=-1 reboot=t mitigations=off net.ifnames=0 {clock}"),
+                *("-append", f"console=ttyS0 quiet panic=-1 reboot=t mitigations=off norandmaps net.ifnames=0 {clock}"),
                 *("-drive", f"id=root,if=none,format=raw,cache=unsafe,file={self.disk}"),
                 *("-device", "virtio-blk-device,drive=root"),
                 *("-netdev", f"user,id=net,restrict=on,ipv6=off,{forwards}", "-device", "virtio-net-device,netdev=net"),

@@ -9,8 +9,8 @@ def run(sandbox, command, **options):
 
 
 def boot_mark(sandbox):
-    """Where init's stack is, which each boot draws at random. The kernel's boot_id is drawn only when first read."""
-    return run(sandbox, "grep stack /proc/1/maps", user="root")
+    """The microsecond at which init began. The kernel's boot_id will not do, since it is drawn when first read."""
+    return run(sandbox, "dmesg | grep 'Run /init'", user="root")
 
 
 def at_once(work, items):
