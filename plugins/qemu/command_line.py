@@ -6,6 +6,8 @@ from agentenv_host.plugin import cpu, network, vmm
 
 MONITOR_SOCKET = "monitor"
 
+# The MiB of translated code that it keeps. With 32, a shell and git overflow it and run several times slower.
+_EMULATOR = "tcg,tb-size=128"
 # The x86-64-v2 level, which distributions and Python wheels assume. Anything wider emulates slowly.
 _EMULATED_CPU = "qemu64,+ssse3,+sse4.1,+sse4.2,+popcnt,+rdrand"
 
@@ -39,7 +41,7 @@ def _hardware(machine: vmm.Machine, *, kvm: bool) -> list[str]:
     drive = "if=none,format=raw,cache=none,file.locking=off,werror=report"
     arguments = [
         *("-machine", board, "-global", "migration.send-configuration=off"),
-        *(("-accel", "kvm", "-cpu", "host") if kvm else ("-accel", "tcg,tb-size=32", "-cpu", _EMULATED_CPU)),
+        *(("-accel", "kvm", "-cpu", "host") if kvm else ("-accel", _EMULATOR, "-cpu", _EMULATED_CPU)),
         *("-smp", str(machine.cpu_count), "-m", str(machine.memory_mib)),
         *("-nodefaults", "-no-user-config", "-no-reboot", "-display", "none"),
         *("-sandbox", "on,obsolete=deny,elevateprivileges=deny,spawn=deny"),
