@@ -7,10 +7,11 @@ from agentenv_host.plugin.errors import InvalidError
 
 
 def read_text(path: Path) -> str:
-    """Windows editors add a byte order mark, and PowerShell writes UTF-16."""
+    """Windows editors add a byte order mark, and PowerShell writes UTF-16. Any line ending will do."""
     try:
         content = path.read_bytes()
-        return content.decode("utf-16" if content.startswith((BOM_UTF16_LE, BOM_UTF16_BE)) else "utf-8-sig")
+        text = content.decode("utf-16" if content.startswith((BOM_UTF16_LE, BOM_UTF16_BE)) else "utf-8-sig")
+        return text.replace("\r\n", "\n").replace("\r", "\n")
     except OSError as error:
         raise InvalidError(f"cannot read {path}: {error.strerror}") from error
     except UnicodeDecodeError as error:

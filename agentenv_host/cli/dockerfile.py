@@ -37,7 +37,7 @@ def translate(
     text: str, context: BuildContext, arguments: Mapping[str, str], target: str | None, warn: Callable[[str], None]
 ) -> Recipe:
     try:
-        tree = parse_dockerfile_ast(text.replace("\r\n", "\n"))
+        tree = parse_dockerfile_ast(text)
     except ValueError as error:
         raise InvalidError(str(error)) from None
     translator = _Translator(tree.escape_token, context, arguments, warn)

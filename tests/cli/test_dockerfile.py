@@ -63,6 +63,7 @@ def planned(recipe, **environment):
 
 SAVINGS = {
     "CRLF": CLEAN.replace("\n", "\r\n"),
+    "CR": CLEAN.replace("\n", "\r"),
     "a BOM": "\ufeff" + CLEAN,
     "UTF-16": CLEAN.replace("\n", "\r\n").encode("utf-16"),
     "no last newline": CLEAN.rstrip(),
