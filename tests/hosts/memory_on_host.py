@@ -39,13 +39,13 @@ def total(text, *names):
 
 
 def describe_vmm(process):
-    """Firecracker maps freed pages anew, so they cannot be told from its own, which are few. All count as guest's."""
-    status = (process / "status").read_text()
-    guest = private = total(status, "RssAnon", "VmSwap")
-    if "qemu" in status:
-        mappings = re.split(r"(?m)^(?=[0-9a-f]+-)", (process / "smaps").read_text())
-        guest = sum(total(text, "Anonymous", "Swap") for text in mappings if "/vm/memory" in text)
-    return {"guest": guest, "emulator": private - guest, "tables": total(status, "VmPTE")}
+    """Of a restored one. The guest's pages are found by address, since Firecracker maps freed ones anew."""
+    status, mappings = (process / "status").read_text(), re.split(r"(?m)^(?=\w+-)", (process / "smaps").read_text())[1:]
+    starts = {int(text.partition("-")[0], 16): text for text in mappings}
+    base = next(start - int(text.split()[2], 16) for start, text in starts.items() if "/vm/memory" in text)
+    size = (process / "root/vm/memory").stat().st_size
+    guest = sum(total(text, "Anonymous", "Swap") for start, text in starts.items() if 0 <= start - base < size)
+    return {"guest": guest, "emulator": total(status, "RssAnon", "VmSwap") - guest, "tables": total(status, "VmPTE")}
 
 
 def main(home, runtime, agent_pid, *others):

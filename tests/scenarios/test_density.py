@@ -46,7 +46,7 @@ def test_a_fresh_idle_clone_holds_little_and_the_node_says_so(host, record_prope
 
 @pytest.mark.full_in_lab
 def test_a_layer_is_cached_once_however_many_read_it(host, sandbox, amount, record_property):
-    count, mib = amount((3, 64), (16, 200), lab=(4, 32))
+    count, mib = amount((3, 64), (16, 200), lab=(None, (4, 32)))
     run(sandbox, f"yes | dd of=/data bs=1M count={mib} iflag=fullblock oflag=direct; {DROP_CACHES}", user="root")
     template = sandbox.create_snapshot().snapshot_id
     sandbox.kill()
@@ -89,7 +89,7 @@ def test_a_memory_image_that_nobody_maps_leaves_the_cache(host, sandbox):
 def test_an_idle_guest_gives_back_its_cache_and_what_it_freed_and_loses_nothing(
     host, sandbox, keeper, amount, record_property
 ):
-    freed_mib, cached_mib = amount((200, 60), (200, 60), lab=(80, 16))
+    freed_mib, cached_mib = amount((200, 60), (200, 60), lab=(None, (80, 16)))
     image = mapped_image(host)
     image_before = host.run("cksum", image)
     keeper.grow(4096)
