@@ -9,7 +9,8 @@ MONITOR_SOCKET = "monitor"
 # The MiB of translated code that it keeps. With 32, a shell and git overflow it and run several times slower.
 _EMULATOR = "tcg,tb-size=128"
 # The x86-64-v2 level, which distributions and Python wheels assume. Anything wider emulates slowly.
-_EMULATED_CPU = "qemu64,+ssse3,+sse4.1,+sse4.2,+popcnt,+rdrand"
+# Without arat the guest does not trust its timer when idle, and keeps a periodic tick.
+_EMULATED_CPU = "qemu64,+ssse3,+sse4.1,+sse4.2,+popcnt,+rdrand,+arat"
 
 
 def boot(machine: vmm.Machine, kernel_arguments: Sequence[str], *, kvm: bool) -> list[str]:

@@ -44,6 +44,10 @@ def test_a_fresh_idle_clone_holds_little_and_the_node_says_so(host, record_prope
     assert host.api("GET", "/nodes/other").status_code == 404
 
 
+def test_an_idle_guest_has_no_periodic_tick(sandbox):
+    assert run(sandbox, "grep -m1 -F .highres /proc/timer_list", user="root").split()[-1] == "1"
+
+
 @pytest.mark.full_in_lab
 def test_a_layer_is_cached_once_however_many_read_it(host, sandbox, amount, record_property):
     count, mib = amount((3, 64), (16, 200), lab=(None, (4, 32)))
