@@ -57,6 +57,7 @@ MIGRATIONS = (
         recipe TEXT,
         build_id TEXT NOT NULL,
         created_at REAL NOT NULL,
+        image TEXT,  -- the name that `source` was pulled by
         PRIMARY KEY (name, tag),
         CHECK ((snapshot_id IS NULL) != (source IS NULL))
     );

@@ -46,6 +46,9 @@ class BuildDesk:
         return reservation
 
     async def start(self, job_id: str, recipe: Recipe, credentials: Credentials | None, *, from_template: bool) -> None:
+        # The same recipe is another build once a template that it starts from has changed.
+        aliases = self._tools.config.templates.aliases
+        bases = [await self._names.find(aliases.get(name, name)) for name in sorted(recipe.images())]
         if not (reserved := self._reservations.get(job_id)):
             await self._jobs.report(job_id)
             raise ConflictError(f"build {job_id} has been started already")
@@ -56,7 +59,11 @@ class BuildDesk:
             first, *rest = reserved.tags
             await self._names.assign(Template(job.report.template, first, image.id, build_id=job_id), rest)
 
-        key = None if credentials else order.key()
+        key = (
+            None
+            if credentials or recipe.force
+            else f"{order.key()} {[base.build_id for base in bases if base and not base.source]}"
+        )
         self._jobs.start(
             job, self._lane, lambda hold: Build(self._tools, order, job, hold).run(), key=key, publish=publish
         )

@@ -92,3 +92,8 @@ class Recipe(_Part):
 
     def uploads(self) -> set[str]:
         return {step.upload for stage in self.stages for step in stage.steps if isinstance(step, Copy) and step.upload}
+
+    def images(self) -> set[str]:
+        """The names of all that it starts or copies from, other than its own stages."""
+        copied = (step.origin for stage in self.stages for step in stage.steps if isinstance(step, Copy))
+        return {name for name in (*(stage.base for stage in self.stages), *copied) if isinstance(name, str)}

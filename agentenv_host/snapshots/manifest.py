@@ -71,6 +71,8 @@ class Startup(_Stored):
 
     start: str | None = None
     ready: str | None = None
+    online: bool = True
+    """Not if they came with an image, since they run before any sandbox's network policy applies."""
     """Repeated until it succeeds."""
 
 

@@ -94,7 +94,9 @@ class Jobs:
     def check_room(self) -> None:
         if self._closed:
             raise CapacityError("the agent is stopping")
-        if len(self._active) >= self._limit:
+        # What a job needs must not wait for room that only the end of that job would make.
+        is_for_a_job = any(task is asyncio.current_task() for _, task in self._active.values())
+        if len(self._active) >= self._limit and not is_for_a_job:
             message = f"this host has the maximum number of concurrent builds and pulls, {self._limit}"
             raise CapacityError(message, hint="try again later, or raise templates.max_jobs")
 

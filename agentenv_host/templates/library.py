@@ -81,8 +81,10 @@ class Library:
     async def fresh(self, reference: str, credentials: Credentials | None, hold: Hold) -> Snapshot:
         """Like `disk_of`, but a registry is asked what the name now means. It makes no template."""
         reference = self._config.templates.aliases.get(reference, reference)
-        if (template := await self._names.find(reference)) and not template.source:
+        if (template := await self._names.find(reference)) and not template.image:
             return await self.disk_of(template.reference, hold)
+        if template and template.image and template.image != reference:
+            reference, credentials = template.image, None  # a password is for the registry that its owner named
         return await self._pull(Job(split_reference(reference)[0]), reference, credentials).snapshot(hold)
 
     async def scratch(self, hold: Hold) -> Snapshot:
@@ -115,11 +117,19 @@ class Library:
         job = Job(split_reference(called)[0])
 
         async def publish(snapshot: Snapshot) -> None:
-            source = snapshot.manifest.source
-            await self._names.assign(Template(*split_reference(called), source=source, build_id=job.report.id))
+            source, build_id = snapshot.manifest.source, job.report.id
+            await self._names.assign(
+                Template(*split_reference(called), source=source, image=reference, build_id=build_id)
+            )
+
+        async def keep(hold: Hold) -> Snapshot:
+            job.say(f"{called} was imported or built here, and stays as it is")
+            return (await self.resolve(called, hold))[1]
 
         if existing and existing.source:
             return self._pull(job, existing.source, prefer_cached=True)
+        if existing:
+            return self._jobs.start(job, asyncio.Semaphore(), keep)
         return self._pull(job, reference, publish=publish)
 
     def _pull(
@@ -189,7 +199,7 @@ class Library:
             defaults=Defaults(user=config.user or "root", workdir=config.workdir, environment=dict(config.environment)),
             image=layers,
             source=image.pinned,
-            startup=Startup(start=commands[0], ready=commands[1]) if any(commands) else None,
+            startup=Startup(start=commands[0], ready=commands[1], online=False) if any(commands) else None,
         )
         manifest = await self.with_free_disk(manifest, FREE_DISK_MIB, hold)
         return await hold.add(lambda _: manifest)

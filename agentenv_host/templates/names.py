@@ -30,6 +30,8 @@ class Template:
     """For `base`, the digest of what it was made from."""
     build_id: str = field(default_factory=lambda: str(uuid.uuid4()))
     created_at: float = field(default_factory=time.time)
+    image: str | None = None
+    """What was asked for, of which `source` is the answer."""
 
     @property
     def reference(self) -> str:
@@ -91,18 +93,24 @@ class TemplateNames:
     async def check_free_for_snapshot(self, reference: str) -> None:
         """An earlier snapshot gives its name up, as in E2B. An image does not."""
         check_name(reference, "snapshot")
-        if (existing := await self.find(reference)) and not existing.sandbox_id:
-            raise ConflictError(f"{reference!r} is the name of an image", hint="choose another")
+        _check_replaceable(await self.find(reference), by_snapshot=True)
 
     async def check_free_for_image(self, reference: str) -> None:
         """An image replaces another, but nothing that cannot be made again in the same way."""
-        if (existing := await self.find(reference)) and (existing.sandbox_id or existing.recipe):
-            raise ConflictError(f"{reference!r} is a snapshot, or the base template", hint="choose another name")
+        _check_replaceable(await self.find(reference), by_snapshot=False)
 
     async def assign(self, template: Template, more_tags: Sequence[str] = ()) -> None:
-        rows = [astuple(replace(template, tag=tag)) for tag in (template.tag, *more_tags)]
-        statement = "REPLACE INTO templates VALUES (?, ?, ?, ?, ?, ?, ?, ?)"
-        await self._database.run(lambda db: _changing(db, template.name, statement, rows))
+        """It checks again, since the name may have been taken while the template was being made."""
+        tags = template.tag, *more_tags
+
+        def put(db: Connection) -> None:
+            for row in db.execute("SELECT * FROM templates WHERE name = ?", (template.name,)).fetchall():
+                if (existing := Template(*row)).tag in tags and not template.recipe:
+                    _check_replaceable(existing, by_snapshot=bool(template.sandbox_id))
+            rows = [astuple(replace(template, tag=tag)) for tag in tags]
+            _changing(db, template.name, "REPLACE INTO templates VALUES (?, ?, ?, ?, ?, ?, ?, ?, ?)", rows)
+
+        await self._database.run(put)
         self._catalog.changed.set()
 
     async def delete(self, reference: str) -> None:
@@ -137,6 +145,14 @@ class TemplateNames:
 
     async def _select(self, query: str, values: Sequence[object]) -> list[Template]:
         return await self._database.run(lambda db: [Template(*row) for row in db.execute(query, values)])
+
+
+def _check_replaceable(existing: Template | None, *, by_snapshot: bool) -> None:
+    if existing and by_snapshot and not existing.sandbox_id:
+        raise ConflictError(f"{existing.short_reference!r} is the name of an image", hint="choose another")
+    if existing and not by_snapshot and (existing.sandbox_id or existing.recipe):
+        message = f"{existing.short_reference!r} is a snapshot, or the base template"
+        raise ConflictError(message, hint="choose another name")
 
 
 def _changing(db: Connection, name: str, statement: str, rows: Sequence[Sequence[object]]) -> int:

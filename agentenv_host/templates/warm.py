@@ -6,7 +6,7 @@ import logging
 import weakref
 from collections.abc import Callable
 
-from agentenv_host.plugin.errors import GuestError
+from agentenv_host.plugin.errors import AgentenvError, GuestError
 from agentenv_host.sandboxes.envd_client import Command
 from agentenv_host.sandboxes.launcher import Launcher
 from agentenv_host.snapshots.catalog import Hold, Snapshot
@@ -18,12 +18,20 @@ log = logging.getLogger(__name__)
 READY_INTERVAL_S = 0.5
 
 
+class _Attempt:
+    """Those who wait for it share its failure, rather than each fail as slowly in turn."""
+
+    def __init__(self) -> None:
+        self.lock = asyncio.Lock()
+        self.failure: AgentenvError | None = None
+
+
 class WarmSnapshots:
     def __init__(self, launcher: Launcher, workshop: Workshop, ready_timeout_s: float) -> None:
         self._launcher = launcher
         self._workshop = workshop
         self._ready_timeout_s = ready_timeout_s
-        self._locks = weakref.WeakValueDictionary[str, asyncio.Lock]()
+        self._attempts = weakref.WeakValueDictionary[str, _Attempt]()
 
     async def find(self, image: Snapshot, size: Size, hold: Hold) -> Snapshot | None:
         return await hold.cached(await self._key(image, size))
@@ -33,8 +41,16 @@ class WarmSnapshots:
         key = await self._key(image, size)
         if snapshot := await hold.cached(key):
             return snapshot
-        async with self._locks.setdefault(key, asyncio.Lock()):
-            return await hold.cached(key) or await self._make(image, size, key, hold, say)
+        attempt = self._attempts.setdefault(key, _Attempt())
+        async with attempt.lock:
+            if attempt.failure:
+                raise attempt.failure
+            try:
+                return await hold.cached(key) or await self._make(image, size, key, hold, say)
+            except AgentenvError as error:
+                attempt.failure = error
+                del self._attempts[key]
+                raise
 
     async def _key(self, image: Snapshot, size: Size) -> str:
         platform = await self._launcher.boot_platform()
@@ -43,7 +59,7 @@ class WarmSnapshots:
     async def _make(self, image: Snapshot, size: Size, key: str, hold: Hold, say: Callable[[str], None]) -> Snapshot:
         log.info("booting an image to make its snapshot for %d vCPU and %d MiB", size.cpu_count, size.memory_mib)
         startup = image.manifest.startup
-        async with self._workshop.vm(image, size, hold, online=startup is not None) as vm:
+        async with self._workshop.vm(image, size, hold, online=bool(startup and startup.online)) as vm:
             await vm.warm_up()
             if startup:
                 await self._start_up(vm, startup, image.manifest.defaults.user, say)

@@ -1,6 +1,7 @@
 """A blob in a registry. The block server loads this module."""
 
 import dataclasses
+import hashlib
 from collections.abc import Iterator
 from contextlib import closing, suppress
 
@@ -22,7 +23,10 @@ class RegistryBlob(Blob):
         self.size = size
         # A guest waits for a lazy read, so that is not put off for as long as a pull may be.
         lazy = dataclasses.replace(session.access, max_wait_s=session.access.timeout_s)
-        self.address = BlobAddress("oci", lazy.registry, dataclasses.asdict(lazy), digest, size)
+        # A password that came with one request may not last, so no other image may come to depend on it.
+        login = f" {hashlib.sha256(repr(lazy).encode()).hexdigest()}" if lazy.username else ""
+        server = lazy.registry + login
+        self.address = BlobAddress("oci", server, dataclasses.asdict(lazy), digest, size)
 
     def read(self, offset: int, length: int) -> bytes:
         return self._session.retrying(f"read {self.digest}", lambda: b"".join(self._range(offset, length)))

@@ -49,7 +49,7 @@ class Baseline:
         self._host.wait_for_collection()  # so that none runs between the next two statements
         image = "(SELECT snapshot_id FROM templates WHERE name = 'base')"
         self._host.sql(f"INSERT INTO snapshots SELECT 'copy', manifest, depth, NULL FROM snapshots WHERE id = {image}")
-        self._host.sql("INSERT INTO templates VALUES ('copy', 'default', 'copy', NULL, NULL, NULL, '', 0)")
+        self._host.sql("INSERT INTO templates VALUES ('copy', 'default', 'copy', NULL, NULL, NULL, '', 0, NULL)")
         try:
             yield "copy"
         finally:

@@ -128,3 +128,13 @@ def test_a_dockerfile_of_several_stages_saved_on_windows(host, registry, tmp_pat
     assert output == "hello\n7\nab$c d\nbgpx no tar\n7:8\n"
     again = host.agentenv(*command).splitlines()
     assert [line for line in again if line.startswith(("RUN", "COPY", "ADD", "WORKDIR"))] == []
+
+
+@pytest.mark.portable
+def test_a_forced_build_pulls_what_its_base_came_from_even_with_the_queue_full(host, registry, tmp_path):
+    host.agentenv("template", "pull", registry.publish("real:1", stock.busybox()), "--name", "mine")
+    (tmp_path / "Dockerfile").write_text("FROM mine")
+    registry.passed.clear()
+    with host.configured(templates={"max_jobs": 1}):
+        host.agentenv("template", "build", tmp_path, "--name", "built", "--no-cache")
+    assert {path for _, path, *_ in registry.passed if "/manifests/" in path} == {"/v2/real/manifests/1"}

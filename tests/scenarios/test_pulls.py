@@ -126,3 +126,20 @@ def test_an_index_gives_the_image_for_this_machine(host, registry):
     host.agentenv("template", "pull", name := registry.publish("both:1", other, ours))
     assert host.templates()[name]["source"].endswith(digest_of(ours.manifest))
     assert "is for 'linux/arm64'" in host.refusal("template", "pull", registry.publish("arm:1", other))
+
+
+def test_no_pull_replaces_what_was_made_here(host, registry, sandbox, tmp_path):
+    registry.publish("hub/team/app:1", tiny("pulled"))
+    host.agentenv("template", "import", tiny("imported").write_layout(tmp_path / "oci"), "--name", "team/app:1")
+    (tmp_path / "images").write_text("team/app:1")
+    host.agentenv("template", "pull", "--from-file", tmp_path / "images")
+    assert host.templates()["team/app:1"]["source"] is None
+
+    release = threading.Event()
+    registry.interfere = lambda _: release.wait(60 * host.scale)
+    job = host.api("POST", "/templates/pulls", {"image": "team/app:1", "name": "taken"}).json()
+    sandbox.create_snapshot("taken")
+    release.set()
+    status = "/templates/{templateID}/builds/{buildID}/status".format(**job)
+    assert "is a snapshot" in host.wait(lambda: host.api("GET", status).json().get("reason"))["message"]
+    assert host.api("GET", "/snapshots/taken").status_code == 200
