@@ -54,7 +54,7 @@ class Admission:
         return await asyncio.to_thread(gauges.shared_bytes, [claim.pid for claim in self._claims if claim.pid])
 
     @asynccontextmanager
-    async def starting(self, claim: Claim, *, returning: bool) -> AsyncIterator[None]:
+    async def starting(self, claim: Claim, *, returning: bool, replacing: Claim | None = None) -> AsyncIterator[None]:
         """Wait for room and for a turn to start. If the block succeeds, the claim stands until it is released."""
         if not returning and not self.balance().could_ever_hold(claim):
             raise InvalidError("the sandbox is too large for this host", hint="see the table [capacity]")
@@ -62,6 +62,8 @@ class Admission:
             raise _refusal(f"{len(self._new)} are waiting to start, which is capacity.max_waiting")
         queue, turn = self._returning if returning else self._new, asyncio.get_running_loop().create_future()
         queue.append(waiter := _Waiter(claim, returning, time.monotonic() + self._settings.max_wait_s, turn))
+        if replacing:  # only now, or another would take its place
+            self._claims.discard(replacing)
         self._advance()
         succeeded = False
         try:

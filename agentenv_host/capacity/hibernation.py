@@ -45,6 +45,10 @@ class Hibernation:
 
     async def _hibernate_if_idle(self, sandbox: Sandbox, instance: Instance) -> None:
         traffic, seen_at = sandbox.traffic, sandbox.traffic.changed_at
+
+        def still_idle() -> bool:
+            return traffic.changed_at == seen_at and not traffic.open_count
+
         try:
             async with self._captures:
                 if self._registry.closing:
@@ -52,7 +56,7 @@ class Hibernation:
                 if await self._is_busy(instance):
                     self._busy_at[instance] = time.monotonic()
                 else:
-                    await self._hibernate(sandbox, instance, "it was idle", lambda: traffic.changed_at == seen_at)
+                    await self._hibernate(sandbox, instance, "it was idle", still_idle)
         finally:
             self._considered.remove(sandbox)
 

@@ -104,6 +104,7 @@ class Launcher:
         boot: bool,
         egress: network.EgressPolicy | None = None,
         returning: bool = False,
+        replacing: Claim | None = None,
     ) -> Instance:
         """Restore the snapshot. If it has no memory, or `boot` is set, boot from its disk instead.
 
@@ -113,7 +114,7 @@ class Launcher:
         memory = None if boot else snapshot.manifest.memory
         platform = memory.platform if memory else await self.boot_platform(snapshot.manifest.drives)
         claim = Claim(size.memory_mib << 20, snapshot.manifest.disk_mib << 20)
-        async with self._admission.starting(claim, returning=returning), AsyncExitStack() as undo:
+        async with self._admission.starting(claim, returning=returning, replacing=replacing), AsyncExitStack() as undo:
             slot = await self._slots.claim(identity.sandbox_id, platform)
             undo.push_async_callback(self.release, slot)
             jail = self._jail(slot)
@@ -180,12 +181,16 @@ class Launcher:
     async def set_egress(self, slot: Slot, egress: network.EgressPolicy) -> None:
         await self._providers.network.set_policy(slot.number, egress)
 
-    async def stop(self, instance: Instance, reason: str) -> None:
+    async def stop(self, instance: Instance, reason: str, *, keep_claim: bool = False) -> None:
         """`reason` finishes the sentence that open streams end with."""
         instance.route.ended.set_result(f"sandbox {instance.slot.sandbox_id} was not found: {reason}")
         await self.release(instance.slot)
-        self._admission.release(instance.claim)
+        if not keep_claim:
+            self.release_claim(instance.claim)
         await self.let_go(instance)
+
+    def release_claim(self, claim: Claim) -> None:
+        self._admission.release(claim)
 
     async def let_go(self, instance: Instance) -> None:
         """Close the agent's connections, and leave the VM as it is."""

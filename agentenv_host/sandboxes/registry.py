@@ -7,7 +7,7 @@ from collections.abc import AsyncIterator, Coroutine, Iterator
 from contextlib import asynccontextmanager, suppress
 from typing import Any, TypeVar
 
-from agentenv_host.plugin.errors import AgentenvError, NotFoundError
+from agentenv_host.plugin.errors import AgentenvError, GuestError, NotFoundError
 from agentenv_host.sandboxes.deadlines import Deadlines
 from agentenv_host.sandboxes.instance import Instance
 from agentenv_host.sandboxes.lifecycle import State
@@ -103,10 +103,19 @@ class Registry:
                 if record.paused or record.policy.on_timeout == "kill":
                     await sandbox.kill()
                 else:
-                    await sandbox.pause(memory=record.policy.on_timeout == "pause")
+                    await _pause_whatever_the_guest_does(sandbox, memory=record.policy.on_timeout == "pause")
         except NotFoundError:
             pass
         except Exception as error:
             # Its owner may want what is in it, so it lives on until it can be paused.
             log.error("sandbox %s is overdue: %s", sandbox_id, error, exc_info=not isinstance(error, AgentenvError))
             self._deadlines.set(sandbox_id, None if self.closing else time.time() + RETRY_EXPIRY_S)
+
+
+async def _pause_whatever_the_guest_does(sandbox: Sandbox, *, memory: bool) -> None:
+    """Only a pause without memory needs its help, and refusing that must not buy it more time."""
+    try:
+        await sandbox.pause(memory=memory)
+    except GuestError as error:
+        log.warning("sandbox %s is paused with its memory after all: %s", sandbox.record.id, error)
+        await sandbox.pause(memory=True)

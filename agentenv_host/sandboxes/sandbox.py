@@ -8,6 +8,7 @@ from contextlib import contextmanager
 from dataclasses import dataclass
 from typing import Any
 
+from agentenv_host.capacity.balance import Claim
 from agentenv_host.plugin.errors import BusyError, ConflictError
 from agentenv_host.plugin.network import EgressPolicy
 from agentenv_host.sandboxes import lifecycle
@@ -64,11 +65,13 @@ class Sandbox:
         with self._passing(None):
             await self._run(snapshot, self.record.size, self.record.policy.timeout_s, boot=boot)
 
-    async def resume(self, timeout_s: float | None, size: Size, *, boot: bool) -> None:
+    async def resume(self, timeout_s: float | None, size: Size, *, boot: bool, replacing: Claim | None = None) -> None:
         """Without a timeout it keeps the deadline that it has."""
         with self._passing(Event.RESUME):
             async with self._with.catalog.hold() as hold:
-                await self._run(await hold.get(self.record.snapshot_id), size, timeout_s, boot=boot)
+                await self._run(
+                    await hold.get(self.record.snapshot_id), size, timeout_s, boot=boot, replacing=replacing
+                )
 
     async def hibernate(self, why: str) -> None:
         with self._passing(Event.HIBERNATE):
@@ -78,10 +81,14 @@ class Sandbox:
 
     async def wake(self) -> None:
         """Does nothing unless it is hibernated."""
-        if self.state is State.HIBERNATED:
+        if self.state is not State.HIBERNATED:
+            return
+        try:
             with self._passing(Event.WAKE):
                 async with self._with.catalog.hold() as hold:
                     await self._run(await hold.get(self.record.snapshot_id), self.record.size, None, boot=False)
+        except ConflictError as error:
+            raise ConflictError(error.message, hint='pause it, then resume it with "memory": false') from error
 
     async def capture(self, hold: Hold, *, memory: bool) -> Captured:
         """A sandbox without a VM already is a snapshot, and gives that."""
@@ -123,13 +130,19 @@ class Sandbox:
                 raise ConflictError("the sandbox is paused", hint='roll it back, then resume it with "memory": false')
             await self._become(snapshot)
             return
-        await self.wake()
-        with self._passing(Event.REWIND):
-            await self._become(snapshot)
-            await self._stop_vm("it was rolled back to a snapshot")
+        claim = self.instance.claim if self.instance else None
+        if self.state is State.HIBERNATED:
+            await self._become(snapshot, hibernated=False)
+            self.state = lifecycle.after(self.state, Event.PAUSE)
+        else:
+            with self._passing(Event.REWIND):
+                await self._become(snapshot)
+                await self._stop_vm("it was rolled back to a snapshot", keep_claim=True)
         try:
-            await self.resume(None, manifest.size, boot=boot)
+            await self.resume(None, manifest.size, boot=boot, replacing=claim)
         except BaseException:
+            if claim:
+                self._with.launcher.release_claim(claim)
             await self.update(paused=True, end_at=time.time())
             raise
 
@@ -156,11 +169,14 @@ class Sandbox:
         await self._with.records.save(record, durable=durable)
         self.record = record
 
-    async def _run(self, snapshot: Snapshot, size: Size, timeout_s: float | None, *, boot: bool) -> None:
+    async def _run(
+        self, snapshot: Snapshot, size: Size, timeout_s: float | None, *, boot: bool, replacing: Claim | None = None
+    ) -> None:
         record, launcher = self.record, self._with.launcher
         identity = Identity(record.id, record.access_token, record.defaults)
-        returning = timeout_s is None
-        instance = await launcher.start(identity, snapshot, size, boot=boot, egress=record.egress, returning=returning)
+        instance = await launcher.start(
+            identity, snapshot, size, boot=boot, egress=record.egress, returning=timeout_s is None, replacing=replacing
+        )
         try:
             await self.update(
                 durable=record.hibernated,  # or a power cut could turn its clock back, and no client would know
@@ -199,9 +215,9 @@ class Sandbox:
             **fields,
         )
 
-    async def _stop_vm(self, reason: str) -> None:
+    async def _stop_vm(self, reason: str, *, keep_claim: bool = False) -> None:
         instance, self.instance = self._running(), None
-        await self._with.launcher.stop(instance, reason)
+        await self._with.launcher.stop(instance, reason, keep_claim=keep_claim)
 
     def _running(self) -> Instance:
         assert self.instance, f"a sandbox that is {self.state} has no VM"

@@ -44,6 +44,7 @@ def test_a_burst_queues_up_to_a_bound(host):
         first, second = host.create(), pool.submit(create, host)
         host.wait(lambda: host.node()["sandboxWaitingCount"] == 1)
         assert "capacity.max_waiting" in create(host).json()["message"]
+        assert host.api("POST", f"/sandboxes/{first.sandbox_id}/rollback", {"snapshotID": "base"}).status_code == 204
         first.kill()
         assert second.result().status_code == 201
         third = pool.submit(create, host)
