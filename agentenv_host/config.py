@@ -131,6 +131,10 @@ class Config:
     templates: TemplateSettings
     plugins: Mapping[str, Settings]
 
+    def tables(self) -> list[Settings]:
+        own = self.agent, self.providers, self.sandboxes, self.capacity, self.templates
+        return [*own, *(self.plugins[name] for name in sorted(self.plugins))]
+
 
 def load_config(plugin_models: Sequence[type[Settings]], environment: Mapping[str, str] = os.environ) -> Config:
     path, tables = _read(environment)

@@ -4,7 +4,7 @@ from typing import Any
 
 import click
 
-from agentenv_host.cli import host_commands, sandbox_commands, snapshot_commands, template_commands
+from agentenv_host.cli import guest_commands, host_commands, sandbox_commands, snapshot_commands, template_commands
 from agentenv_host.cli.output import printable
 from agentenv_host.plugin.errors import AgentenvError
 
@@ -39,6 +39,6 @@ def main() -> None:
     """Micro-VM sandboxes for agentic RL, behind the E2B API."""
 
 
-for _module in (host_commands, sandbox_commands, snapshot_commands, template_commands):
+for _module in (host_commands, sandbox_commands, guest_commands, snapshot_commands, template_commands):
     for _command in _module.COMMANDS:
         main.add_command(_command)

@@ -3,15 +3,14 @@
 import http.client
 import json
 import os
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Iterable, Mapping
 from contextlib import suppress
 from typing import Any
 from urllib.parse import quote, urlencode, urlsplit
 
 from agentenv_host.address import local_url
 from agentenv_host.home import api_key_path
-from agentenv_host.plugin import envd
-from agentenv_host.plugin.errors import AgentenvError, GuestError, HostError, InvalidError, NotFoundError
+from agentenv_host.plugin.errors import AgentenvError, HostError, InvalidError, NotFoundError
 
 _ID_LENGTH = 20
 
@@ -52,14 +51,14 @@ class Client:
         return self.send(method, path, None if body is None else json.dumps(body).encode())
 
     def send(self, method: str, path: str, content: Content) -> Any:
-        with self._request(method, path, {"X-API-Key": self._key}, content) as reply:
+        with self.request(method, path, {"X-API-Key": self._key}, content) as reply:
             return json.loads(reply.read() or "null")
 
     def list_all(self, path: str, **filters: str | None) -> list[Any]:
         items: list[Any] = []
         query = {name: value for name, value in filters.items() if value} | {"limit": "1000"}
         while True:
-            with self._request("GET", f"{path}?{urlencode(query)}", {"X-API-Key": self._key}) as reply:
+            with self.request("GET", f"{path}?{urlencode(query)}", {"X-API-Key": self._key}) as reply:
                 items += json.load(reply)
             if not (token := reply.getheader("X-Next-Token")):
                 return items
@@ -78,31 +77,10 @@ class Client:
             case several:
                 raise InvalidError(f"{prefix!r} could be any of {', '.join(several[:5])}", hint="give more of the id")
 
-    def stream(
-        self, sandbox: Mapping[str, Any], method: str, message: object, headers: Mapping[str, str]
-    ) -> Iterator[Any]:
-        """Call one of envd's streaming methods, and yield its messages."""
-        headers = {
-            "E2b-Sandbox-Id": sandbox["sandboxID"],
-            "X-Access-Token": sandbox["envdAccessToken"],
-            "Content-Type": envd.STREAM_CONTENT_TYPE,
-            **headers,
-        }
-        frames = envd.FrameSplitter()
-        with self._request("POST", method, headers, envd.frame(message)) as reply:
-            try:
-                while chunk := reply.read1():
-                    for flags, received in map(envd.decode, frames.feed(chunk)):
-                        if not flags & envd.END_OF_STREAM:
-                            yield received
-                        elif "error" in received:
-                            raise GuestError(str(received["error"].get("message")))
-            except (OSError, ValueError, http.client.HTTPException) as error:
-                raise GuestError(f"the stream from the sandbox broke: {error}") from error
-
-    def _request(
+    def request(
         self, method: str, path: str, headers: Mapping[str, str], body: Content = None
     ) -> http.client.HTTPResponse:
+        """Without the API key. The reply is a success, and the caller closes it."""
         try:
             url = urlsplit(self._url)
             kind = {"http": http.client.HTTPConnection, "https": http.client.HTTPSConnection}[url.scheme]

@@ -11,7 +11,7 @@ import click
 
 from agentenv_host.address import split_address
 from agentenv_host.cli.client import agent_address
-from agentenv_host.cli.output import json_option
+from agentenv_host.cli.output import json_option, print_fields, print_json, print_table
 
 if TYPE_CHECKING:
     from agentenv_host.config import Config
@@ -117,4 +117,28 @@ def env() -> None:
         click.echo(f"export {name}={shlex.quote(value)}")
 
 
-COMMANDS = (setup, serve, doctor, env)
+@click.command("config")
+@json_option
+def show_config(as_json: bool) -> None:
+    """Check the settings, and print every one as an agent started now would have it."""
+    tables = {settings.table: settings.model_dump(mode="json") for settings in _load()[0].tables()}
+    tables["agent"]["api_key"] = tables["agent"]["api_key"] and "(hidden)"
+    (print_json if as_json else print_fields)(tables)
+
+
+@click.command("plugins")
+@json_option
+def list_plugins(as_json: bool) -> None:
+    """List the installed plugins and their hooks. `doctor` shows which of their providers are used."""
+    import dataclasses
+
+    from agentenv_host.plugin.manager import PluginManager
+
+    found = PluginManager().describe()
+    if as_json:
+        print_json([dataclasses.asdict(plugin) for plugin in found])
+    else:
+        print_table(["PLUGIN", "FROM", "HOOKS"], ([p.name, p.distribution, " ".join(p.hooks)] for p in found))
+
+
+COMMANDS = (setup, serve, doctor, env, show_config, list_plugins)

@@ -1,7 +1,7 @@
 """What commands print."""
 
 import json
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 
 import click
 
@@ -24,6 +24,19 @@ def print_table(columns: Sequence[str], rows: Iterable[Sequence[object]]) -> Non
     for number, row in enumerate(cells):
         line = "  ".join(cell.ljust(width) for cell, width in zip(row, widths, strict=True)).rstrip()
         click.secho(line, bold=number == 0)
+
+
+def print_fields(fields: Mapping[str, object]) -> None:
+    """A line for each value. Those of a nested table have its name in front of theirs."""
+    print_table(["FIELD", "VALUE"], _flattened(fields, ""))
+
+
+def _flattened(fields: Mapping[str, object], prefix: str) -> Iterator[tuple[str, str]]:
+    for name, value in fields.items():
+        if isinstance(value, Mapping) and value:
+            yield from _flattened(value, f"{prefix}{name}.")
+        else:
+            yield prefix + name, value if isinstance(value, str) else json.dumps(value)
 
 
 def short_time(timestamp: str) -> str:

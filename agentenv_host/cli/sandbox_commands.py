@@ -1,15 +1,24 @@
 """Commands that act on the sandboxes of a running agent. An ID may be cut to any prefix that is unique."""
 
-import base64
 import sys
 from collections.abc import Callable, Sequence
 
 import click
 
 from agentenv_host.cli.client import Client
-from agentenv_host.cli.output import json_option, print_json, print_table, printable, short_time
-from agentenv_host.plugin.errors import AgentenvError, GuestError
+from agentenv_host.cli.output import json_option, print_fields, print_json, print_table, printable, short_time
+from agentenv_host.plugin.errors import AgentenvError
 
+
+def _complete_id(context: click.Context, parameter: click.Parameter, start: str) -> list[str]:
+    try:
+        return [item["sandboxID"] for item in Client().list_all("/v2/sandboxes") if item["sandboxID"].startswith(start)]
+    except AgentenvError:
+        return []  # an error would land in the middle of the line being typed
+
+
+id_argument = click.argument("sandbox_id", metavar="ID", shell_complete=_complete_id)
+_ids_argument = click.argument("sandbox_ids", metavar="ID...", nargs=-1, required=True, shell_complete=_complete_id)
 _timeout_option = click.option(
     "--timeout", type=int, default=300, show_default=True, metavar="SECONDS", help="How long it may then run."
 )
@@ -64,30 +73,21 @@ def ls(as_json: bool) -> None:
     )
 
 
-@click.command("exec", context_settings={"allow_interspersed_args": False})
-@click.option("-u", "--user", help="Instead of the template's user.")
-@click.option("-w", "--workdir", help="Instead of the user's home.")
-@click.argument("sandbox_id", metavar="ID")
-@click.argument("command", nargs=-1, required=True)
-def exec_(user: str | None, workdir: str | None, sandbox_id: str, command: tuple[str, ...]) -> None:
-    """Run a command in a sandbox, with no shell, and exit with its status."""
-    program, *arguments = command[1:] if command[0] == "--" and len(command) > 1 else command
+@click.command()
+@id_argument
+@json_option
+def inspect(sandbox_id: str, as_json: bool) -> None:
+    """Describe a sandbox. Its tokens are shown only with --json."""
     client = Client()
     sandbox = client.call("GET", client.sandbox_path(sandbox_id))
-    request = {"process": {"cmd": program, "args": arguments, "cwd": workdir}, "stdin": False}
-    headers = {"Authorization": f"Basic {base64.b64encode(f'{user}:'.encode()).decode()}"} if user else {}
-    for message in client.stream(sandbox, "/process.Process/Start", request, headers):
-        event = message.get("event", {})
-        for name, stream in (("stdout", sys.stdout.buffer), ("stderr", sys.stderr.buffer)):
-            stream.write(base64.b64decode(event.get("data", {}).get(name, "")))
-            stream.flush()
-        if "end" in event:
-            sys.exit(event["end"].get("exitCode", 0) & 0xFF)
-    raise GuestError("the sandbox did not say how the command ended")
+    if as_json:
+        print_json(sandbox)
+    else:
+        print_fields({name: value for name, value in sandbox.items() if not name.endswith("AccessToken")})
 
 
 @click.command()
-@click.argument("sandbox_ids", metavar="ID...", nargs=-1, required=True)
+@_ids_argument
 def kill(sandbox_ids: tuple[str, ...]) -> None:
     """End sandboxes, running or paused, and delete their state."""
     client = Client()
@@ -95,7 +95,7 @@ def kill(sandbox_ids: tuple[str, ...]) -> None:
 
 
 @click.command()
-@click.argument("sandbox_ids", metavar="ID...", nargs=-1, required=True)
+@_ids_argument
 @click.option("--disk-only", is_flag=True, help="Drop the memory. The sandbox reboots when it is resumed.")
 def pause(sandbox_ids: tuple[str, ...], disk_only: bool) -> None:
     """Save sandboxes and stop their VMs."""
@@ -104,7 +104,7 @@ def pause(sandbox_ids: tuple[str, ...], disk_only: bool) -> None:
 
 
 @click.command()
-@click.argument("sandbox_ids", metavar="ID...", nargs=-1, required=True)
+@_ids_argument
 @_timeout_option
 @_from_disk_option
 def resume(sandbox_ids: tuple[str, ...], timeout: int, from_disk: bool) -> None:
@@ -114,7 +114,7 @@ def resume(sandbox_ids: tuple[str, ...], timeout: int, from_disk: bool) -> None:
 
 
 @click.command()
-@click.argument("sandbox_id", metavar="ID")
+@id_argument
 @click.option("-n", "--count", type=int, default=1, show_default=True, help="How many copies.")
 @_timeout_option
 def fork(sandbox_id: str, count: int, timeout: int) -> None:
@@ -129,7 +129,7 @@ def fork(sandbox_id: str, count: int, timeout: int) -> None:
 
 
 @click.command()
-@click.argument("sandbox_id", metavar="ID")
+@id_argument
 @click.argument("snapshot")
 @_from_disk_option
 def rollback(sandbox_id: str, snapshot: str, from_disk: bool) -> None:
@@ -138,4 +138,4 @@ def rollback(sandbox_id: str, snapshot: str, from_disk: bool) -> None:
     client.call("POST", client.sandbox_path(sandbox_id, "rollback"), {"snapshotID": snapshot, "memory": not from_disk})
 
 
-COMMANDS = (create, ls, exec_, kill, pause, resume, fork, rollback)
+COMMANDS = (create, ls, inspect, kill, pause, resume, fork, rollback)

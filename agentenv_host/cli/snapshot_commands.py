@@ -4,7 +4,7 @@ import click
 
 from agentenv_host.cli.client import Client, path_of
 from agentenv_host.cli.output import json_option, print_json, print_table, short_time
-from agentenv_host.cli.sandbox_commands import for_each
+from agentenv_host.cli.sandbox_commands import for_each, id_argument
 
 
 @click.group()
@@ -13,7 +13,7 @@ def snapshot() -> None:
 
 
 @snapshot.command()
-@click.argument("sandbox_id", metavar="ID")
+@id_argument
 @click.option("--name", help="NAME or NAME:TAG. An earlier snapshot of that name is replaced.")
 @click.option("--disk-only", is_flag=True, help="Leave out the memory. Sandboxes made from it boot.")
 def create(sandbox_id: str, name: str | None, disk_only: bool) -> None:

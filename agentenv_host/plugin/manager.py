@@ -1,6 +1,7 @@
 """Finds the plugins, and is the only caller of their hooks."""
 
 from collections.abc import Iterable, Sequence
+from dataclasses import dataclass
 from typing import TypeVar
 
 import pluggy
@@ -19,6 +20,14 @@ from agentenv_host.plugin.vmm import Vmm
 ProviderT = TypeVar("ProviderT", bound=Provider)
 
 
+@dataclass(frozen=True)
+class InstalledPlugin:
+    name: str
+    distribution: str
+    """With its version."""
+    hooks: list[str]
+
+
 class PluginManager:
     def __init__(self, extra: Iterable[object] = ()) -> None:
         """Load every installed plugin, and the `extra` ones."""
@@ -28,6 +37,16 @@ class PluginManager:
         for plugin in extra:
             self._pluggy.register(plugin)
         self._pluggy.check_pending()
+
+    def describe(self) -> list[InstalledPlugin]:
+        return [
+            InstalledPlugin(
+                str(self._pluggy.get_name(plugin)),
+                f"{distribution.project_name} {distribution.version}",
+                [hook.name for hook in self._pluggy.get_hookcallers(plugin) or ()],
+            )
+            for plugin, distribution in self._pluggy.list_plugin_distinfo()
+        ]
 
     def settings(self) -> Sequence[type[Settings]]:
         models: list[type[Settings]] = self._pluggy.hook.agentenv_settings()

@@ -69,3 +69,17 @@ def test_help_imports_nothing_heavy():
 
 def test_control_characters_never_reach_the_terminal():
     assert printable("é\x1b[2J\n\u202e") == "é\\x1b[2J\\n\\u202e"
+
+
+def test_config_prints_every_setting_but_the_key(agentenv):
+    config = '[agent]\napi_key = "secret"\n[balloon]\nidle_s = 7\n'
+    lines = [line.split() for line in agentenv("config", config=config).stdout.splitlines()]
+    assert all(line in lines for line in (["agent.api_key", "(hidden)"], ["balloon.idle_s", "7.0"]))
+    assert json.loads(agentenv("config", "--json").stdout)["capacity"]["memory_overcommit"] == 16
+    assert "did you mean idle_s?" in agentenv("config", config="[balloon]\nidle = 7").stderr
+
+
+def test_plugins_lists_each_with_its_hooks(agentenv):
+    found = {plugin["name"]: plugin for plugin in json.loads(agentenv("plugins", "--json").stdout)}
+    assert sorted(found["qemu"]["hooks"]) == ["agentenv_settings", "agentenv_vmm"]
+    assert "agentenv-host" in agentenv("plugins").stdout.splitlines()[1]

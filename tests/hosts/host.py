@@ -166,9 +166,9 @@ class Host(ABC):
         options = {"headers": {"X-API-Key": API_KEY}, "timeout": 120 * self.scale, "json": body} | options
         return httpx.request(method, self.url + path, trust_env=False, **options)
 
-    def cli(self, *arguments, **environment):
+    def cli(self, *arguments, stdin="", **environment):
         environment = os.environ | self.client_environment() | environment
-        return subprocess.run([AGENTENV, *arguments], env=environment, capture_output=True, text=True)
+        return subprocess.run([AGENTENV, *arguments], input=stdin, env=environment, capture_output=True, text=True)
 
     def agentenv(self, *arguments):
         """It must succeed. Returns all that it printed."""
