@@ -52,4 +52,5 @@ def test_the_oracle_scores_1_and_a_broken_solution_0(host, registry, tmp_path):
         assert reward(tmp_path / "right") == 1
         (task / "solution/solve.sh").write_text("#!/bin/bash\nsed -i 's/sorted/list/' /app/stats.py\n")
         assert reward(tmp_path / "broken") == 0
-    assert len(host.templates()) == 2, "the second trial used the first one's build"
+    built = [name for name, template in host.templates().items() if name != "base" and not template["source"]]
+    assert len(built) == 1, "the second trial used the first one's build"
