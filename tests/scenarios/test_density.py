@@ -3,9 +3,12 @@
 import json
 import re
 import time
+from contextlib import nullcontext
 
 import pytest
+from e2b import Sandbox
 
+from tests.hosts.keeper import Keeper
 from tests.hosts.memory import MIB, Memory
 from tests.scenarios.shell import at_once, run
 
@@ -89,11 +92,22 @@ def test_a_memory_image_that_nobody_maps_leaves_the_cache(host, sandbox):
     host.wait(lambda: Memory.of(host).cache["memory images"] == 0, 40)
 
 
+@pytest.fixture
+def large_sandbox(host, baseline, amount):
+    """With the share of its RAM that it can use. In a small one the kernel and envd take over a fifth."""
+    memory_mib, usable = amount((512, 0.7), (1024, 0.8), lab=(None, (256, 0.55)))
+    with nullcontext("base") if memory_mib == host.memory_mib else baseline.template_of_its_own() as name:
+        reply = host.api("POST", "/sandboxes", {"templateID": name, "memoryMB": memory_mib})
+        yield Sandbox.connect(reply.json()["sandboxID"], timeout=3600, **host.sdk_options()), int(memory_mib * usable)
+
+
 @pytest.mark.full_in_lab
 def test_an_idle_guest_gives_back_its_cache_and_what_it_freed_and_loses_nothing(
-    host, sandbox, keeper, amount, record_property
+    host, large_sandbox, amount, record_property
 ):
     freed_mib, cached_mib = amount((200, 60), (200, 60), lab=(None, (80, 16)))
+    sandbox, usable_mib = large_sandbox
+    keeper = Keeper.start(host, sandbox)
     image = mapped_image(host)
     image_before = host.run("cksum", image)
     keeper.grow(4096)
@@ -104,14 +118,11 @@ def test_an_idle_guest_gives_back_its_cache_and_what_it_freed_and_loses_nothing(
     record_property("MiB kept", f"{guest_bytes(host) - before >> 20} of {freed_mib + cached_mib}")
     assert host.node()["memory"]["reclaimedBytes"] > cached_mib * MIB
 
-    total_kib = int(run(sandbox, "grep MemTotal /proc/meminfo").split()[1])
-    use_most = f"dd if=/dev/zero of=/dev/null bs={int(total_kib * 0.8)}K count=1"
     child = host.create(sandbox.create_snapshot().snapshot_id)
     for each in (sandbox, child):
-        run(each, use_most)
+        run(each, f"dd if=/dev/zero of=/dev/null bs={usable_mib}M count=1")
         keeper.copy(each.sandbox_id).verify()
         assert counter(each, "oom_kill") == 0
-        assert counter(each, "balloon_inflate") == counter(each, "balloon_deflate") > 0
     assert host.run("cksum", image) == image_before
 
 

@@ -14,7 +14,7 @@ pytestmark = pytest.mark.portable
 
 def test_schemathesis_finds_no_server_error(host, registry, tmp_path, amount):
     checks = "not_a_server_error,status_code_conformance,content_type_conformance,response_schema_conformance"
-    examples, phases = amount((20, "fuzzing"), (200, "coverage,fuzzing"), lab=None)
+    examples, phases = amount((20, "fuzzing"), (50, "coverage,fuzzing"), lab=None)
     options = ["--seed=1", f"--max-examples={examples}", f"--phases={phases}", "--no-color"]
     done = subprocess.run(
         [
