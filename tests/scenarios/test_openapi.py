@@ -13,6 +13,10 @@ pytestmark = pytest.mark.portable
 
 
 def test_schemathesis_finds_no_server_error(host, registry, tmp_path, amount):
+    def starts():
+        return (host.folder / "agent.log").read_text().count(" started from ")
+
+    starts_before = starts()
     checks = "not_a_server_error,status_code_conformance,content_type_conformance,response_schema_conformance"
     examples, phases = amount((20, "fuzzing"), (50, "coverage,fuzzing"), lab=None)
     options = ["--seed=1", f"--max-examples={examples}", f"--phases={phases}", "--no-color"]
@@ -29,8 +33,7 @@ def test_schemathesis_finds_no_server_error(host, registry, tmp_path, amount):
     )
     assert done.returncode == 0, done.stdout[-6000:] + done.stderr[-2000:]
     # The fuzzer got past the 404s, to real sandboxes.
-    assert host.api("GET", "/snapshots").json()
-    assert len(host.api("GET", "/v2/sandboxes").json()) > 1
+    assert starts() - starts_before > 4
 
 
 @pytest.mark.parametrize(

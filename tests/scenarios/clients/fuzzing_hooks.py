@@ -33,6 +33,13 @@ def before_call(context, case, kwargs):
         body["count"] = 2
     for name in body.keys() & {"image", "templateID"}:  # so that it names no registry but the tests' mirror
         body[name] = body[name].replace("/", "-") if isinstance(body[name], str) else body[name]
+    # It learns the names of real templates from the replies. The base must stay as it is, in its one size.
+    for name in ("memory", "cpuCount", "memoryMB", "autoPauseMemory"):
+        if any(str(body.get(key)).startswith("base") for key in ("templateID", "image", "snapshotID")):
+            body.pop(name, None)
+    if case.method == "DELETE" and case.path.startswith("/templates"):
+        for values in (body, case.path_parameters or {}):
+            values.update({key: "absent" for key, value in values.items() if str(value).startswith("base")})
     if not math.sqrt(next(calls[case.method, case.path])).is_integer():
         return
     if "/sandboxes/{id}" in case.path:
