@@ -30,6 +30,12 @@ class Squeeze(Density):
     def balloon(self):
         return None
 
+    def observe(self, tenants, *, under_pressure):
+        pass
+
+    async def finish(self):
+        pass
+
 
 class SqueezePlugin:
     @hookimpl
