@@ -11,7 +11,7 @@
 struct disk {
     uint64_t size;
     bool uncached;
-    _Atomic uint64_t failed_writes;
+    atomic_uint failures;
     atomic_bool was_used;
 
     pthread_rwlock_t layers_lock; /* shared by requests; guards the next three */
@@ -66,9 +66,16 @@ uint64_t disk_size(const struct disk *disk)
     return disk->size;
 }
 
-uint64_t disk_failed_writes(const struct disk *disk)
+unsigned disk_take_failures(struct disk *disk)
 {
-    return disk->failed_writes;
+    return atomic_exchange(&disk->failures, 0);
+}
+
+static int noting(struct disk *disk, enum disk_failure kind, int error)
+{
+    if (error)
+        disk->failures |= kind;
+    return error;
 }
 
 bool disk_was_used(struct disk *disk)
@@ -107,7 +114,7 @@ int disk_read(struct disk *disk, void *buffer, uint64_t length, uint64_t offset)
     pthread_rwlock_rdlock(&disk->layers_lock);
     int error = read_through(disk, disk->upper_count, buffer, length, offset);
     pthread_rwlock_unlock(&disk->layers_lock);
-    return error;
+    return noting(disk, DISK_READ_FAILED, error);
 }
 
 static int patch_block(struct disk *disk, const char *data, uint64_t length, uint64_t offset)
@@ -132,7 +139,8 @@ static int change(struct disk *disk, const char *data, uint64_t length, uint64_t
     atomic_store_explicit(&disk->was_used, true, memory_order_relaxed);
     pthread_rwlock_rdlock(&disk->layers_lock);
     pthread_mutex_lock(&disk->write_lock);
-    int error = disk->upper_count ? 0 : -EROFS;
+    bool writable = disk->upper_count;
+    int error = writable ? 0 : -EROFS;
     for (uint64_t done = 0, step; done < length && !error; done += step) {
         const char *piece = data ? data + done : NULL;
         uint64_t at = offset + done, left = length - done;
@@ -146,9 +154,7 @@ static int change(struct disk *disk, const char *data, uint64_t length, uint64_t
     }
     pthread_mutex_unlock(&disk->write_lock);
     pthread_rwlock_unlock(&disk->layers_lock);
-    if (error)
-        disk->failed_writes++;
-    return error;
+    return writable ? noting(disk, DISK_WRITE_FAILED, error) : error;
 }
 
 int disk_write(struct disk *disk, const void *data, uint64_t length, uint64_t offset)
@@ -169,4 +175,9 @@ int disk_flush(struct disk *disk)
         error = upper_flush(disk->uppers[i]);
     pthread_rwlock_unlock(&disk->layers_lock);
     return error;
+}
+
+int disk_flush_for_guest(struct disk *disk)
+{
+    return noting(disk, DISK_WRITE_FAILED, disk_flush(disk));
 }

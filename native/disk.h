@@ -24,9 +24,12 @@ int disk_read(struct disk *disk, void *buffer, uint64_t length, uint64_t offset)
 int disk_write(struct disk *disk, const void *data, uint64_t length, uint64_t offset);
 int disk_discard(struct disk *disk, uint64_t length, uint64_t offset);
 int disk_flush(struct disk *disk);
+int disk_flush_for_guest(struct disk *disk); /* the same, but its failure counts below */
 
-/* How many writes have failed. Behind a page cache, each is data that its writer believes stored. */
-uint64_t disk_failed_writes(const struct disk *disk);
+enum disk_failure { DISK_READ_FAILED = 1, DISK_WRITE_FAILED = 2 };
+
+/* The kinds of request that the host has failed since the last call. One that was itself wrong does not count. */
+unsigned disk_take_failures(struct disk *disk);
 
 /* Whether it has been read or changed since the last call. */
 bool disk_was_used(struct disk *disk);

@@ -237,7 +237,7 @@ static ssize_t serve_file(const struct node *node, uint32_t opcode, union body *
     case FUSE_WRITE:
         return write_file(node, body);
     case FUSE_FSYNC:
-        return disk_flush(node->disk);
+        return disk_flush_for_guest(node->disk);
     case FUSE_FALLOCATE:
         return punch_hole(node, &body->fallocate);
     case FUSE_SETATTR:

@@ -98,7 +98,7 @@ static int perform(const struct tag *tag, void *buffer)
         return read_exactly(queue->fd, buffer, length, data_offset)
                    ?: disk_write(queue->disk, buffer, length, offset) ?: (int)length;
     case UBLK_IO_OP_FLUSH:
-        return disk_flush(queue->disk);
+        return disk_flush_for_guest(queue->disk);
     case UBLK_IO_OP_DISCARD:
     case UBLK_IO_OP_WRITE_ZEROES:
         return disk_discard(queue->disk, length, offset);

@@ -22,6 +22,7 @@ from agentenv_host.templates.names import Template
 # The SDKs repeat a request after 429 and 503, so those are only for errors that changed nothing.
 _STATUS = {
     errors.InvalidError: 400,
+    errors.DeniedError: 403,
     errors.NotFoundError: 404,
     errors.ConflictError: 409,
     errors.SourceError: 424,

@@ -1,43 +1,23 @@
-"""What commands print."""
+"""What the built-in commands print, besides that which plugins' commands share."""
 
 import json
-from collections.abc import Iterable, Iterator, Mapping, Sequence
 
 import click
 
-json_option = click.option("--json", "as_json", is_flag=True, help="Print JSON.")
+from agentenv_host.plugin.commands import json_option, print_fields, print_json, print_table
+from agentenv_host.plugin.text import printable
+
+__all__ = ["json_option", "print_fields", "print_json", "print_table", "printable"]
 
 
-def printable(text: object) -> str:
-    """Clients and guests choose much of what we show, so no control character reaches the terminal."""
-    return "".join(c if c.isprintable() else c.encode("unicode_escape").decode() for c in str(text))
-
-
-def print_json(value: object) -> None:
-    click.echo(json.dumps(value, indent=2))
-
-
-def print_table(columns: Sequence[str], rows: Iterable[Sequence[object]]) -> None:
-    """Nothing is cut or wrapped, so that ids can be copied."""
-    cells = [list(columns), *([printable(value) for value in row] for row in rows)]
-    widths = [max(map(len, column)) for column in zip(*cells, strict=True)]
-    for number, row in enumerate(cells):
-        line = "  ".join(cell.ljust(width) for cell, width in zip(row, widths, strict=True)).rstrip()
-        click.secho(line, bold=number == 0)
-
-
-def print_fields(fields: Mapping[str, object]) -> None:
-    """A line for each value. Those of a nested table have its name in front of theirs."""
-    print_table(["FIELD", "VALUE"], _flattened(fields, ""))
-
-
-def _flattened(fields: Mapping[str, object], prefix: str) -> Iterator[tuple[str, str]]:
-    for name, value in fields.items():
-        if isinstance(value, Mapping) and value:
-            yield from _flattened(value, f"{prefix}{name}.")
-        else:
-            yield prefix + name, value if isinstance(value, str) else json.dumps(value)
+def print_json_line(value: object) -> None:
+    """For a command that goes on printing."""
+    click.echo(json.dumps(value))
 
 
 def short_time(timestamp: str) -> str:
     return f"{timestamp[:10]} {timestamp[11:19]}Z"
+
+
+def short_size(size_bytes: int) -> str:
+    return f"{size_bytes / (1 << 30):.1f} GiB" if size_bytes >= 1 << 30 else f"{size_bytes / (1 << 20):.1f} MiB"

@@ -25,6 +25,10 @@ class InvalidError(AgentenvError):
     """The request, file or setting is wrong."""
 
 
+class DeniedError(AgentenvError):
+    """A plugin has vetoed the request."""
+
+
 class NotFoundError(AgentenvError):
     """No such sandbox, template or snapshot."""
 

@@ -1,17 +1,21 @@
 """The hook specs. A plugin is a module of `@hookimpl` functions, named in the `agentenv` entry point group.
 
-pluggy never awaits, so hooks are synchronous and cheap. They return providers, whose methods do the work.
+pluggy never awaits, so hooks are synchronous. Most are cheap, and return providers whose methods do the work. The two
+that are about one sandbox run in threads, and may block.
 """
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 
 import pluggy
+from aiohttp import web
 
 from agentenv_host.plugin.density import Density
 from agentenv_host.plugin.host import Host, Settings
 from agentenv_host.plugin.images import ImageSource
 from agentenv_host.plugin.network import Networking
+from agentenv_host.plugin.provider import Check
 from agentenv_host.plugin.proxy import Proxy
+from agentenv_host.plugin.sandboxes import Proposal, Summary, Transition
 from agentenv_host.plugin.storage import BlockStorage
 from agentenv_host.plugin.vmm import Vmm
 
@@ -60,4 +64,32 @@ def agentenv_density(host: Host) -> Sequence[Density]:
 @hookspec
 def agentenv_proxy(host: Host) -> Sequence[Proxy]:
     """Offer ways to carry clients' traffic to guests."""
+    raise NotImplementedError
+
+
+@hookspec
+def agentenv_checks(host: Host) -> Sequence[Check]:
+    """Say what the plugin needs of the host. `doctor` shows it, and the agent does not start without it."""
+    raise NotImplementedError
+
+
+@hookspec
+def agentenv_routes(host: Host, sandboxes: Callable[[], Sequence[Summary]]) -> Sequence[web.RouteDef]:
+    """Add routes under /plugins/<the plugin's name>, behind the API key. Their handlers run on the event loop."""
+    raise NotImplementedError
+
+
+@hookspec
+def agentenv_review(host: Host, proposal: Proposal) -> Proposal | None:
+    """Allow a create, fork or resume by returning None, amend it by returning a copy, or veto it by raising.
+
+    DeniedError gives the client 403 and CapacityError 429. Any other failure denies too, and so does taking longer
+    than `plugins.review_timeout_s`. Plugins are asked in order of their names, and many proposals at once.
+    """
+    raise NotImplementedError
+
+
+@hookspec
+def agentenv_observe(host: Host, transition: Transition) -> None:
+    """Learn of every change of a sandbox's state, in order and after the fact. Nothing waits for this."""
     raise NotImplementedError

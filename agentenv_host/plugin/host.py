@@ -15,6 +15,10 @@ class Settings(BaseModel):
 
     model_config = ConfigDict(extra="forbid", frozen=True)
     table: ClassVar[str]
+    live: ClassVar[bool] = False
+    """Whether a reload applies the table. Its owner must then call `Host.settings` at each use."""
+    fixed: ClassVar[tuple[str, ...]] = ()
+    """The keys of a live table that still need a restart."""
 
 
 SettingsT = TypeVar("SettingsT", bound=Settings)

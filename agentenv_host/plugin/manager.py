@@ -1,19 +1,24 @@
 """Finds the plugins, and is the only caller of their hooks."""
 
-from collections.abc import Iterable, Sequence
+import inspect
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass
-from typing import TypeVar
+from functools import partial
+from importlib.metadata import entry_points
+from typing import Any, TypeVar
 
 import pluggy
+from aiohttp import web
 
-from agentenv_host.plugin import hooks
+from agentenv_host.plugin import API_VERSION, hooks
 from agentenv_host.plugin.density import Density
 from agentenv_host.plugin.errors import HostError
 from agentenv_host.plugin.host import Host, Settings
 from agentenv_host.plugin.images import ImageSource
 from agentenv_host.plugin.network import Networking
-from agentenv_host.plugin.provider import Provider
+from agentenv_host.plugin.provider import Check, Provider
 from agentenv_host.plugin.proxy import Proxy
+from agentenv_host.plugin.sandboxes import Proposal, Summary, Transition
 from agentenv_host.plugin.storage import BlockStorage
 from agentenv_host.plugin.vmm import Vmm
 
@@ -33,20 +38,35 @@ class PluginManager:
         """Load every installed plugin, and the `extra` ones."""
         self._pluggy = pluggy.PluginManager(hooks.PROJECT)
         self._pluggy.add_hookspecs(hooks)
-        self._pluggy.load_setuptools_entrypoints(hooks.PROJECT)
+        self._distributions: dict[str, str] = {}
+        found = sorted(entry_points(group=hooks.PROJECT), key=lambda entry: entry.name)
+        _refuse_duplicates("plugin name", [entry.name for entry in found])
+        for entry in found:
+            source = self._distributions[entry.name] = f"{entry.dist.name} {entry.dist.version}" if entry.dist else ""
+            try:
+                self._register(entry.load(), entry.name)
+            except Exception as error:
+                raise HostError(
+                    f"cannot load the plugin {entry.name}: {type(error).__name__}: {error}",
+                    hint=f"mend or uninstall {source}",
+                ) from error
         for plugin in extra:
-            self._pluggy.register(plugin)
+            self._register(plugin, type(plugin).__name__)
+
+    def _register(self, plugin: object, name: str) -> None:
+        if (needed := getattr(plugin, "AGENTENV_API", 1)) > API_VERSION:
+            raise HostError(f"it needs version {needed} of the plugin API, and this is {API_VERSION}")
+        self._pluggy.register(plugin, name)
         self._pluggy.check_pending()
+        for hook in self._pluggy.get_hookcallers(plugin) or ():
+            if any(inspect.iscoroutinefunction(each.function) for each in hook.get_hookimpls()):
+                raise HostError(f"its {hook.name} is async, and hooks are never awaited")
 
     def describe(self) -> list[InstalledPlugin]:
-        return [
-            InstalledPlugin(
-                str(self._pluggy.get_name(plugin)),
-                f"{distribution.project_name} {distribution.version}",
-                [hook.name for hook in self._pluggy.get_hookcallers(plugin) or ()],
-            )
-            for plugin, distribution in self._pluggy.list_plugin_distinfo()
-        ]
+        def hooks_of(name: str) -> list[str]:
+            return [hook.name for hook in self._pluggy.get_hookcallers(self._pluggy.get_plugin(name)) or ()]
+
+        return [InstalledPlugin(name, source, hooks_of(name)) for name, source in self._distributions.items()]
 
     def settings(self) -> Sequence[type[Settings]]:
         models: list[type[Settings]] = self._pluggy.hook.agentenv_settings()
@@ -70,6 +90,39 @@ class PluginManager:
 
     def proxy(self, host: Host) -> Sequence[Proxy]:
         return _flatten("proxy", self._pluggy.hook.agentenv_proxy(host=host))
+
+    # The rest are by plugin, so that each answers for its own failures.
+
+    def checks(self, host: Host) -> Mapping[str, Sequence[Check]]:
+        return {name: call() or () for name, call in self._each("agentenv_checks", host=host).items()}
+
+    def routes(self, host: Host, sandboxes: Callable[[], Sequence[Summary]]) -> Mapping[str, Sequence[web.RouteDef]]:
+        callers = self._each("agentenv_routes", host=host, sandboxes=sandboxes)
+        return {name: call() or () for name, call in callers.items()}
+
+    def reviewers(self, host: Host) -> Mapping[str, Callable[[Proposal], object]]:
+        def reviewer(call: Callable[..., Any]) -> Callable[[Proposal], object]:
+            return lambda proposal: call(proposal=proposal)
+
+        return {name: reviewer(call) for name, call in self._each("agentenv_review", host=host).items()}
+
+    def observers(self, host: Host) -> Mapping[str, Callable[[Transition], object]]:
+        def observer(call: Callable[..., Any]) -> Callable[[Transition], object]:
+            return lambda transition: call(transition=transition)
+
+        return {name: observer(call) for name, call in self._each("agentenv_observe", host=host).items()}
+
+    def _each(self, hook: str, **given: object) -> dict[str, Callable[..., Any]]:
+        """For each plugin that has the hook, a call of that plugin alone."""
+
+        def call(caller: pluggy.HookCaller, **more: object) -> Any:
+            return next(iter(caller(**given, **more)), None)
+
+        plugins = {each.plugin_name: each.plugin for each in getattr(self._pluggy.hook, hook).get_hookimpls()}
+        return {
+            name: partial(call, self._pluggy.subset_hook_caller(hook, [p for p in plugins.values() if p is not plugin]))
+            for name, plugin in sorted(plugins.items())
+        }
 
 
 def _flatten(kind: str, offers: Iterable[Sequence[ProviderT]]) -> list[ProviderT]:

@@ -35,7 +35,7 @@ class Router(ABC):
     """The proxy's view of the sandboxes. An unknown id raises NotFoundError."""
 
     @abstractmethod
-    def ingress(self, sandbox_id: str) -> Ingress: ...
+    async def ingress(self, sandbox_id: str) -> Ingress: ...
 
     @abstractmethod
     def route(self, sandbox_id: str) -> AbstractAsyncContextManager[Route]:

@@ -1,7 +1,7 @@
 """The block storage provider: keeps layers, and presents stacks of them as disks and memory images."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Collection
+from collections.abc import Collection, Mapping
 from dataclasses import dataclass
 from pathlib import Path
 from typing import BinaryIO
@@ -23,6 +23,16 @@ class Layer:
 
 Layers = tuple[Layer, ...]
 """A stack, lowest first. Its size is that of its top layer."""
+
+
+@dataclass(frozen=True)
+class DiskFault:
+    """The host has failed a guest's I/O."""
+
+    what: str
+    """A sentence for the sandbox's owner."""
+    fatal: bool
+    """No request will be served again."""
 
 
 class BlockStorage(Provider, ABC):
@@ -53,6 +63,10 @@ class BlockStorage(Provider, ABC):
     @abstractmethod
     async def trim_page_cache(self) -> None:
         """Called every few seconds: drop what the host caches for one guest alone, or for none."""
+
+    @abstractmethod
+    async def faults(self) -> Mapping[int, DiskFault]:
+        """By slot, the gravest since each was attached. Called every few seconds, and before a VM is stopped."""
 
     # The steps of a capture, in order. After a failure at any of them, the next capture is still whole.
 

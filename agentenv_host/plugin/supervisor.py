@@ -4,8 +4,12 @@ from abc import ABC, abstractmethod
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
+from typing import Literal
 
 from agentenv_host.plugin.provider import Provider
+
+MAX_OUTPUT_LINES = 500
+_LAST_OUTPUT_CHARACTERS = 2048
 
 
 @dataclass(frozen=True)
@@ -51,6 +55,23 @@ class Program:
     confinement: Confinement | None = None
     """None makes a service: it runs as root and, under systemd, must notify when ready, is restarted if it
     dies, and may keep descriptors in the fd store."""
+    sandbox_id: str | None = None
+    """What its output is labelled with."""
+
+
+@dataclass(frozen=True)
+class Line:
+    at: float
+    text: str
+    """A guest may have written it."""
+
+
+@dataclass(frozen=True)
+class Exit:
+    how: Literal["status", "signal", "stopped", "out of memory", "unknown"]
+    """A process is "stopped" by someone who asks its supervisor."""
+    number: int = 0
+    """The status or the signal."""
 
 
 class Process(ABC):
@@ -59,10 +80,6 @@ class Process(ABC):
     @abstractmethod
     async def wait(self) -> None:
         """Return once the process has ended. Any number may wait."""
-
-    @abstractmethod
-    async def last_output(self) -> str:
-        """The end of what it printed, for an error message. A guest may have written it."""
 
 
 class Supervisor(Provider, ABC):
@@ -77,6 +94,18 @@ class Supervisor(Provider, ABC):
     @abstractmethod
     async def is_wanted(self, name: str) -> bool:
         """Whether it runs, or is about to be started again."""
+
+    @abstractmethod
+    async def output(self, name: str) -> list[Line]:
+        """The last MAX_OUTPUT_LINES that it has printed. They may be forgotten at `end`."""
+
+    async def last_output(self, name: str) -> str:
+        """For an error message."""
+        return "\n".join(line.text for line in await self.output(name))[-_LAST_OUTPUT_CHARACTERS:].strip()
+
+    @abstractmethod
+    async def exit_of(self, name: str) -> Exit:
+        """How a confined process ended, whichever agent started it. Ask before `end`."""
 
     @abstractmethod
     async def end(self, name: str) -> None:

@@ -127,6 +127,10 @@ class Vm(ABC):
     async def resize_balloon(self, size_bytes: int) -> None:
         """Set its target, in whole MiB. The VMM may aim lower, if that many holes would harm it."""
 
+    async def ended_by_guest(self) -> bool | None:
+        """Asked once the VMM has ended by itself. With None, a clean exit is put down to the guest."""
+        return None
+
     @abstractmethod
     async def disconnect(self) -> None:
         """Let go of the VMM, which keeps running."""

@@ -132,7 +132,7 @@ class Launcher:
                 await instance.while_alive(instance.envd.greet(identity))
                 claim.initial = gauges.private_bytes(jail.pid) if memory else 0
             except (GuestError, HostError) as error:
-                if jail.started and (output := await jail.process.last_output()):
+                if jail.started and (output := await self._providers.supervisor.last_output(slot.unit)):
                     raise type(error)(f"{error.message}; its last output: {output!r}", hint=error.hint) from error
                 raise
             undo.pop_all()
@@ -227,7 +227,7 @@ class Launcher:
 
     def _jail(self, slot: Slot) -> VmJail:
         root = self._host.runtime / "jails" / str(slot.number)
-        return VmJail(root, self._uid(slot), slot.unit, self._providers.supervisor)
+        return VmJail(root, self._uid(slot), slot.unit, slot.sandbox_id, self._providers.supervisor)
 
     def _uid(self, slot: Slot) -> int:
         return self._first_uid + slot.number

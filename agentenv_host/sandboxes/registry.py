@@ -91,7 +91,7 @@ class Registry:
         with suppress(NotFoundError):
             async with self.turn(sandbox_id) as sandbox:
                 if sandbox.instance is instance:
-                    log.warning("the VM of sandbox %s stopped: %r", sandbox_id, await instance.process.last_output())
+                    log.warning("the VM of sandbox %s stopped", sandbox_id)
                     await sandbox.kill(f"its VM stopped, so {KILLED}")
 
     async def _expire(self, sandbox_id: str) -> None:

@@ -15,7 +15,7 @@ class SandboxRouter(Router):
     def __init__(self, registry: Registry) -> None:
         self._registry = registry
 
-    def ingress(self, sandbox_id: str) -> Ingress:
+    async def ingress(self, sandbox_id: str) -> Ingress:
         return self._registry.get(sandbox_id).record.ingress
 
     def access_tokens(self) -> Iterator[tuple[str, str]]:

@@ -2,6 +2,7 @@
 
 import asyncio
 import os
+import signal
 from collections.abc import Sequence
 from contextlib import ExitStack, suppress
 from pathlib import Path
@@ -9,9 +10,11 @@ from typing import Any
 
 from agentenv_host.plugin.errors import HostError
 from agentenv_host.plugin.provider import Check
-from agentenv_host.plugin.supervisor import Process, Program, Supervisor
+from agentenv_host.plugin.supervisor import MAX_OUTPUT_LINES, Exit, Line, Process, Program, Supervisor
 from agentenv_host.supervisor._spawn import ffi, lib
-from agentenv_host.supervisor.pidfd import OUTPUT_TAIL_BYTES, WatchedProcess
+from agentenv_host.supervisor.console import MAX_LINE_BYTES, Console
+from agentenv_host.supervisor.kernel_log import was_oom_killed
+from agentenv_host.supervisor.pidfd import WatchedProcess
 
 
 class _Detached(WatchedProcess):
@@ -22,8 +25,7 @@ class _Detached(WatchedProcess):
 
     def __init__(self, pid: int, output: Path) -> None:
         super().__init__(pid)
-        self._output = output
-        self._tail = b""
+        self.console = Console()
         self._pipe = os.open(output, os.O_RDWR | os.O_NONBLOCK) if output.is_fifo() else None
         if self._pipe is not None:
             asyncio.get_running_loop().add_reader(self._pipe, self._drain)
@@ -31,7 +33,7 @@ class _Detached(WatchedProcess):
     def _drain(self) -> None:
         if self._pipe is not None:
             with suppress(BlockingIOError):
-                self._tail = (self._tail + os.read(self._pipe, 1 << 16))[-OUTPUT_TAIL_BYTES:]
+                self.console.feed(os.read(self._pipe, 1 << 16))
 
     def _on_exit(self) -> None:
         self._drain()
@@ -39,11 +41,8 @@ class _Detached(WatchedProcess):
             asyncio.get_running_loop().remove_reader(self._pipe)
             os.close(self._pipe)
             self._pipe = None
+        self.console.close()
         super()._on_exit()
-
-    async def last_output(self) -> str:
-        tail = self._output.read_bytes()[-OUTPUT_TAIL_BYTES:] if self._output.is_file() else self._tail
-        return tail.decode(errors="replace").strip()
 
 
 class DetachedSupervisor(Supervisor):
@@ -80,6 +79,23 @@ class DetachedSupervisor(Supervisor):
 
     async def is_wanted(self, name: str) -> bool:
         return self._live_pid(name) is not None
+
+    async def output(self, name: str) -> list[Line]:
+        if not self._log(name).exists():
+            return self._processes[name].console.lines() if name in self._processes else []
+        with self._log(name).open("rb") as log:
+            log.seek(max(os.fstat(log.fileno()).st_size - MAX_OUTPUT_LINES * MAX_LINE_BYTES, 0))
+            (console := Console()).feed(log.read() + b"\n")
+        return console.lines()
+
+    async def exit_of(self, name: str) -> Exit:
+        ended = self._processes[name].exit if name in self._processes else Exit("unknown")
+        if ended in (Exit("unknown"), Exit("signal", signal.SIGKILL)):
+            with suppress(FileNotFoundError, ValueError):
+                pid, _, started = _parse_stat((self._records / name).read_bytes())
+                if await asyncio.to_thread(was_oom_killed, pid, int(started) / os.sysconf("SC_CLK_TCK")):
+                    return Exit("out of memory")
+        return ended
 
     async def end(self, name: str) -> None:
         if process := self._processes.get(name) or self._find(name):

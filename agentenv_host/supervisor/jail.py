@@ -24,11 +24,12 @@ class VmJail(Jail):
     _network_namespace: Path
     _limits: Limits
 
-    def __init__(self, root: Path, uid: int, unit: str, supervisor: Supervisor) -> None:
+    def __init__(self, root: Path, uid: int, unit: str, sandbox_id: str, supervisor: Supervisor) -> None:
         self._root = root
         self._work = self._inside(WORK)
         self._uid = uid
         self._unit = unit
+        self._sandbox_id = sandbox_id
         self._supervisor = supervisor
         self._binds: list[Bind] = []
         self._devices: list[Path] = []
@@ -69,7 +70,8 @@ class VmJail(Jail):
         jail = Confinement(
             self._root, self._uid, self._network_namespace, self._binds, self._devices, self._disks, self._limits
         )
-        self.process = await self._supervisor.run(Program(self._unit, "agentenv sandbox", argv, confinement=jail))
+        program = Program(self._unit, "agentenv sandbox", argv, confinement=jail, sandbox_id=self._sandbox_id)
+        self.process = await self._supervisor.run(program)
 
     @property
     def started(self) -> bool:

@@ -4,17 +4,16 @@ import asyncio
 import contextlib
 import os
 import signal
-from abc import ABC
 
-from agentenv_host.plugin.supervisor import Process
-
-OUTPUT_TAIL_BYTES = 2048
+from agentenv_host.plugin.supervisor import Exit, Process
 
 
-class WatchedProcess(Process, ABC):
+class WatchedProcess(Process):
     def __init__(self, pid: int) -> None:
         """Raises ProcessLookupError if it is gone."""
         self.pid = pid
+        self.exit = Exit("unknown")
+        """Known only of a child."""
         self._pidfd = os.pidfd_open(pid)
         self._ended = asyncio.Event()
         asyncio.get_running_loop().add_reader(self._pidfd, self._on_exit)
@@ -22,7 +21,8 @@ class WatchedProcess(Process, ABC):
     def _on_exit(self) -> None:
         asyncio.get_running_loop().remove_reader(self._pidfd)
         with contextlib.suppress(ChildProcessError):
-            os.waitid(os.P_PIDFD, self._pidfd, os.WEXITED)
+            if status := os.waitid(os.P_PIDFD, self._pidfd, os.WEXITED):
+                self.exit = Exit("status" if status.si_code == os.CLD_EXITED else "signal", status.si_status)
         os.close(self._pidfd)
         self._ended.set()
 

@@ -1,6 +1,8 @@
 """The supervisor for hosts with systemd: each program is a transient unit, made over D-Bus."""
 
 import asyncio
+import itertools
+import os
 from collections.abc import Sequence
 from contextlib import suppress
 from pathlib import Path
@@ -12,8 +14,9 @@ from systemd import journal
 
 from agentenv_host.plugin.errors import HostError, host_failure
 from agentenv_host.plugin.provider import Check
-from agentenv_host.plugin.supervisor import Process, Program, Supervisor
-from agentenv_host.supervisor.pidfd import OUTPUT_TAIL_BYTES, WatchedProcess
+from agentenv_host.plugin.supervisor import MAX_OUTPUT_LINES, Exit, Line, Process, Program, Supervisor
+from agentenv_host.supervisor.console import MAX_LINE_BYTES
+from agentenv_host.supervisor.pidfd import WatchedProcess
 from agentenv_host.supervisor.unit_properties import unit_properties
 
 JOB_TIMEOUT_S = 60
@@ -21,15 +24,6 @@ _SYSTEMD = "org.freedesktop.systemd1"
 _MANAGER_PATH = "/org/freedesktop/systemd1"
 _MANAGER = f"{_SYSTEMD}.Manager"
 _NO_SUCH_UNIT = f"{_SYSTEMD}.NoSuchUnit"
-
-
-class _UnitProcess(WatchedProcess):
-    def __init__(self, pid: int, unit: str) -> None:
-        super().__init__(pid)
-        self._unit = unit
-
-    async def last_output(self) -> str:
-        return await asyncio.to_thread(_journal_tail, self._unit)
 
 
 class SystemdSupervisor(Supervisor):
@@ -61,23 +55,46 @@ class SystemdSupervisor(Supervisor):
             raise HostError(f"systemd refused to start {unit}: {error.text}") from error
         if result == "done" and (process := await self.find(program.name)):
             return process
-        output = await asyncio.to_thread(_journal_tail, unit)
+        output = await self.last_output(program.name)
         raise HostError(f"{unit} did not start: {output or result}", hint=f"see journalctl -u {unit}")
 
     async def find(self, name: str) -> Process | None:
-        unit = f"{name}.service"
-        if pid := await self._property(unit, "Service", "MainPID"):
+        if pid := await self._property(f"{name}.service", "Service", "MainPID"):
             with suppress(ProcessLookupError):
-                return _UnitProcess(pid, unit)
+                return WatchedProcess(pid)
         return None
 
     async def is_wanted(self, name: str) -> bool:
         return await self._property(f"{name}.service", "Unit", "ActiveState") in ("active", "activating")
 
+    async def output(self, name: str) -> list[Line]:
+        with host_failure("read the journal"):
+            return await asyncio.to_thread(_journal_tail, f"{name}.service")
+
+    async def exit_of(self, name: str) -> Exit:
+        """A VM's unit remains, exited or failed, until it is stopped. So one that is gone was stopped."""
+        unit = f"{name}.service"
+        with host_failure(f"learn how {unit} ended"):
+            async with asyncio.timeout(self._timeout_s):
+                while (state := await self._property(unit, "Unit", "SubState")) not in ("exited", "failed"):
+                    if state in (None, "dead"):
+                        return Exit("stopped")
+                    await asyncio.sleep(0.01)  # we may have seen the exit before systemd has
+        result, code, number = [
+            await self._property(unit, "Service", field) for field in ("Result", "ExecMainCode", "ExecMainStatus")
+        ]
+        if number is None:
+            return Exit("stopped")
+        if result == "oom-kill":
+            return Exit("out of memory")
+        return Exit("status" if code == os.CLD_EXITED else "signal", number)
+
     async def end(self, name: str) -> None:
         # systemd collects a stopped unit before it reads its next message, so the name is free on return.
         try:
-            await self._run_job("StopUnit", "ss", f"{name}.service", "replace")
+            # At a shutdown the unit's stop is ordered after the drain, which is what asks for it here.
+            await self._run_job("StopUnit", "ss", f"{name}.service", "ignore-dependencies")
+            await self._call(_MANAGER_PATH, _MANAGER, "ResetFailedUnit", "s", f"{name}.service")
         except DBusError as error:
             if error.type != _NO_SUCH_UNIT:
                 raise HostError(f"systemd refused to stop {name}: {error.text}") from error
@@ -90,7 +107,7 @@ class SystemdSupervisor(Supervisor):
                 path, "org.freedesktop.DBus.Properties", "Get", "ss", f"{_SYSTEMD}.{interface}", name
             )
         except DBusError as error:
-            if error.type == _NO_SUCH_UNIT:
+            if error.type in (_NO_SUCH_UNIT, "org.freedesktop.DBus.Error.UnknownObject"):
                 return None
             raise HostError(f"cannot ask systemd about {unit}: {error.text}") from error
         return value.value
@@ -147,9 +164,13 @@ async def _exchange(bus: MessageBus, message: Message) -> list[Any]:
     return list(reply.body)
 
 
-def _journal_tail(unit: str) -> str:
-    with journal.Reader() as reader:
+def _journal_tail(unit: str) -> list[Line]:
+    as_sent = {"MESSAGE": bytes, "__REALTIME_TIMESTAMP": int}
+    with journal.Reader(converters=as_sent) as reader:
         reader.add_match(_SYSTEMD_UNIT=unit)
         reader.seek_tail()
-        lines = [str(entry.get("MESSAGE", "")) for _ in range(20) if (entry := reader.get_previous())]
-    return "\n".join(reversed(lines))[-OUTPUT_TAIL_BYTES:]
+        entries = list(itertools.islice(iter(reader.get_previous, {}), MAX_OUTPUT_LINES))
+    return [
+        Line(entry["__REALTIME_TIMESTAMP"] / 1e6, entry.get("MESSAGE", b"")[:MAX_LINE_BYTES].decode(errors="replace"))
+        for entry in reversed(entries)
+    ]

@@ -7,6 +7,8 @@ from agentenv_host.plugin.supervisor import Confinement, Program
 Properties = dict[str, tuple[str, object]]
 """Each property's D-Bus signature and value."""
 
+MAX_FILES = 2048
+"""As Firecracker's jailer allows."""
 _MS_REC = 0x4000
 
 
@@ -16,15 +18,18 @@ def unit_properties(program: Program) -> Properties:
         # Arguments travel as a list, and without expansion, so none is ever parsed as unit syntax.
         "ExecStartEx": ("a(sasas)", [[program.argv[0], list(program.argv), ["no-env-expand"]]]),
         "Environment": ("as", [f"{name}={value}" for name, value in program.environment.items()]),
-        # Otherwise a failed unit would keep its name.
-        "CollectMode": ("s", "inactive-or-failed"),
+        # Units stop in the reverse order, so at a shutdown all of ours outlast the drain.
+        "Before": ("as", ["agentenv-drain.service"]),
     }
+    if program.sandbox_id:
+        common["LogExtraFields"] = "aay", [f"SANDBOX_ID={program.sandbox_id}".encode()]
     return common | (_confined(program.confinement) if program.confinement else _SERVICE)
 
 
 _SERVICE: Properties = {
     "Type": ("s", "notify"),
     "Restart": ("s", "on-failure"),
+    "CollectMode": ("s", "inactive-or-failed"),
     "FileDescriptorStoreMax": ("u", 1),
     "OOMScoreAdjust": ("i", -900),
 }
@@ -41,6 +46,10 @@ def _confined(jail: Confinement) -> Properties:
     return {
         "Type": ("s", "exec"),
         "Slice": ("s", "agentenv.slice"),
+        "After": ("as", ["agentenv-blockd.service"]),
+        # However it ends, the unit stays to say how, even while no agent runs.
+        "RemainAfterExit": ("b", True),
+        "OOMPolicy": ("s", "kill"),
         "KillSignal": ("i", int(signal.SIGKILL)),  # a VMM has nothing to save
         "SuccessExitStatus": ("(aiai)", [[], [int(signal.SIGKILL)]]),
         # Only a dynamic user may be a number that the user database lacks. It also makes the root read-only.
@@ -48,6 +57,11 @@ def _confined(jail: Confinement) -> Properties:
         "User": ("s", str(jail.uid)),
         "NoNewPrivileges": ("b", True),
         "CapabilityBoundingSet": ("t", 0),
+        "PrivateIPC": ("b", True),
+        "LimitNOFILE": ("t", MAX_FILES),
+        "LimitNOFILESoft": ("t", MAX_FILES),
+        "LimitCORE": ("t", 0),
+        "LimitCORESoft": ("t", 0),
         "RootDirectory": ("s", str(jail.root)),
         "MountAPIVFS": ("b", False),
         "BindPaths": ("a(ssbt)", binds(writable=True)),
@@ -62,6 +76,8 @@ def _confined(jail: Confinement) -> Properties:
         "IOWriteBandwidthMax": on_disks(limits.disk_bytes_per_s),
         "IOReadIOPSMax": on_disks(limits.disk_requests_per_s),
         "IOWriteIOPSMax": on_disks(limits.disk_requests_per_s),
-        "LogRateLimitIntervalUSec": ("t", 10_000_000),
-        "LogRateLimitBurst": ("u", 1000),
+        # A guest writes the console. It may neither push the host's own lines out of the journal, nor set a priority.
+        "LogRateLimitIntervalUSec": ("t", 300_000_000),
+        "LogRateLimitBurst": ("u", 300),
+        "SyslogLevelPrefix": ("b", False),
     }

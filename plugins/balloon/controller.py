@@ -9,7 +9,7 @@ from pydantic import Field
 
 from agentenv_host.plugin.density import Balloon, Density, Tenant
 from agentenv_host.plugin.errors import AgentenvError
-from agentenv_host.plugin.host import Settings
+from agentenv_host.plugin.host import Host, Settings
 from agentenv_plugins.balloon import policy
 from agentenv_plugins.balloon.policy import History, Inflation
 
@@ -22,6 +22,7 @@ MAX_INFLATION_S = 120
 
 class BalloonSettings(Settings):
     table = "balloon"
+    live = True
     enabled: bool = True
     free_page_reporting: bool = True
     idle_s: float = Field(default=20, gt=0)
@@ -31,11 +32,15 @@ class BalloonSettings(Settings):
 class BalloonDensity(Density):
     name = "balloon"
 
-    def __init__(self, settings: BalloonSettings, timeout_scale: float) -> None:
-        self._settings = settings
-        self._scale = timeout_scale
+    def __init__(self, host: Host) -> None:
+        self._host = host
+        self._scale = host.timeout_scale
         self._histories: dict[Tenant, History] = {}
         self._rounds: dict[Tenant, asyncio.Task[None]] = {}
+
+    @property
+    def _settings(self) -> BalloonSettings:
+        return self._host.settings(BalloonSettings)
 
     def balloon(self) -> Balloon | None:
         if not self._settings.enabled:
@@ -56,7 +61,7 @@ class BalloonDensity(Density):
             and policy.is_due(history, tenant.traffic_at, now, settings.idle_s, under_pressure=under_pressure)
         ]
         due.sort(key=lambda pair: -pair[0])
-        for _, tenant in due[: settings.parallel_rounds - len(self._rounds)]:
+        for _, tenant in due[: max(settings.parallel_rounds - len(self._rounds), 0)]:
             self._rounds[tenant] = asyncio.create_task(self._run_round(tenant, under_pressure))
 
     async def finish(self) -> None:

@@ -13,4 +13,4 @@ def agentenv_settings() -> type[Settings]:
 
 @hookimpl
 def agentenv_density(host: Host) -> Sequence[Density]:
-    return [BalloonDensity(host.settings(BalloonSettings), host.timeout_scale)]
+    return [BalloonDensity(host)]

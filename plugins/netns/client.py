@@ -1,43 +1,36 @@
 """The agent's side of the network daemon: keeps it running, and calls it."""
 
 import asyncio
+import contextvars
 import logging
 import sys
-from contextlib import closing
 
-from agentenv_host.plugin.errors import AgentenvError, HostError, host_failure
+from agentenv_host.plugin.daemons import Daemon
+from agentenv_host.plugin.errors import AgentenvError, HostError
 from agentenv_host.plugin.host import Host
 from agentenv_host.plugin.supervisor import Program
 from agentenv_plugins.netns.protocol import Assignment, Call, Places, Reply
 
 log = logging.getLogger(__name__)
 
-START_TIMEOUT_S = 30
 CALL_TIMEOUT_S = 120
 RESTART_DELAY_S = 1
-
-Streams = tuple[asyncio.StreamReader, asyncio.StreamWriter]
 
 
 class NetworkDaemon:
     def __init__(self, host: Host, places: Places) -> None:
-        self._host = host
-        self._places = places
+        self._supervisor = host.supervisor
         self._unit = f"agentenv-netd-{host.tag}"
-        self._starting = asyncio.Lock()
+        argv = [sys.executable, "-P", "-m", f"{__package__}.netd", str(places.runtime)]
+        self._daemon = Daemon(host, Program(self._unit, "agentenv network daemon", argv), places.socket)
         self._watcher: asyncio.Task[None] | None = None
 
     async def assign(self, slot: int, assignment: Assignment | None) -> None:
-        with host_failure("reach the network daemon"):
-            async with asyncio.timeout(CALL_TIMEOUT_S * self._host.timeout_scale):
-                reader, writer = await self._connect()
-                with closing(writer):
-                    writer.write(Call(slot=slot, assignment=assignment).model_dump_json().encode() + b"\n")
-                    reply = await reader.readline()
+        call = Call(slot=slot, assignment=assignment).model_dump_json().encode() + b"\n"
+        reply = await self._daemon.call(call, CALL_TIMEOUT_S)
         if not self._watcher or self._watcher.done():
-            self._watcher = asyncio.create_task(self._keep_running())
-        if not reply.endswith(b"\n"):
-            raise HostError("the network daemon died during a call", hint="try again")
+            # In a new context, or what it logs would be put down to this sandbox.
+            self._watcher = asyncio.create_task(self._keep_running(), context=contextvars.Context())
         if error := Reply.model_validate_json(reply).error:
             raise HostError(error)
 
@@ -47,44 +40,16 @@ class NetworkDaemon:
             await asyncio.wait([self._watcher])
 
     async def end(self) -> None:
-        await self._host.supervisor.end(self._unit)
+        await self._supervisor.end(self._unit)
 
     async def _keep_running(self) -> None:
         """Not every supervisor restarts a service, and no guest can resolve a name without this one."""
         try:
             while True:
-                if process := await self._host.supervisor.find(self._unit):
+                if process := await self._supervisor.find(self._unit):
                     await process.wait()
-                    log.warning("the network daemon stopped: %r", await process.last_output())
+                    log.warning("the network daemon stopped: %r", await self._supervisor.last_output(self._unit))
                 await asyncio.sleep(RESTART_DELAY_S)
-                _, writer = await self._connect()
-                writer.close()
+                await self._daemon.ensure_running()
         except (AgentenvError, OSError) as error:
             log.error("cannot restart the network daemon: %s", error)
-
-    async def _connect(self) -> Streams:
-        if streams := await self._try_connect():
-            return streams
-        async with self._starting:
-            return await self._try_connect() or await self._start()
-
-    async def _try_connect(self) -> Streams | None:
-        try:
-            return await asyncio.open_unix_connection(self._places.socket)
-        except (FileNotFoundError, ConnectionRefusedError):
-            return None
-
-    async def _start(self) -> Streams:
-        supervisor, process = self._host.supervisor, None
-        if not await supervisor.is_wanted(self._unit):
-            await supervisor.end(self._unit)
-            argv = [sys.executable, "-P", "-m", f"{__package__}.netd", str(self._places.runtime)]
-            process = await supervisor.run(Program(self._unit, "agentenv network daemon", argv))
-        try:
-            async with asyncio.timeout(START_TIMEOUT_S * self._host.timeout_scale):
-                while not (streams := await self._try_connect()):  # nothing announces a listener
-                    await asyncio.sleep(0.01)
-        except TimeoutError:
-            output = await process.last_output() if process else f"see the log of {self._unit}"
-            raise HostError(f"the network daemon did not start: {output}") from None
-        return streams

@@ -27,7 +27,7 @@ class HttpProxy(Proxy):
     async def relay(self, request: web.Request, router: Router) -> web.StreamResponse:
         try:
             target = target_of(request, router.access_tokens())
-            ingress = Ingress() if target.port == envd.PORT else router.ingress(target.sandbox_id)
+            ingress = Ingress() if target.port == envd.PORT else await router.ingress(target.sandbox_id)
             given = request.headers.get(headers.TRAFFIC_TOKEN, "").encode(errors="surrogateescape")
             if ingress.traffic_token and not hmac.compare_digest(given, ingress.traffic_token.encode()):
                 return _error(403, f"the sandbox's ports are private, and {headers.TRAFFIC_TOKEN} is not its token")

@@ -4,6 +4,7 @@ import asyncio
 import itertools
 import json
 import socket
+from contextlib import suppress
 from typing import Any
 
 from agentenv_host.plugin.errors import HostError
@@ -17,6 +18,8 @@ class Monitor:
         self._writer = writer
         self._ids = itertools.count()
         self._events: set[str] = set()
+        self._shut_down_by_guest: bool | None = None
+        self._reading = asyncio.Lock()
 
     @classmethod
     async def open(cls, connection: socket.socket) -> "Monitor":
@@ -47,11 +50,21 @@ class Monitor:
         while event not in self._events:
             await self._receive()
 
+    async def shut_down_by_guest(self) -> bool | None:
+        """For a QEMU that has exited. None if it announced no shutdown."""
+        with suppress(HostError):
+            while True:
+                await self._receive()
+        return self._shut_down_by_guest
+
     async def _receive(self) -> dict[str, Any]:
         try:
-            message: dict[str, Any] = json.loads(await self._reader.readline())
+            async with self._reading:  # a last call may still be under way as QEMU exits
+                message: dict[str, Any] = json.loads(await self._reader.readline())
         except (ConnectionError, ValueError):
             raise HostError("QEMU closed its monitor") from None
         if message.get("event") in ("RESUME", "STOP"):
             self._events.add(message["event"])
+        elif message.get("event") == "SHUTDOWN" and self._shut_down_by_guest is None:
+            self._shut_down_by_guest = message["data"]["guest"]
         return message

@@ -118,5 +118,9 @@ class _QemuVm(Vm):
             raise HostError(f"QEMU does not say where its guest's memory is: {answer!r}")
         return int(address[1], 16)
 
+    async def ended_by_guest(self) -> bool | None:
+        """QEMU also exits cleanly on SIGTERM."""
+        return await self._monitor.shut_down_by_guest()
+
     async def disconnect(self) -> None:
         self._monitor.close()

@@ -6,6 +6,7 @@ import os
 import resource
 import socketserver
 import sys
+from contextlib import suppress
 from pathlib import Path
 
 import click
@@ -30,21 +31,25 @@ class _Call(socketserver.StreamRequestHandler):
 
     def handle(self) -> None:
         line = self.rfile.readline()
-        if not line:
-            return  # the agent only wanted to know that we listen
+        if not line.endswith(b"\n"):
+            return  # the agent only wanted to know that we listen, or has died
         try:
             method, arguments = protocol.decode_call(line)
             with host_failure(f"{method.replace('_', ' ')} in the block server"):
                 result = getattr(self.server.exports, method)(**arguments)
         except AgentenvError as error:
-            self.wfile.write(protocol.encode_error(error))
+            self._reply(protocol.encode_error(error))
         except Exception as error:
             log.exception("a call failed")
-            self.wfile.write(protocol.encode_error(HostError(f"the block server failed: {error!r}")))
+            self._reply(protocol.encode_error(HostError(f"the block server failed: {error!r}")))
         else:
-            self.wfile.write(protocol.encode_result(result))
+            self._reply(protocol.encode_result(result))
             if method == "close_if_unused" and result:
                 os._exit(0)
+
+    def _reply(self, line: bytes) -> None:
+        with suppress(ConnectionError):  # the agent has died, and the next cleans up after it
+            self.wfile.write(line)
 
 
 @click.command(help=__doc__)

@@ -162,8 +162,10 @@ class Disk:
     def flush(self) -> None:
         check(lib.disk_flush(self.native))
 
-    def failed_writes(self) -> int:
-        return int(lib.disk_failed_writes(self.native))
+    def take_failures(self) -> tuple[bool, bool]:
+        """Whether a read, and whether a write or flush, has failed since the last call."""
+        failures = lib.disk_take_failures(self.native)
+        return bool(failures & lib.DISK_READ_FAILED), bool(failures & lib.DISK_WRITE_FAILED)
 
     def was_used(self) -> bool:
         """Since the last call."""

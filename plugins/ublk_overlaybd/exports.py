@@ -11,6 +11,7 @@ from agentenv_host.plugin.errors import AgentenvError, HostError
 from agentenv_plugins.ublk_overlaybd.chunk_cache import ChunkCache
 from agentenv_plugins.ublk_overlaybd.engine import Disk
 from agentenv_plugins.ublk_overlaybd.export import Export, ExportRecord
+from agentenv_plugins.ublk_overlaybd.faults import Fault, Faults
 from agentenv_plugins.ublk_overlaybd.fuse_front import FuseFront
 from agentenv_plugins.ublk_overlaybd.layer_store import LayerStore
 from agentenv_plugins.ublk_overlaybd.protocol import UBLK_CONTROL, Kind, Places
@@ -29,6 +30,7 @@ class Exports:
         self._records.mkdir(parents=True, exist_ok=True)
         self._chunks = ChunkCache(places.chunks)
         self._store = LayerStore(places.layers, places.live_maps, chunks=self._chunks)
+        self._faults = Faults(places.faults)
         self._fuse = FuseFront(places.fuse)
         self._ublk_arguments = tag, timeout_scale
         self._ublk_front: UblkFront | None = None
@@ -52,6 +54,7 @@ class Exports:
                 raise HostError(f"slot {slot} already has a disk {drive}")
             export = self._exports[name] = self._exports.pop(name)
             if slot not in export.record.slots:
+                self._note_failures(export)  # earlier ones are not this slot's
                 export.update(slots=[*export.record.slots, slot])
             del sealed
             return str(export.path)
@@ -63,6 +66,7 @@ class Exports:
                     self._remove(export)
                 else:
                     export.update(slots=[other for other in export.record.slots if other != slot])
+            self._faults.clear(slot)
             for export in self._idle()[:-MAX_IDLE_EXPORTS]:
                 self._remove(export)
 
@@ -76,6 +80,18 @@ class Exports:
             self._fuse.close()
             return True
 
+    def faults(self) -> list[tuple[int, Fault]]:
+        with self._lock:  # or a slot that is being released could pass its fault on to its next user
+            for export in self._exports.values():
+                self._note_failures(export)
+        return list(self._faults.by_slot().items())
+
+    def _note_failures(self, export: Export) -> None:
+        """A shared export cannot tell whose request failed, so all of its slots have the fault."""
+        read, write = export.disk.take_failures()
+        if read or write:
+            self._faults.add(export.record.slots, Fault.WRITE if write else Fault.READ)
+
     # The steps of a capture.
 
     def block_device(self, slot: int, drive: int) -> str | None:
@@ -88,8 +104,9 @@ class Exports:
 
     def switch(self, slot: int, drive: int) -> None:
         with self._disk_of(slot, drive) as export:
+            self._note_failures(export)
             # A block device has a page cache, so a write may fail after the guest was told it was done.
-            if export.record.ublk and export.disk.failed_writes():
+            if export.record.ublk and self._faults.by_slot().get(slot) is Fault.WRITE:
                 raise HostError(
                     "the sandbox's disk has lost writes, most likely to a full host disk",
                     hint="copy out what you need and kill the sandbox",
@@ -200,8 +217,11 @@ class Exports:
                     path = self._ublk().node(record.number)
                 else:
                     path = self._fuse.add(record.number, disk, record.kind)
+                    if not self._fuse.is_inherited:
+                        self._faults.add(record.slots, Fault.LOST)
             except (AgentenvError, OSError, ValueError) as error:
                 log.error("cannot serve the %s of slots %s again: %s", record.kind, record.slots, error)
+                self._faults.add(record.slots, Fault.LOST)
                 record_path.unlink()
             else:
                 self._exports[record.name] = Export(record, disk, path, record_path)

@@ -30,6 +30,11 @@ class FuseFront:
         # systemd's fd store keeps the connection open while no server runs; guests then simply wait.
         self._inherited = _take_over(daemon.listen_fds())
 
+    @property
+    def is_inherited(self) -> bool:
+        """Whether the files that VMs have open still work."""
+        return self._inherited is not None
+
     def add(self, node: int, disk: Disk, kind: Kind) -> Path:
         check(lib.fuse_add(node, disk.native, _KINDS[kind]))
         return self._folder / str(node)

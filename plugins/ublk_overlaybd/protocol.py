@@ -29,6 +29,7 @@ class Places:
     chunks: Path
     live_maps: Path
     exports: Path
+    faults: Path
     fuse: Path
     socket: Path
     lock: Path
@@ -37,7 +38,7 @@ class Places:
     def of(cls, home: Path, runtime: Path) -> "Places":
         own = runtime / "blockd"
         lasting = home / "layers", home / "chunks"
-        return cls(*lasting, own / "maps", own / "exports", own / "fuse", own / "socket", own / "lock")
+        return cls(*lasting, own / "maps", own / "exports", own / "faults", own / "fuse", own / "socket", own / "lock")
 
 
 def encode_call(method: str, arguments: Mapping[str, object]) -> bytes:

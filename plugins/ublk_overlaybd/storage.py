@@ -3,7 +3,7 @@
 import asyncio
 import errno
 import os
-from collections.abc import Callable, Collection, Sequence
+from collections.abc import Callable, Collection, Mapping, Sequence
 from pathlib import Path
 from typing import BinaryIO, TypeVar
 
@@ -14,14 +14,21 @@ from agentenv_host.plugin.blobs import Blob
 from agentenv_host.plugin.errors import host_failure
 from agentenv_host.plugin.host import Host, Settings
 from agentenv_host.plugin.provider import Check
-from agentenv_host.plugin.storage import BlockStorage, Layer, Layers
+from agentenv_host.plugin.storage import BlockStorage, DiskFault, Layer, Layers
 from agentenv_host.plugin.threads import in_own_thread
 from agentenv_plugins.ublk_overlaybd import exchange
 from agentenv_plugins.ublk_overlaybd.client import BlockServer
+from agentenv_plugins.ublk_overlaybd.faults import Fault
 from agentenv_plugins.ublk_overlaybd.layer_store import LayerStore
 from agentenv_plugins.ublk_overlaybd.protocol import UBLK_CONTROL, Kind, Places
 
 ResultT = TypeVar("ResultT")
+
+_FAULTS = {
+    Fault.READ: DiskFault("the host failed to read from its layers, or to fetch one", fatal=False),
+    Fault.WRITE: DiskFault("the host failed to write to its disk, most likely for lack of space", fatal=False),
+    Fault.LOST: DiskFault("the block server died, and the next could not take over its disks", fatal=True),
+}
 
 
 class OverlaybdSettings(Settings):
@@ -80,6 +87,9 @@ class FuseStorage(BlockStorage):
         if paths := await self._server.call("trim_page_cache"):
             with host_failure("drop a disk's page cache"):
                 await in_own_thread(lambda: _drop_caches(paths))
+
+    async def faults(self) -> Mapping[int, DiskFault]:
+        return {slot: _FAULTS[Fault(fault)] for slot, fault in await self._server.call("faults")}
 
     async def flush_disk(self, slot: int, drive: int) -> None:
         await self._write_back(slot, drive)

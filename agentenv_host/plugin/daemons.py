@@ -1,0 +1,78 @@
+"""A provider's own service, which outlives the agent and takes calls on a unix socket."""
+
+import asyncio
+from collections.abc import Awaitable, Callable
+from contextlib import closing
+from pathlib import Path
+
+from agentenv_host.plugin.errors import HostError, host_failure
+from agentenv_host.plugin.host import Host
+from agentenv_host.plugin.supervisor import Program
+
+_START_TIMEOUT_S = 30
+_MAX_REPLY_BYTES = 1 << 30
+
+_Streams = tuple[asyncio.StreamReader, asyncio.StreamWriter]
+
+
+async def _never() -> bool:
+    return False
+
+
+class Daemon:
+    """Starts the program whenever a call finds nobody listening, and nobody else is starting one."""
+
+    def __init__(
+        self, host: Host, program: Program, socket: Path, *, is_provided: Callable[[], Awaitable[bool]] = _never
+    ) -> None:
+        """`is_provided` tells whether a server other than `program` is about to listen."""
+        self._host = host
+        self._program = program
+        self._socket = socket
+        self._is_provided = is_provided
+        self._starting = asyncio.Lock()
+
+    async def call(self, line: bytes, timeout_s: float) -> bytes:
+        """One line each way, on a new connection."""
+        with host_failure(f"reach the {self._program.description}"):
+            async with asyncio.timeout(timeout_s * self._host.timeout_scale):
+                reader, writer = await self._connect()
+                with closing(writer):
+                    writer.write(line)
+                    reply = await reader.readline()
+        if not reply.endswith(b"\n"):
+            raise HostError(f"the {self._program.description} died during a call", hint="try again")
+        return reply
+
+    async def ensure_running(self) -> None:
+        """It sees a connection that sends nothing."""
+        with host_failure(f"reach the {self._program.description}"):
+            _, writer = await self._connect()
+        writer.close()
+
+    async def _connect(self) -> _Streams:
+        if streams := await self._try_connect():
+            return streams
+        async with self._starting:
+            return await self._try_connect() or await self._start()
+
+    async def _try_connect(self) -> _Streams | None:
+        try:
+            return await asyncio.open_unix_connection(self._socket, limit=_MAX_REPLY_BYTES)
+        except (FileNotFoundError, ConnectionRefusedError):
+            return None
+
+    async def _start(self) -> _Streams:
+        supervisor, name = self._host.supervisor, self._program.name
+        # To start another while systemd restarts this one would lose its fd store.
+        if not (await supervisor.is_wanted(name) or await self._is_provided()):
+            await supervisor.end(name)
+            await supervisor.run(self._program)
+        try:
+            async with asyncio.timeout(_START_TIMEOUT_S * self._host.timeout_scale):
+                while not (streams := await self._try_connect()):  # nothing announces a listener
+                    await asyncio.sleep(0.01)
+        except TimeoutError:
+            output = await supervisor.last_output(name) or "see its log"
+            raise HostError(f"the {self._program.description} did not start: {output}") from None
+        return streams
