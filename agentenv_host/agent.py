@@ -2,14 +2,17 @@
 
 import asyncio
 import resource
-from collections.abc import AsyncIterator
+from collections.abc import AsyncIterator, Mapping, Sequence
 from contextlib import AsyncExitStack, asynccontextmanager
 from dataclasses import dataclass
+
+from aiohttp import web
 
 from agentenv_host.builds.builder import Tools
 from agentenv_host.builds.desk import BuildDesk
 from agentenv_host.builds.uploads import Uploads
 from agentenv_host.capacity.admission import Admission
+from agentenv_host.capacity.drain import Drain
 from agentenv_host.capacity.governor import Governor
 from agentenv_host.capacity.hibernation import Hibernation
 from agentenv_host.config import Config
@@ -21,12 +24,16 @@ from agentenv_host.plugin.provider import Report
 from agentenv_host.plugin.runtime import mount_runtime, unmount_runtime_if_unused
 from agentenv_host.providers import Providers, Survey
 from agentenv_host.sandboxes.capture import Capturer
+from agentenv_host.sandboxes.endings import Endings
+from agentenv_host.sandboxes.events import Events
 from agentenv_host.sandboxes.launcher import Launcher
 from agentenv_host.sandboxes.orchestrator import Orchestrator
 from agentenv_host.sandboxes.origins import Origins
 from agentenv_host.sandboxes.records import RecordStore
-from agentenv_host.sandboxes.recovery import recover, refuse_change_of_providers
+from agentenv_host.sandboxes.recovery import recover, taking_over
 from agentenv_host.sandboxes.registry import Registry
+from agentenv_host.sandboxes.reviews import Reviews
+from agentenv_host.sandboxes.rounds import make_rounds
 from agentenv_host.sandboxes.sandbox import Machinery
 from agentenv_host.sandboxes.slots import SlotTable
 from agentenv_host.sandboxes.traffic import SandboxRouter
@@ -48,7 +55,13 @@ class Agent:
     tag: str
     providers: Providers
     admission: Admission
+    drain: Drain
+    registry: Registry
+    endings: Endings
+    events: Events
+    plugin_routes: Mapping[str, Sequence[web.RouteDef]]
     catalog: Catalog
+    upkeep: Upkeep
     cache: Cache
     guests: GuestStore
     names: TemplateNames
@@ -76,35 +89,39 @@ async def open_agent(config: Config, plugins: PluginManager, *, set_up: Report |
         stack.callback(unmount_runtime_if_unused, host.home)
         database = await stack.enter_async_context(open_database(host.home))
         slots = SlotTable(database)
-        refuse_change_of_providers(host.runtime, providers, vms_exist=bool(await slots.all()))
-        for provider in providers:
-            if set_up:
-                await provider.set_up(set_up)
-            with host_failure(f"start the {provider.name} provider"):
-                await provider.start()
-            stack.push_async_callback(provider.stop)
-
-        catalog = Catalog(database)
+        catalog, endings = Catalog(database), Endings(database, config)
         await catalog.start()
         guests, names = GuestStore(host.home, database), TemplateNames(database, catalog)
-        admission = Admission(config)
-        launcher = Launcher(host, providers, slots, guests, admission, config.sandboxes)
+        registry, admission = Registry(endings), Admission(config)
+        drain = Drain(host.tag, registry, admission)
+        events = Events(plugins.observers(host), host.timeout_scale)
+        stack.callback(events.close)
+        reviews = Reviews(plugins.reviewers(host), lambda: registry.summaries(paused=False), config)
+        launcher = Launcher(host, providers, slots, guests, admission, config)
         capturer = Capturer(providers.storage, host.timeout_scale)
-        machinery = Machinery(launcher, capturer, catalog, RecordStore(database))
+        machinery = Machinery(launcher, capturer, catalog, RecordStore(database), endings, events, reviews)
 
-        registry = Registry()
-        for sandbox in await recover(machinery, await slots.all()):
-            registry.add(sandbox)
+        with taking_over(host.runtime, providers, vms_exist=bool(await slots.all())) as host_restarted:
+            for provider in providers:
+                if set_up:
+                    await provider.set_up(set_up)
+                with host_failure(f"start the {provider.name} provider"):
+                    await provider.start()
+                stack.push_async_callback(provider.stop)
+            for sandbox in await recover(machinery, await slots.all(), host_restarted=host_restarted):
+                registry.add(sandbox)
+
         settings = config.templates
         cache, jobs = Cache(database, settings.cache_mib << 20), Jobs(database, catalog, settings.max_jobs)
         tools = _template_tools(config, providers, machinery, names, jobs)
-        for chore in (Upkeep(catalog, cache, providers.storage).run_forever(), tools.uploads.sweep_forever()):
+        upkeep = Upkeep(catalog, cache, providers.storage)
+        for chore in (upkeep.run_forever(), tools.uploads.sweep_forever()):
             stack.push_async_callback(_cancel, asyncio.create_task(chore))
         stack.push_async_callback(_let_go, registry, launcher)
         stack.push_async_callback(providers.density.finish)
-        hibernation = Hibernation(registry, admission, config.sandboxes.hibernate_after_s, host.timeout_scale)
-        governing = Governor(providers, registry, admission, hibernation).run_forever()
-        stack.push_async_callback(_cancel, asyncio.create_task(governing))
+        governor = Governor(providers, registry, admission, Hibernation(registry, admission, config))
+        for chore in (governor.run_forever(), make_rounds(registry, providers.storage, events)):
+            stack.push_async_callback(_cancel, asyncio.create_task(chore))
         stack.callback(admission.close)
         stack.push_async_callback(jobs.close)  # first, since creates may be waiting for them
 
@@ -113,7 +130,13 @@ async def open_agent(config: Config, plugins: PluginManager, *, set_up: Report |
             tag=host.tag,
             providers=providers,
             admission=admission,
+            drain=drain,
+            registry=registry,
+            endings=endings,
+            events=events,
+            plugin_routes=plugins.routes(host, registry.summaries),
             catalog=catalog,
+            upkeep=upkeep,
             cache=cache,
             guests=guests,
             names=names,

@@ -4,21 +4,20 @@ import difflib
 import os
 import tomllib
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
 from pathlib import Path
-from typing import Annotated, Any, Self, TypeVar
+from typing import Annotated, Any, Generic, Self, TypeVar, cast, get_args
 
-from pydantic import AfterValidator, Field, ValidationError, model_validator
+from pydantic import AfterValidator, BaseModel, Field, ValidationError, model_validator
 
 from agentenv_host.address import DEFAULT_LISTEN, split_address
-from agentenv_host.plugin.errors import InvalidError
+from agentenv_host.plugin.errors import HostError, InvalidError
 from agentenv_host.plugin.host import Settings
 from agentenv_host.plugin.runtime import DEFAULT_HOME
 from agentenv_host.snapshots.manifest import Size
 from agentenv_host.text_files import read_text
 
 DEFAULT_FILE = Path("/etc/agentenv/config.toml")
-_VARIABLES = {"home": "AGENTENV_HOME", "api_key": "AGENTENV_API_KEY", "timeout_scale": "AGENTENV_TIMEOUT_SCALE"}
+VARIABLES = {"home": "AGENTENV_HOME", "api_key": "AGENTENV_API_KEY", "timeout_scale": "AGENTENV_TIMEOUT_SCALE"}
 
 SettingsT = TypeVar("SettingsT", bound=Settings)
 
@@ -40,6 +39,7 @@ class TlsSettings(Settings):
 
 class AgentSettings(Settings):
     table = "agent"
+    live, fixed = True, ("home", "listen", "timeout_scale", "tls")
     home: _AbsolutePath = DEFAULT_HOME
     cache: _AbsolutePath | None = None
     """Where setup keeps its downloads and builds. `<home>/cache` by default."""
@@ -64,6 +64,7 @@ class ProviderSettings(Settings):
 
 class SandboxSettings(Settings):
     table = "sandboxes"
+    live, fixed = True, ("parallel_starts",)
     cpu_count: int = Field(default=1, ge=1, le=32)
     memory_mib: int = Field(default=512, ge=128)
     """With `cpu_count`, the size of a sandbox whose create names none."""
@@ -73,6 +74,8 @@ class SandboxSettings(Settings):
     """For a sandbox whose create names no time. Zero is never."""
     disk_mib_per_s: int = Field(default=1024, ge=1)
     disk_requests_per_s: int = Field(default=100_000, ge=1)
+    endings_kept_s: int = Field(default=86400, ge=1)
+    """How long the API goes on saying why a sandbox ended."""
 
     def size(self, cpu_count: int | None = None, memory_mib: int | None = None, *, usual: Size | None = None) -> Size:
         """What a client asks for, and otherwise `usual` or the default."""
@@ -86,6 +89,7 @@ class SandboxSettings(Settings):
 
 class CapacitySettings(Settings):
     table = "capacity"
+    live = True
     memory_mib: int | None = Field(default=None, ge=1)
     """What VMs may hold in all. By default, whatever the host has available."""
     memory_overcommit: float = Field(default=16, ge=1)
@@ -108,6 +112,8 @@ class CapacitySettings(Settings):
 
 class TemplateSettings(Settings):
     table = "templates"
+    live = True
+    fixed = "cache_mib", "disk_gib", "parallel_transfers", "parallel_builds", "max_jobs", "ready_timeout_s"
     cache_mib: int = Field(default=100 << 10, ge=0)
     """For all that can be fetched or made again."""
     disk_gib: int = Field(default=16, ge=1, le=1024)
@@ -122,45 +128,64 @@ class TemplateSettings(Settings):
     ready_timeout_s: int = Field(default=600, ge=1)
 
 
-@dataclass(frozen=True)
-class Config:
-    agent: AgentSettings
-    providers: ProviderSettings
-    sandboxes: SandboxSettings
-    capacity: CapacitySettings
-    templates: TemplateSettings
-    plugins: Mapping[str, Settings]
+class PluginSettings(Settings):
+    table = "plugins"
+    live = True
+    review_timeout_s: float = Field(default=10, gt=0)
 
-    def tables(self) -> list[Settings]:
-        own = self.agent, self.providers, self.sandboxes, self.capacity, self.templates
-        return [*own, *(self.plugins[name] for name in sorted(self.plugins))]
+
+_CORE = AgentSettings, ProviderSettings, SandboxSettings, CapacitySettings, TemplateSettings, PluginSettings
+
+
+class _Table(Generic[SettingsT]):
+    def __init__(self, model: type[SettingsT]) -> None:
+        self._name = model.table
+
+    def __get__(self, config: "Config", owner: type) -> SettingsT:
+        return cast(SettingsT, config.tables[self._name])
+
+
+class Config:
+    """A reload replaces the live tables, so keep this rather than one of those."""
+
+    agent = _Table(AgentSettings)
+    providers = _Table(ProviderSettings)
+    sandboxes = _Table(SandboxSettings)
+    capacity = _Table(CapacitySettings)
+    templates = _Table(TemplateSettings)
+    plugins = _Table(PluginSettings)
+
+    def __init__(self, tables: dict[str, Settings]) -> None:
+        self.tables = tables
+
+    def apply(self, newer: "Config") -> list[str]:
+        """Returns the changed keys that it has left as they were, since they need a restart."""
+        left = []
+        for name, old in self.tables.items():
+            new = newer.tables[name]
+            kept = {key: getattr(old, key) for key in (old.fixed if old.live else type(old).model_fields)}
+            left += [f"{name}.{key}" for key, value in kept.items() if getattr(new, key) != value]
+            self.tables[name] = new.model_copy(update=kept)
+        return left
 
 
 def load_config(plugin_models: Sequence[type[Settings]], environment: Mapping[str, str] = os.environ) -> Config:
     path, tables = _read(environment)
-    own: list[type[Settings]] = [AgentSettings, ProviderSettings, SandboxSettings, CapacitySettings, TemplateSettings]
-    known = [model.table for model in (*own, *plugin_models)]
+    models: list[type[Settings]] = [*_CORE, *sorted(plugin_models, key=lambda model: model.table)]
+    known = [model.table for model in models]
+    for name in known:
+        if known.count(name) > 1:
+            raise HostError(f"a plugin claims the table [{name}], which is the agent's own", hint="uninstall it")
     for name in tables:
         if name not in known:
             raise InvalidError(f"{path}: unknown table [{name}]", hint=_nearest(name, known))
-    return Config(
-        _agent_settings(path, tables, environment),
-        _validate(ProviderSettings, tables, path),
-        _validate(SandboxSettings, tables, path),
-        _validate(CapacitySettings, tables, path),
-        _validate(TemplateSettings, tables, path),
-        {model.table: _validate(model, tables, path) for model in plugin_models},
-    )
+    return Config({model.table: _validate(model, tables, path, environment) for model in models})
 
 
 def load_agent_settings(environment: Mapping[str, str] = os.environ) -> AgentSettings:
     """The one table that a client needs, without loading any plugin."""
-    return _agent_settings(*_read(environment), environment)
-
-
-def _agent_settings(path: Path, tables: dict[str, Any], environment: Mapping[str, str]) -> AgentSettings:
-    overrides = {key: environment[name] for key, name in _VARIABLES.items() if environment.get(name)}
-    return _validate(AgentSettings, tables, path, overrides)
+    path, tables = _read(environment)
+    return _validate(AgentSettings, tables, path, environment)
 
 
 def _read(environment: Mapping[str, str]) -> tuple[Path, dict[str, Any]]:
@@ -176,23 +201,29 @@ def _read(environment: Mapping[str, str]) -> tuple[Path, dict[str, Any]]:
     return path, tables
 
 
-def _validate(
-    model: type[SettingsT], tables: dict[str, Any], path: Path, overrides: Mapping[str, str] = {}
-) -> SettingsT:
+def _validate(model: type[SettingsT], tables: dict[str, Any], path: Path, environment: Mapping[str, str]) -> SettingsT:
+    variables = VARIABLES if issubclass(model, AgentSettings) else {}
+    overrides = {key: environment[name] for key, name in variables.items() if environment.get(name)}
     try:
         return model.model_validate({**tables.get(model.table, {}), **overrides})
     except ValidationError as error:
-        problem = error.errors()[0]
+        # A misspelt key also leaves the right one missing.
+        problem = min(error.errors(), key=lambda problem: problem["type"] != "extra_forbidden")
         key = ".".join(map(str, problem["loc"]))
-        where = _VARIABLES[key] if key in overrides else f"{path}: {model.table}.{key}"
+        where = VARIABLES[key] if key in overrides else f"{path}: {model.table}.{key}".removesuffix(".")
         if problem["type"] == "extra_forbidden":
-            raise InvalidError(
-                f"{where} is not a setting",
-                hint=_nearest(
-                    key, [*model.model_fields, *(f"tls.{name}" for name in TlsSettings.model_fields if "." in key)]
-                ),
-            ) from None
+            raise InvalidError(f"{where} is not a setting", hint=_nearest(key, _keys(model))) from None
         raise InvalidError(f"{where}: {problem['msg']}") from None
+
+
+def _keys(model: type[BaseModel]) -> list[str]:
+    """With those of its subtables."""
+    keys = list(model.model_fields)
+    for name, field in model.model_fields.items():
+        for kind in (field.annotation, *get_args(field.annotation)):
+            if isinstance(kind, type) and issubclass(kind, BaseModel) and kind is not model:
+                keys += [f"{name}.{key}" for key in _keys(kind)]
+    return keys
 
 
 def _nearest(name: str, known: list[str]) -> str:

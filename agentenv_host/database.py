@@ -85,6 +85,8 @@ MIGRATIONS = (
     CREATE INDEX sandboxes_by_start ON sandboxes (started_at, id);
     CREATE INDEX sandboxes_by_snapshot ON sandboxes (snapshot_id);
     CREATE INDEX sandboxes_by_memory_snapshot ON sandboxes (memory_snapshot_id);
+    CREATE TABLE endings (id TEXT PRIMARY KEY, ended_at REAL NOT NULL, obituary TEXT NOT NULL);
+    CREATE INDEX endings_by_age ON endings (ended_at, id);
     CREATE TABLE slots (number INTEGER PRIMARY KEY, sandbox_id TEXT NOT NULL, platform TEXT NOT NULL);
     """,
 )

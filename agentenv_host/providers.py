@@ -33,6 +33,10 @@ def basic_checks() -> list[Check]:
     return [cpu.architecture_check(), Check("root", os.geteuid() == 0, "run it with sudo")]
 
 
+def _stands_in_the_way(check: Check, *, before_setup: bool) -> bool:
+    return not (check.met or check.optional or (check.met_by_setup and before_setup))
+
+
 class Choice(Generic[ProviderT_co]):
     """The providers of one kind, best first, each with its checks."""
 
@@ -46,7 +50,7 @@ class Choice(Generic[ProviderT_co]):
         self._before_setup = before_setup
 
     def _lacks(self, checks: Sequence[Check]) -> list[Check]:
-        return [c for c in checks if not (c.met or c.optional or (c.met_by_setup and self._before_setup))]
+        return [check for check in checks if _stands_in_the_way(check, before_setup=self._before_setup)]
 
     def _eligible(self) -> list[tuple[ProviderT_co, Sequence[Check]]]:
         return [(offer, checks) for offer, checks in self.offers if self.wanted in ("auto", offer.name)]
@@ -95,22 +99,29 @@ class Survey:
         detached = DetachedSupervisor(home, runtime_of(home))
         self.supervisor = choice("supervisor", [SystemdSupervisor(scale), detached])
         # If the wanted supervisor cannot run, `pick` fails; the stand-in only lets the survey go on.
-        host = Host(home, runtime_of(home), tag_of(home), scale, self.supervisor.best() or detached, config.plugins)
+        host = Host(home, runtime_of(home), tag_of(home), scale, self.supervisor.best() or detached, config.tables)
         self.host = host
+        self._before_setup = before_setup
         self.vmm = choice("vmm", plugins.vmm(host))
         self.storage = choice("storage", plugins.storage(host))
         self.network = choice("network", plugins.network(host))
         self.density = choice("density", plugins.density(host))
         self.proxy = choice("proxy", plugins.proxy(host))
         self.images = choice("images", plugins.images(host))
+        self.plugin_checks = plugins.checks(host)
 
     def choices(self) -> list[Choice[Provider]]:
         return [getattr(self, field.name) for field in fields(Providers)]
 
     def pick(self) -> Providers:
-        for check in basic_checks():
-            if not check.met:
-                raise HostError(f"the agent needs {check.need}", hint=check.fix)
+        needs: dict[str, Sequence[Check]] = {"the agent": basic_checks()}
+        needs |= {f"the plugin {name}": checks for name, checks in self.plugin_checks.items()}
+        for who, checks in needs.items():
+            for check in checks:
+                if _stands_in_the_way(check, before_setup=self._before_setup):
+                    raise HostError(f"{who} needs {check.need}", hint=check.fix)
+                if check.optional and not check.met:
+                    log.warning("%s lacks %s", who, check.need)
         return Providers(
             self.supervisor.pick(),
             self.vmm.pick(),

@@ -38,7 +38,9 @@ def main(name, stack, as_json):
         tempfile.TemporaryDirectory(dir="/var/tmp") as folder,
         open_host(stack, Path(folder), small_disk=False) as host,
     ):
-        for chosen in [name] if name else BENCHMARKS:
+        if host.emulated_twice and not name:
+            click.echo("The lab is too small for the density benchmark, which is left out.")
+        for chosen in [name] if name else [each for each in BENCHMARKS if each != "density" or not host.emulated_twice]:
             rows += [row.as_json() for row in BENCHMARKS[chosen](host)]
             host.clear()
     if as_json:

@@ -4,6 +4,7 @@ import pytest
 
 from tests.hosts import STACKS
 from tests.hosts.host import TIMEOUT_SCALE
+from tests.hosts.local import can_run_production
 from tests.images.registry import running_registry
 
 TEST_TIMEOUT_S = 600
@@ -17,6 +18,8 @@ def pytest_addoption(parser):
 def _belongs(item, stack, full):
     marks = {mark.name for mark in item.iter_markers()}
     if ("vm" in marks) != (stack is not None) or marks & (set(STACKS) - {stack}):
+        return False
+    if "lab" in marks and (stack != "production" or can_run_production()):
         return False
     return full or not ("full" in marks or ("full_in_lab" in marks and stack == "production"))
 

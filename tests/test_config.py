@@ -23,7 +23,7 @@ def load(tmp_path):
 def test_a_file_reads_the_same_however_it_was_saved(load, content):
     config = load(content)
     assert (config.agent.home, config.agent.timeout_scale) == (Path("/srv/a"), 2)
-    assert config.plugins["balloon"].enabled is False
+    assert config.tables["balloon"].enabled is False
 
 
 def test_the_environment_overrides_the_file(load):
@@ -36,6 +36,7 @@ def test_the_environment_overrides_the_file(load):
     ("content", "words"),
     [
         ("[agent]\nlisen = 1", r"agent\.lisen is not a setting \(did you mean listen\?\)"),
+        ("[agent.tls]\ncertificat = 'a'", r"did you mean tls\.certificate\?"),
         ("[baloon]", r"unknown table \[baloon\] \(did you mean balloon\?\)"),
         ("home = '/srv'", "home is outside any table"),
         ("[agent]\nlisten = '7480'", "is not HOST:PORT"),

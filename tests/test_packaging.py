@@ -7,6 +7,7 @@ import venv
 
 import pytest
 
+from agentenv_host.installation import TARGETS
 from agentenv_host.templates.base_image import base_digest
 from agentenv_host.templates.guest_files import guest_digest
 from tests.hosts.binaries import copy_sources, pip, project_wheel
@@ -47,6 +48,5 @@ def test_an_installed_copy_has_its_plugins_guest_files_and_units(tmp_path, sourc
         return subprocess.run(argv, cwd=tmp_path, env=environment, capture_output=True, text=True)
 
     probe = run(prefix / "bin/python", "-c", PROBE)
-    units = ["agentenv-blockd.service", "agentenv-host.service", "agentenv.slice"]
-    assert probe.stdout.split() == [guest_digest(), base_digest(), *units], probe.stderr
+    assert probe.stdout.split() == [guest_digest(), base_digest(), *sorted(TARGETS)], probe.stderr
     assert "proxy: http" in run(prefix / "bin/agentenv", "doctor").stdout

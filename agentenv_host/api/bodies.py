@@ -10,7 +10,7 @@ from pydantic import AfterValidator, BaseModel, ConfigDict, Field, model_validat
 from pydantic.alias_generators import to_camel
 
 from agentenv_host.api.network_bodies import INTERNET_ACCESS, Network
-from agentenv_host.sandboxes.orchestrator import Creation
+from agentenv_host.sandboxes.creation import Creation
 from agentenv_host.sandboxes.origins import Cold, Start
 from agentenv_host.sandboxes.records import Policy
 

@@ -8,7 +8,7 @@ from pydantic import Field, model_validator
 from agentenv_host.api.bodies import Body, DiskMib, Name, NewSandbox
 from agentenv_host.builds.recipe import Text
 from agentenv_host.plugin.vmm import MAX_DRIVES
-from agentenv_host.sandboxes.orchestrator import Creation
+from agentenv_host.sandboxes.creation import Creation
 from agentenv_host.sandboxes.origins import Cold, WantedDrive
 
 _RESERVED = ("/.agentenv", "/dev", "/proc", "/sys")

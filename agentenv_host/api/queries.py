@@ -93,3 +93,16 @@ class Named(BaseModel):
 
 class Permit(BaseModel):
     permit: str
+
+
+class Since(BaseModel):
+    after: AwareDatetime | None = None
+
+    def includes(self, at: float) -> bool:
+        """Clients see times rounded to the microsecond, and ask with one of those."""
+        return not self.after or at > self.after.timestamp() + 1e-6
+
+
+class EventPage(Since):
+    sandbox_id: str | None = Field(default=None, alias="sandboxID")
+    limit: int = Field(default=MAX_PAGE, ge=1, le=MAX_PAGE)

@@ -11,9 +11,10 @@ from pydantic import BaseModel, ConfigDict
 from pydantic.alias_generators import to_camel
 
 from agentenv_host.agent import Agent
-from agentenv_host.plugin import envd, errors
+from agentenv_host.plugin import envd, errors, sandboxes
 from agentenv_host.plugin.vmm import VmmIdentity
 from agentenv_host.sandboxes.capture import Captured
+from agentenv_host.sandboxes.endings import EndedError, Obituary
 from agentenv_host.sandboxes.records import Record
 from agentenv_host.sandboxes.usage import Usage
 from agentenv_host.snapshots.manifest import Manifest
@@ -43,17 +44,48 @@ class Reply(BaseModel):
     model_config = ConfigDict(alias_generator=_e2b_spelling, populate_by_name=True)
 
 
+class Ending(Reply):
+    reason: sandboxes.Reason
+    host_fault: bool
+    """If it is set, the outcome of the sandbox's work says nothing about whoever did that work."""
+    detail: str
+    io_error: str | None
+
+    @classmethod
+    def of(cls, ending: sandboxes.Ending, **more: Any) -> Self:
+        return cls(**vars(ending), host_fault=ending.host_fault, **more)
+
+
+class Ended(Ending):
+    sandbox_id: str
+    template_id: str
+    parent_id: str | None
+    metadata: dict[str, str]
+    started_at: datetime
+    ended_at: datetime
+
+    @classmethod
+    def from_obituary(cls, gone: Obituary) -> Self:
+        names = {"sandbox_id": gone.id, "template_id": gone.template, "parent_id": gone.parent_id}
+        times = {"started_at": moment(gone.started_at), "ended_at": moment(gone.ended_at)}
+        return cls.of(gone.ending, metadata=gone.metadata, **names, **times)
+
+
 class Error(Reply):
     code: int
     message: str
+    ending: Ended | None = None
 
     @classmethod
     def of(cls, error: errors.AgentenvError) -> Self:
         status = next((status for kind, status in _STATUS.items() if isinstance(error, kind)), 500)
-        return cls(code=status, message=str(error))
+        reply = cls(code=status, message=str(error))
+        if isinstance(error, EndedError):
+            reply.ending = Ended.from_obituary(error.obituary)
+        return reply
 
     def response(self) -> web.Response:
-        return web.json_response(self.model_dump(), status=self.code)
+        return web.json_response(self.model_dump(mode="json", by_alias=True, exclude_unset=True), status=self.code)
 
 
 class _Sandbox(Reply):
@@ -87,6 +119,8 @@ class Connection(_Sandbox):
 class Listed(_Sandbox):
     state: Literal["running", "paused"]
     hibernated: bool
+    parent_id: str | None
+    io_error: str | None
     started_at: datetime
     end_at: datetime
     cpu_count: int
@@ -101,6 +135,8 @@ class Listed(_Sandbox):
         return super()._fields(record, agent) | {
             "state": "paused" if record.paused else "running",
             "hibernated": record.hibernated,
+            "parent_id": record.parent_id,
+            "io_error": record.io_error,
             "started_at": moment(record.started_at),
             "end_at": moment(record.end_at),
             "cpu_count": record.size.cpu_count,

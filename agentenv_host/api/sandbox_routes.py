@@ -31,7 +31,7 @@ async def search(call: Call, query: queries.SandboxPage) -> list[replies.Listed]
 @operations.add("GET", "/sandboxes/{id}", status=200)
 async def get(call: Call) -> replies.Detail:
     """Describe a sandbox."""
-    return replies.Detail.of(call.agent.orchestrator.get(call.id), call.agent)
+    return replies.Detail.of(await call.agent.orchestrator.get(call.id), call.agent)
 
 
 @operations.add("GET", "/sandboxes/{id}/metrics", status=200)
@@ -92,7 +92,7 @@ async def set_paused_retention(call: Call, body: bodies.SetRetention) -> None:
 async def fork(call: Call, body: bodies.Fork) -> list[replies.ForkOutcome]:
     """Start copies of a sandbox. Each succeeds or fails alone."""
     children, captured = await call.agent.orchestrator.fork(call.id, body.count, body.timeout)
-    call.headers |= replies.capture_headers(captured)
+    call.headers |= replies.capture_headers(captured) if captured else {}
     return [
         replies.ForkOutcome(error=replies.Error.of(child))
         if isinstance(child, AgentenvError)

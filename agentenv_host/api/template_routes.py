@@ -84,11 +84,3 @@ async def import_archive(call: Call, query: queries.Named) -> replies.Started:
 async def push(call: Call, body: bodies.Push) -> replies.Started:
     """Start to send the disk of a template or snapshot to a registry, as an overlaybd image."""
     return replies.Started.of((await call.agent.library.push(body.template, body.image)).report)
-
-
-@operations.add("POST", "/templates/prune", status=204)
-async def prune(call: Call) -> None:
-    """Delete the cached build steps and the uploads that nothing is using."""
-    call.agent.uploads.sweep(kept_s=0)
-    await call.agent.cache.prune()
-    call.agent.catalog.changed.set()

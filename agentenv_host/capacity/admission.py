@@ -10,7 +10,10 @@ from dataclasses import dataclass
 from agentenv_host.capacity import gauges
 from agentenv_host.capacity.balance import Balance, Claim
 from agentenv_host.config import Config
+from agentenv_host.metrics import phase
 from agentenv_host.plugin.errors import HOST_IS_FULL, CapacityError, InvalidError
+
+_DRAINED = "it has been drained"
 
 
 @dataclass(frozen=True)
@@ -25,20 +28,21 @@ class Admission:
     """First come, first served, except that a sandbox that was admitted before goes ahead of new ones."""
 
     def __init__(self, config: Config) -> None:
-        self._settings = config.capacity
+        self._config = config
         self._home = config.agent.home
         self._free_starts = config.sandboxes.parallel_starts
         self._claims: set[Claim] = set()
         self._returning, self._new = deque[_Waiter](), deque[_Waiter]()
         self._host = gauges.read_host(self._home)
         self._closed = False
+        self.drained = False
 
     @property
     def waiting_count(self) -> int:
         return len(self._returning) + len(self._new)
 
     def balance(self) -> Balance:
-        return Balance(self._settings, self._host, self._claims)
+        return Balance(self._config.capacity, self._host, self._claims)
 
     async def measure(self) -> None:
         """Until the next call, all is decided by this reading."""
@@ -56,18 +60,21 @@ class Admission:
     @asynccontextmanager
     async def starting(self, claim: Claim, *, returning: bool, replacing: Claim | None = None) -> AsyncIterator[None]:
         """Wait for room and for a turn to start. If the block succeeds, the claim stands until it is released."""
+        if self.drained:
+            raise _refusal(_DRAINED)
         if not returning and not self.balance().could_ever_hold(claim):
             raise InvalidError("the sandbox is too large for this host", hint="see the table [capacity]")
-        if not returning and len(self._new) >= self._settings.max_waiting:
+        if not returning and len(self._new) >= self._config.capacity.max_waiting:
             raise _refusal(f"{len(self._new)} are waiting to start, which is capacity.max_waiting")
         queue, turn = self._returning if returning else self._new, asyncio.get_running_loop().create_future()
-        queue.append(waiter := _Waiter(claim, returning, time.monotonic() + self._settings.max_wait_s, turn))
+        queue.append(waiter := _Waiter(claim, returning, time.monotonic() + self._config.capacity.max_wait_s, turn))
         if replacing:  # only now, or another would take its place
             self._claims.discard(replacing)
         self._advance()
         succeeded = False
         try:
-            await turn
+            with phase("admission"):
+                await turn
             yield
             succeeded = True
         finally:
@@ -91,6 +98,13 @@ class Admission:
         self._closed = True
         self._advance()
 
+    def set_drained(self, drained: bool) -> None:
+        """While it is, nothing is admitted."""
+        self.drained = drained
+        for queue in (self._returning, self._new) if drained else ():
+            while queue:
+                _refuse(queue.popleft(), _DRAINED)
+
     def _advance(self) -> None:
         lack = None
         while (queue := self._returning or self._new) and self._free_starts and not lack:
@@ -104,8 +118,12 @@ class Admission:
         # Only the lack of room ends a wait. One for a turn alone is sure to end by itself.
         for queue in (self._returning, self._new) if lack else ():
             while queue and (self._closed or queue[0].patient_until <= time.monotonic()):
-                if not (turn := queue.popleft().turn).cancelled():
-                    turn.set_exception(_refusal(lack))
+                _refuse(queue.popleft(), lack)
+
+
+def _refuse(waiter: _Waiter, reason: str | None) -> None:
+    if not waiter.turn.cancelled():
+        waiter.turn.set_exception(_refusal(reason))
 
 
 def _refusal(reason: str | None) -> CapacityError:

@@ -1,8 +1,10 @@
 """Reads how much of the host is in use. Every call blocks."""
 
+import os
 import re
 import shutil
 from collections.abc import Iterable
+from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -31,6 +33,25 @@ def private_bytes(pid: int) -> int:
 def shared_bytes(pids: Iterable[int]) -> int:
     """The pages of files that they map, each counted once. This walks their page tables."""
     return sum(_sizes_while_alive(f"/proc/{pid}/smaps_rollup").get("Pss_File", 0) for pid in pids)
+
+
+def cpu_seconds(pid: int) -> float:
+    try:
+        fields = Path(f"/proc/{pid}/stat").read_bytes().rpartition(b")")[2].split()
+    except (FileNotFoundError, ProcessLookupError):
+        return 0
+    return (int(fields[11]) + int(fields[12])) / os.sysconf("SC_CLK_TCK")
+
+
+def folder_bytes(folder: Path) -> int:
+    """As `du` counts them."""
+    blocks = {}
+    for parent, _, names in os.walk(folder):
+        for name in names:
+            with suppress(FileNotFoundError):
+                status = os.lstat(os.path.join(parent, name))
+                blocks[status.st_ino] = status.st_blocks
+    return sum(blocks.values()) * 512
 
 
 def _sizes_while_alive(path: str) -> dict[str, int]:

@@ -2,13 +2,12 @@
 
 import asyncio
 import logging
-from collections.abc import Awaitable, Callable
 
 from agentenv_host.capacity.admission import Admission
 from agentenv_host.capacity.balance import Pressure
 from agentenv_host.capacity.hibernation import Hibernation
 from agentenv_host.capacity.tenant import SandboxTenant
-from agentenv_host.plugin.errors import AgentenvError
+from agentenv_host.chores import repeat
 from agentenv_host.providers import Providers
 from agentenv_host.sandboxes.instance import Instance
 from agentenv_host.sandboxes.registry import Registry
@@ -32,9 +31,9 @@ class Governor:
     async def run_forever(self) -> None:
         """Each loop may wait long for a guest or a disk, which must not hold up the others."""
         await asyncio.gather(
-            _repeat("measure the host", self._measure),
-            _repeat("make room", self._make_room),
-            _repeat("trim the page cache", self._trim),
+            repeat("measure the host", self._measure),
+            repeat("make room", self._make_room),
+            repeat("trim the page cache", self._trim),
         )
 
     async def _measure(self) -> float:
@@ -63,16 +62,3 @@ class Governor:
     async def _trim(self) -> float:
         await self._providers.storage.trim_page_cache()
         return TRIM_INTERVAL_S
-
-
-async def _repeat(doing: str, step: Callable[[], Awaitable[float]]) -> None:
-    """`step` returns how long to wait. A failure is logged once, however often it recurs."""
-    last_failure = None
-    while True:
-        try:
-            wait_s, last_failure = await step(), None
-        except Exception as error:
-            if repr(error) != last_failure:
-                log.error("cannot %s: %s", doing, error, exc_info=not isinstance(error, AgentenvError))
-            wait_s, last_failure = INTERVAL_S, repr(error)
-        await asyncio.sleep(wait_s)

@@ -7,8 +7,10 @@ import weakref
 from collections.abc import Callable
 from contextlib import suppress
 
+from agentenv_host import metrics
 from agentenv_host.capacity.admission import Admission
 from agentenv_host.capacity.balance import Pressure
+from agentenv_host.config import Config
 from agentenv_host.plugin.errors import AgentenvError, GuestError, NotFoundError
 from agentenv_host.sandboxes.instance import Instance
 from agentenv_host.sandboxes.lifecycle import State
@@ -24,11 +26,11 @@ ANSWER_TIMEOUT_S = 2
 
 
 class Hibernation:
-    def __init__(self, registry: Registry, admission: Admission, default_after_s: int, timeout_scale: float) -> None:
+    def __init__(self, registry: Registry, admission: Admission, config: Config) -> None:
         self._registry = registry
         self._admission = admission
-        self._default_after_s = default_after_s
-        self._scale = timeout_scale
+        self._config = config
+        self._scale = config.agent.timeout_scale
         self._captures = asyncio.Semaphore(PARALLEL_CAPTURES)
         self._busy_at = weakref.WeakKeyDictionary[Instance, float]()
         self._failed_at = weakref.WeakKeyDictionary[Instance, float]()
@@ -37,7 +39,7 @@ class Hibernation:
     def consider_the_idle(self) -> None:
         for sandbox, instance in self._running():
             after_s = sandbox.record.policy.hibernate_after_s
-            after_s = self._default_after_s if after_s is None else after_s
+            after_s = self._config.sandboxes.hibernate_after_s if after_s is None else after_s
             idle_s = time.monotonic() - max(sandbox.traffic.changed_at, self._busy_at.get(instance, 0))
             if 0 < after_s <= idle_s and not sandbox.traffic.open_count and sandbox not in self._considered:
                 self._considered.add(sandbox)
@@ -101,7 +103,8 @@ class Hibernation:
             with suppress(NotFoundError):
                 async with self._registry.turn(sandbox.record.id):
                     if sandbox.instance is instance and still_right():
-                        await sandbox.hibernate(why)
+                        with metrics.operation("hibernate"):
+                            await sandbox.hibernate(why)
         except AgentenvError as error:
             self._failed_at[instance] = time.monotonic()
             log.error("cannot hibernate sandbox %s: %s", sandbox.record.id, error)

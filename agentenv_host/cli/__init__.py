@@ -1,10 +1,20 @@
 """The `agentenv` command. Each subcommand imports what it needs when it runs, so that --help is quick."""
 
+import os
 from typing import Any
 
 import click
 
-from agentenv_host.cli import guest_commands, host_commands, sandbox_commands, snapshot_commands, template_commands
+from agentenv_host.cli import (
+    guest_commands,
+    host_commands,
+    node_commands,
+    sandbox_commands,
+    snapshot_commands,
+    template_commands,
+    tree,
+    watch_commands,
+)
 from agentenv_host.cli.output import printable
 from agentenv_host.plugin.errors import AgentenvError
 
@@ -17,14 +27,20 @@ class _Agentenv(click.Group):
         return sorted({*self.commands, *_plugin_commands().names})
 
     def get_command(self, ctx: click.Context, cmd_name: str) -> click.Command | None:
-        return self.commands.get(cmd_name) or next((e.load() for e in _plugin_commands().select(name=cmd_name)), None)
+        return self.commands.get(cmd_name) or next(map(_load, _plugin_commands().select(name=cmd_name)), None)
 
     def invoke(self, ctx: click.Context) -> Any:
         try:
             return super().invoke(ctx)
-        except AgentenvError as error:
-            hint = f"\nHint: {printable(error.hint)}" if error.hint else ""
-            raise click.ClickException(printable(error.message) + hint) from error
+        except (click.ClickException, click.Abort, click.exceptions.Exit, BrokenPipeError):
+            raise
+        except Exception as error:
+            if os.environ.get("AGENTENV_DEBUG"):
+                raise
+            if not isinstance(known := error, AgentenvError):
+                known = AgentenvError(f"{type(error).__name__}: {error}", hint="set AGENTENV_DEBUG=1 for a traceback")
+            hint = f"\nHint: {printable(known.hint)}" if known.hint else ""
+            raise click.ClickException(printable(known.message) + hint) from error
 
 
 def _plugin_commands() -> Any:
@@ -33,12 +49,30 @@ def _plugin_commands() -> Any:
     return entry_points(group=PLUGIN_COMMANDS)
 
 
+def _load(entry: Any) -> click.Command:
+    """A broken plugin's command fails when it is run, and leaves --help working."""
+    try:
+        command: click.Command = entry.load()
+    except Exception as error:
+        failure = error
+
+        def fail(arguments: object) -> None:
+            raise AgentenvError(f"cannot load {entry.value}: {type(failure).__name__}: {failure}") from failure
+
+        command = click.Command(entry.name, {"ignore_unknown_options": True}, fail, help="Its plugin does not load.")
+        command.params.append(click.Argument(["arguments"], nargs=-1))
+    return command
+
+
 @click.group(cls=_Agentenv, context_settings={"help_option_names": ["-h", "--help"]})
 @click.version_option(package_name="agentenv-host")
 def main() -> None:
     """Micro-VM sandboxes for agentic RL, behind the E2B API."""
 
 
-for _module in (host_commands, sandbox_commands, guest_commands, snapshot_commands, template_commands):
+for _module in (
+    *(host_commands, node_commands, sandbox_commands, guest_commands),
+    *(watch_commands, tree, snapshot_commands, template_commands),
+):
     for _command in _module.COMMANDS:
         main.add_command(_command)

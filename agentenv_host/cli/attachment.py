@@ -88,6 +88,6 @@ def _terminal_size() -> object:
 
 
 def _status(end: Mapping[str, Any]) -> int:
-    if not end.get("exited"):
+    if not end.get("exited") or end.get("error", end.get("status")) != end.get("status"):
         click.echo(f"The command was ended: {printable(end.get('error'))}", err=True)
     return int(end.get("exitCode", 0)) & 0xFF

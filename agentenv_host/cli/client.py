@@ -65,13 +65,19 @@ class Client:
             query["nextToken"] = token
 
     def sandbox_path(self, prefix: str, *rest: str) -> str:
-        """The route of the one sandbox whose id starts with `prefix`."""
+        return path_of("sandboxes", self.sandbox_id(prefix), *rest)
+
+    def sandbox_id(self, prefix: str, *, ended: bool = False) -> str:
+        """Of the one sandbox whose id starts with `prefix`. With `ended`, failing that, of one that ended lately."""
+
+        def among(items: list[Any]) -> list[str]:
+            return [item["sandboxID"] for item in items if prefix and item["sandboxID"].startswith(prefix)]
+
         if len(prefix) >= _ID_LENGTH:
-            return path_of("sandboxes", prefix, *rest)
-        ids = [item["sandboxID"] for item in self.list_all("/v2/sandboxes")]
-        match [sandbox_id for sandbox_id in ids if prefix and sandbox_id.startswith(prefix)]:
+            return prefix
+        match among(self.list_all("/v2/sandboxes")) or among(self.call("GET", "/endings?limit=1000") if ended else []):
             case [sandbox_id]:
-                return path_of("sandboxes", sandbox_id, *rest)
+                return sandbox_id
             case []:
                 raise NotFoundError(f"no sandbox's id starts with {prefix!r}", hint="see agentenv ls")
             case several:

@@ -32,10 +32,14 @@ def examine(config: Config, plugins: PluginManager) -> list[Finding]:
         ),
     ]
     findings = [Finding("host", all(check.met or check.optional for check in own), None, {"agent": own})]
-    for choice in Survey(config, plugins).choices():
+    survey = Survey(config, plugins)
+    for choice in survey.choices():
         best = choice.best()
         checks = {offer.name: list(checks) for offer, checks in choice.offers}
         findings.append(Finding(choice.kind, best is not None, best.name if best else None, checks))
+    if by_plugin := {name: list(checks) for name, checks in survey.plugin_checks.items() if checks}:
+        works = all(check.met or check.optional for checks in by_plugin.values() for check in checks)
+        findings.append(Finding("plugins", works, None, by_plugin))
     return findings
 
 

@@ -1,9 +1,9 @@
 """Commands that act on this machine."""
 
 import logging
-import os
 import shlex
 import sys
+from pathlib import Path
 from typing import TYPE_CHECKING
 from urllib.parse import urlsplit
 
@@ -11,7 +11,7 @@ import click
 
 from agentenv_host.address import split_address
 from agentenv_host.cli.client import agent_address
-from agentenv_host.cli.output import json_option, print_fields, print_json, print_table
+from agentenv_host.cli.output import json_option, print_fields, print_json, print_result, print_table, say
 
 if TYPE_CHECKING:
     from agentenv_host.config import Config
@@ -26,15 +26,9 @@ def _load() -> tuple["Config", "PluginManager"]:
     return load_config(plugins.settings()), plugins
 
 
-def _log_to_stderr(level: int) -> None:
-    stamp = "" if "JOURNAL_STREAM" in os.environ else "%(asctime)s "
-    logging.basicConfig(level=logging.WARNING, format=f"{stamp}%(levelname)s %(message)s")
-    for package in ("agentenv_host", "agentenv_plugins"):
-        logging.getLogger(package).setLevel(level)
-
-
 @click.command()
-def setup() -> None:
+@json_option
+def setup(as_json: bool) -> None:
     """Build or fetch the guest kernel, the tools drive, the VMM and the base template.
 
     Does only what is missing or out of date, and needs no running agent.
@@ -44,10 +38,11 @@ def setup() -> None:
     from agentenv_host.agent import open_agent
     from agentenv_host.cli.progress import steps
     from agentenv_host.home import HomeInUseError
+    from agentenv_host.logs import start_logging
     from agentenv_host.templates.setup import is_up_to_date, set_up
 
     config, plugins = _load()
-    _log_to_stderr(logging.WARNING)
+    start_logging(logging.WARNING)
 
     async def run() -> None:
         with steps() as report:
@@ -59,17 +54,17 @@ def setup() -> None:
     except HomeInUseError:
         if not is_up_to_date(config.agent.home):
             raise
-    click.echo(f"{config.agent.home} is ready.")
+    print_result({"home": str(config.agent.home)}, f"{config.agent.home} is ready.", as_json=as_json)
 
 
 @click.command()
 @click.option("--listen", metavar="HOST:PORT", help="Instead of the setting agent.listen.")
 def serve(listen: str | None) -> None:
-    """Run the agent in the foreground. Sandboxes keep running when it stops."""
+    """Run the agent in the foreground. Sandboxes keep running when it stops. SIGHUP reloads its settings."""
     import uvloop
 
-    from agentenv_host.agent import open_agent
-    from agentenv_host.api import server
+    from agentenv_host import service
+    from agentenv_host.logs import start_logging
 
     config, plugins = _load()
     address = listen or config.agent.listen
@@ -77,13 +72,31 @@ def serve(listen: str | None) -> None:
         split_address(address)
     except ValueError as error:
         raise click.BadParameter(str(error), param_hint="--listen") from None
-    _log_to_stderr(logging.INFO)
+    start_logging(logging.INFO)
+    uvloop.run(service.serve(config, plugins, address))
 
-    async def run() -> None:
-        async with open_agent(config, plugins) as agent:
-            await server.serve(agent, address)
 
-    uvloop.run(run())
+@click.command()
+@click.option("--no-start", is_flag=True, help="Leave that to systemctl, or to the next boot.")
+@json_option
+def install(no_start: bool, as_json: bool) -> None:
+    """Install the systemd units and the kernel's settings, and start or restart the agent."""
+    from agentenv_host import installation
+
+    paths = installation.install(_load()[0].agent, Path(sys.argv[0]).resolve().parent, say, start=not no_start)
+    print_result(list(map(str, paths)), "\n".join(f"Installed {path}" for path in paths), as_json=as_json)
+
+
+@click.command()
+@json_option
+def uninstall(as_json: bool) -> None:
+    """Stop the agent, and remove what `install` put in place. The home and the settings stay."""
+    from agentenv_host import installation
+    from agentenv_host.config import load_agent_settings
+
+    paths = installation.uninstall(load_agent_settings().home)
+    text = "\n".join(f"Removed {path}" for path in paths) or "Nothing is installed."
+    print_result(list(map(str, paths)), text, as_json=as_json)
 
 
 @click.command()
@@ -98,7 +111,8 @@ def doctor(as_json: bool) -> None:
 
 
 @click.command()
-def env() -> None:
+@json_option
+def env(as_json: bool) -> None:
     """Print the variables that point the E2B SDKs and this command at the agent."""
     from agentenv_host.config import load_agent_settings
 
@@ -113,17 +127,19 @@ def env() -> None:
         "AGENTENV_URL": url,
         "AGENTENV_API_KEY": key,
     }
-    for name, value in variables.items():
-        click.echo(f"export {name}={shlex.quote(value)}")
+    exports = "\n".join(f"export {name}={shlex.quote(value)}" for name, value in variables.items())
+    print_result(variables, exports, as_json=as_json)
 
 
 @click.command("config")
+@click.option("--check", is_flag=True, help="Print nothing but a mistake.")
 @json_option
-def show_config(as_json: bool) -> None:
+def show_config(check: bool, as_json: bool) -> None:
     """Check the settings, and print every one as an agent started now would have it."""
-    tables = {settings.table: settings.model_dump(mode="json") for settings in _load()[0].tables()}
+    tables = {name: settings.model_dump(mode="json") for name, settings in _load()[0].tables.items()}
     tables["agent"]["api_key"] = tables["agent"]["api_key"] and "(hidden)"
-    (print_json if as_json else print_fields)(tables)
+    if not check:
+        (print_json if as_json else print_fields)(tables)
 
 
 @click.command("plugins")
@@ -141,4 +157,4 @@ def list_plugins(as_json: bool) -> None:
         print_table(["PLUGIN", "FROM", "HOOKS"], ([p.name, p.distribution, " ".join(p.hooks)] for p in found))
 
 
-COMMANDS = (setup, serve, doctor, env, show_config, list_plugins)
+COMMANDS = (setup, serve, install, uninstall, doctor, env, show_config, list_plugins)

@@ -15,6 +15,18 @@ def print_json_line(value: object) -> None:
     click.echo(json.dumps(value))
 
 
+def print_result(value: object, text: str | None = None, *, as_json: bool) -> None:
+    if as_json:
+        print_json(value)
+    elif text:
+        click.echo(text)
+
+
+def say(line: str) -> None:
+    """Progress, which goes to standard error."""
+    click.echo(printable(line.expandtabs().removesuffix("\r")), err=True)
+
+
 def short_time(timestamp: str) -> str:
     return f"{timestamp[:10]} {timestamp[11:19]}Z"
 

@@ -1,24 +1,25 @@
 """Commands that act on the sandboxes of a running agent. An ID may be cut to any prefix that is unique."""
 
 import sys
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any
 
 import click
 
-from agentenv_host.cli.client import Client
-from agentenv_host.cli.output import json_option, print_fields, print_json, print_table, printable, short_time
+from agentenv_host.cli.client import Client, RefusedError, path_of
+from agentenv_host.cli.output import json_option, print_fields, print_json, print_result, print_table, say, short_time
 from agentenv_host.plugin.errors import AgentenvError
 
 
-def _complete_id(context: click.Context, parameter: click.Parameter, start: str) -> list[str]:
+def complete_id(context: click.Context, parameter: click.Parameter, start: str) -> list[str]:
     try:
         return [item["sandboxID"] for item in Client().list_all("/v2/sandboxes") if item["sandboxID"].startswith(start)]
     except AgentenvError:
         return []  # an error would land in the middle of the line being typed
 
 
-id_argument = click.argument("sandbox_id", metavar="ID", shell_complete=_complete_id)
-_ids_argument = click.argument("sandbox_ids", metavar="ID...", nargs=-1, required=True, shell_complete=_complete_id)
+id_argument = click.argument("sandbox_id", metavar="ID", shell_complete=complete_id)
+_ids_argument = click.argument("sandbox_ids", metavar="ID...", nargs=-1, required=True, shell_complete=complete_id)
 _timeout_option = click.option(
     "--timeout", type=int, default=300, show_default=True, metavar="SECONDS", help="How long it may then run."
 )
@@ -27,59 +28,82 @@ _from_disk_option = click.option(
 )
 
 
-def for_each(targets: Sequence[str], action: Callable[[str], object]) -> None:
+def for_each(targets: Sequence[str], action: Callable[[str], object], *, as_json: bool) -> None:
     """One failure does not keep the rest from being tried."""
-    failures = 0
+    outcomes = []
     for target in targets:
         try:
             action(target)
         except AgentenvError as error:
-            click.echo(f"Error: {printable(error)}", err=True)
-            failures += 1
-    if failures:
+            say(f"Error: {error}")
+            outcomes.append({"target": target, "error": str(error)})
+        else:
+            outcomes.append({"target": target})
+    print_result(outcomes, as_json=as_json)
+    if any("error" in outcome for outcome in outcomes):
         sys.exit(1)
+
+
+def _post_to_each(prefixes: Sequence[str], action: str, body: object, *, as_json: bool) -> None:
+    client = Client()
+    for_each(prefixes, lambda prefix: client.call("POST", client.sandbox_path(prefix, action), body), as_json=as_json)
 
 
 @click.command()
 @click.argument("template", default="base")
 @_timeout_option
 @_from_disk_option
-def create(template: str, timeout: int, from_disk: bool) -> None:
+@json_option
+def create(template: str, timeout: int, from_disk: bool, as_json: bool) -> None:
     """Start a sandbox from a template or snapshot, and print its id."""
-    body = {"templateID": template, "timeout": timeout, "memory": not from_disk}
-    click.echo(Client().call("POST", "/v2/sandboxes", body)["sandboxID"])
+    sandbox = Client().call(
+        "POST", "/v2/sandboxes", {"templateID": template, "timeout": timeout, "memory": not from_disk}
+    )
+    print_result(sandbox, sandbox["sandboxID"], as_json=as_json)
 
 
 @click.command()
+@click.option("--ended", is_flag=True, help="Instead, the last 1,000 that have ended, and why.")
 @json_option
-def ls(as_json: bool) -> None:
+def ls(ended: bool, as_json: bool) -> None:
     """List the sandboxes, newest first."""
-    sandboxes = Client().list_all("/v2/sandboxes")
+    sandboxes = Client().call("GET", "/endings?limit=1000") if ended else Client().list_all("/v2/sandboxes")
     if as_json:
         print_json(sandboxes)
-        return
-    print_table(
-        ["ID", "STATE", "TEMPLATE", "VCPU", "MIB", "STARTED", "ENDS"],
-        (
-            [
-                item["sandboxID"],
-                "hibernated" if item["hibernated"] else item["state"],
-                *(item[key] for key in ("templateID", "cpuCount", "memoryMB")),
-                short_time(item["startedAt"]),
-                short_time(ends) if (ends := item["endAt" if item["state"] == "running" else "expiresAt"]) else "-",
-            ]
-            for item in sandboxes
-        ),
-    )
+    elif ended:
+        print_table(["ID", "TEMPLATE", "ENDED", "REASON", "HOST'S FAULT", "DETAIL"], map(_ended_row, sandboxes))
+    else:
+        print_table(["ID", "STATE", "TEMPLATE", "VCPU", "MIB", "STARTED", "ENDS"], map(_row, sandboxes))
+
+
+def state_of(sandbox: Mapping[str, Any]) -> str:
+    return "hibernated" if sandbox["hibernated"] else str(sandbox["state"])
+
+
+def _row(item: Mapping[str, Any]) -> list[object]:
+    ends = item["endAt" if item["state"] == "running" else "expiresAt"]
+    given = [item[key] for key in ("templateID", "cpuCount", "memoryMB")]
+    return [item["sandboxID"], state_of(item), *given, short_time(item["startedAt"]), short_time(ends) if ends else "-"]
+
+
+def _ended_row(item: Mapping[str, Any]) -> list[object]:
+    why = item["reason"], "yes" if item["hostFault"] else "no", item["detail"]
+    return [item["sandboxID"], item["templateID"], short_time(item["endedAt"]), *why]
 
 
 @click.command()
 @id_argument
 @json_option
 def inspect(sandbox_id: str, as_json: bool) -> None:
-    """Describe a sandbox. Its tokens are shown only with --json."""
+    """Describe a sandbox, or how it ended. Its tokens are shown only with --json."""
     client = Client()
-    sandbox = client.call("GET", client.sandbox_path(sandbox_id))
+    path = path_of("sandboxes", client.sandbox_id(sandbox_id, ended=True))
+    try:
+        sandbox = client.call("GET", path)
+    except RefusedError as error:
+        if error.status != 404:
+            raise
+        sandbox = {"state": "ended"} | client.call("GET", f"{path}/ending")
     if as_json:
         print_json(sandbox)
     else:
@@ -88,42 +112,43 @@ def inspect(sandbox_id: str, as_json: bool) -> None:
 
 @click.command()
 @_ids_argument
-def kill(sandbox_ids: tuple[str, ...]) -> None:
+@json_option
+def kill(sandbox_ids: tuple[str, ...], as_json: bool) -> None:
     """End sandboxes, running or paused, and delete their state."""
     client = Client()
-    for_each(sandbox_ids, lambda prefix: client.call("DELETE", client.sandbox_path(prefix)))
+    for_each(sandbox_ids, lambda prefix: client.call("DELETE", client.sandbox_path(prefix)), as_json=as_json)
 
 
 @click.command()
 @_ids_argument
 @click.option("--disk-only", is_flag=True, help="Drop the memory. The sandbox reboots when it is resumed.")
-def pause(sandbox_ids: tuple[str, ...], disk_only: bool) -> None:
+@json_option
+def pause(sandbox_ids: tuple[str, ...], disk_only: bool, as_json: bool) -> None:
     """Save sandboxes and stop their VMs."""
-    client, body = Client(), {"memory": not disk_only}
-    for_each(sandbox_ids, lambda prefix: client.call("POST", client.sandbox_path(prefix, "pause"), body))
+    _post_to_each(sandbox_ids, "pause", {"memory": not disk_only}, as_json=as_json)
 
 
 @click.command()
 @_ids_argument
 @_timeout_option
 @_from_disk_option
-def resume(sandbox_ids: tuple[str, ...], timeout: int, from_disk: bool) -> None:
+@json_option
+def resume(sandbox_ids: tuple[str, ...], timeout: int, from_disk: bool, as_json: bool) -> None:
     """Let paused sandboxes run again."""
-    client, body = Client(), {"timeout": timeout, "memory": not from_disk}
-    for_each(sandbox_ids, lambda prefix: client.call("POST", client.sandbox_path(prefix, "resume"), body))
+    _post_to_each(sandbox_ids, "resume", {"timeout": timeout, "memory": not from_disk}, as_json=as_json)
 
 
 @click.command()
 @id_argument
 @click.option("-n", "--count", type=int, default=1, show_default=True, help="How many copies.")
 @_timeout_option
-def fork(sandbox_id: str, count: int, timeout: int) -> None:
+@json_option
+def fork(sandbox_id: str, count: int, timeout: int, as_json: bool) -> None:
     """Start copies of a sandbox as it is now, and print their ids."""
     client = Client()
     outcomes = client.call("POST", client.sandbox_path(sandbox_id, "fork"), {"count": count, "timeout": timeout})
-    for outcome in outcomes:
-        if "sandbox" in outcome:
-            click.echo(outcome["sandbox"]["sandboxID"])
+    ids = [outcome["sandbox"]["sandboxID"] for outcome in outcomes if "sandbox" in outcome]
+    print_result(outcomes, "\n".join(ids), as_json=as_json)
     if errors := [outcome["error"]["message"] for outcome in outcomes if "error" in outcome]:
         raise AgentenvError(f"{len(errors)} of {count} forks failed: {errors[0]}")
 
@@ -132,10 +157,10 @@ def fork(sandbox_id: str, count: int, timeout: int) -> None:
 @id_argument
 @click.argument("snapshot")
 @_from_disk_option
-def rollback(sandbox_id: str, snapshot: str, from_disk: bool) -> None:
+@json_option
+def rollback(sandbox_id: str, snapshot: str, from_disk: bool, as_json: bool) -> None:
     """Put a sandbox back to a snapshot, under the same id. What it has done since is lost."""
-    client = Client()
-    client.call("POST", client.sandbox_path(sandbox_id, "rollback"), {"snapshotID": snapshot, "memory": not from_disk})
+    _post_to_each([sandbox_id], "rollback", {"snapshotID": snapshot, "memory": not from_disk}, as_json=as_json)
 
 
 COMMANDS = (create, ls, inspect, kill, pause, resume, fork, rollback)

@@ -3,7 +3,7 @@
 import click
 
 from agentenv_host.cli.client import Client, path_of
-from agentenv_host.cli.output import json_option, print_json, print_table, short_time
+from agentenv_host.cli.output import json_option, print_json, print_result, print_table, short_time
 from agentenv_host.cli.sandbox_commands import for_each, id_argument
 
 
@@ -16,10 +16,12 @@ def snapshot() -> None:
 @id_argument
 @click.option("--name", help="NAME or NAME:TAG. An earlier snapshot of that name is replaced.")
 @click.option("--disk-only", is_flag=True, help="Leave out the memory. Sandboxes made from it boot.")
-def create(sandbox_id: str, name: str | None, disk_only: bool) -> None:
+@json_option
+def create(sandbox_id: str, name: str | None, disk_only: bool, as_json: bool) -> None:
     """Take a snapshot, and print its id. The sandbox runs on."""
     client, body = Client(), {"name": name, "memory": not disk_only}
-    click.echo(client.call("POST", client.sandbox_path(sandbox_id, "snapshots"), body)["snapshotID"])
+    taken = client.call("POST", client.sandbox_path(sandbox_id, "snapshots"), body)
+    print_result(taken, taken["snapshotID"], as_json=as_json)
 
 
 @snapshot.command()
@@ -37,10 +39,11 @@ def ls(sandbox: str | None, as_json: bool) -> None:
 
 @snapshot.command()
 @click.argument("snapshots", metavar="SNAPSHOT...", nargs=-1, required=True)
-def rm(snapshots: tuple[str, ...]) -> None:
+@json_option
+def rm(snapshots: tuple[str, ...], as_json: bool) -> None:
     """Delete snapshots. Sandboxes that came from them are not affected."""
     client = Client()
-    for_each(snapshots, lambda name: client.call("DELETE", path_of("templates", name)))
+    for_each(snapshots, lambda name: client.call("DELETE", path_of("templates", name)), as_json=as_json)
 
 
 COMMANDS = (snapshot,)

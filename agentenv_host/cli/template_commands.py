@@ -11,7 +11,16 @@ import click
 
 from agentenv_host.cli.client import Client, path_of
 from agentenv_host.cli.jobs import follow, when_there_is_room
-from agentenv_host.cli.output import json_option, print_json, print_table, printable, short_time
+from agentenv_host.cli.output import (
+    json_option,
+    print_json,
+    print_json_line,
+    print_result,
+    print_table,
+    printable,
+    say,
+    short_time,
+)
 from agentenv_host.cli.sandbox_commands import for_each
 from agentenv_host.plugin.errors import AgentenvError, host_failure
 from agentenv_host.text_files import read_text
@@ -19,12 +28,10 @@ from agentenv_host.text_files import read_text
 _FILE = click.Path(exists=True, dir_okay=False, path_type=Path)
 
 
-def _say(line: str) -> None:
-    click.echo(printable(line.expandtabs().removesuffix("\r")), err=True)
-
-
-def _run(client: Client, path: str, body: object, prefix: str = "") -> None:
-    follow(client, when_there_is_room(lambda: client.call("POST", path, body), _say), lambda line: _say(prefix + line))
+def _run(client: Client, path: str, body: object, prefix: str = "") -> Any:
+    job = when_there_is_room(lambda: client.call("POST", path, body), say)
+    follow(client, job, lambda line: say(prefix + line))
+    return job
 
 
 @click.group()
@@ -37,40 +44,46 @@ def template() -> None:
 @click.option("--name", help="Call the template this, not as the image is called.")
 @click.option("--from-file", type=_FILE, help="Pull each image listed there, one a line, unless it is here already.")
 @click.option("--parallel", type=click.IntRange(1), default=8, show_default=True, help="With --from-file.")
-def pull(image: str | None, name: str | None, from_file: Path | None, parallel: int) -> None:
+@json_option
+def pull(image: str | None, name: str | None, from_file: Path | None, parallel: int, as_json: bool) -> None:
     """Make a template from an image in a registry."""
     client = Client()
     if bool(image) == bool(from_file) or (from_file and name):
         raise click.UsageError("give either an IMAGE, perhaps with --name, or --from-file")
     if not from_file:
-        _run(client, "/templates/pulls", {"image": image, "name": name})
+        print_result(_run(client, "/templates/pulls", {"image": image, "name": name}), as_json=as_json)
         return
 
-    def pulled(image: str) -> bool:
+    def pulled(image: str) -> dict[str, str]:
         try:
             _run(client, "/templates/pulls", {"image": image, "ifMissing": True}, f"{image}: ")
         except AgentenvError as error:
-            _say(f"Error: {image}: {error}")
-            return False
-        return True
+            say(f"Error: {image}: {error}")
+            return {"target": image, "error": str(error)}
+        return {"target": image}
 
     lines = (line.partition("#")[0].strip() for line in read_text(from_file).splitlines())
     with ThreadPoolExecutor(parallel) as pool:
         outcomes = list(pool.map(pulled, dict.fromkeys(filter(None, lines))))
-    _say(f"{sum(outcomes)} of {len(outcomes)} images are here")
-    sys.exit(0 if all(outcomes) else 1)
+    failures = sum("error" in outcome for outcome in outcomes)
+    say(f"{len(outcomes) - failures} of {len(outcomes)} images are here")
+    print_result(outcomes, as_json=as_json)
+    sys.exit(1 if failures else 0)
 
 
 @template.command("import")
 @click.argument("path", type=click.Path(exists=True, path_type=Path))
 @click.option("--name", required=True, help="NAME or NAME:TAG.")
-def import_(path: Path, name: str) -> None:
+@json_option
+def import_(path: Path, name: str, as_json: bool) -> None:
     """Make a template from an OCI layout, or from an archive of one or of `docker save`."""
     from agentenv_host.cli.archives import archive_chunks
 
     client, route = Client(), f"/templates/imports?{urlencode({'name': name})}"
-    _say(f"Sending {path}")
-    follow(client, when_there_is_room(lambda: client.send("POST", route, archive_chunks(path)), _say), _say)
+    say(f"Sending {path}")
+    job = when_there_is_room(lambda: client.send("POST", route, archive_chunks(path)), say)
+    follow(client, job, say)
+    print_result(job, as_json=as_json)
 
 
 @template.command()
@@ -84,6 +97,7 @@ def import_(path: Path, name: str) -> None:
 @click.option("--memory-mib", type=int)
 @click.option("--start-command", help="Runs before the template's memory is captured, and is left running.")
 @click.option("--ready-command", help="The capture waits until this succeeds.")
+@json_option
 def build(folder: Path, name: str, dockerfile: Path | None, arguments: tuple[str, ...], **options: Any) -> None:
     """Make a template from a Dockerfile. Its steps run in a VM."""
     from agentenv_host.cli.build_context import BuildContext
@@ -95,11 +109,11 @@ def build(folder: Path, name: str, dockerfile: Path | None, arguments: tuple[str
     dockerfile = dockerfile or folder / "Dockerfile"
     context, client = BuildContext(folder, dockerfile), Client()
     with host_failure(f"read {folder}"):
-        recipe = translate(read_text(dockerfile), context, given, options["target"], lambda w: _say(f"Warning: {w}"))
+        recipe = translate(read_text(dockerfile), context, given, options["target"], lambda w: say(f"Warning: {w}"))
     extras = {name: options[name] for name in ("start_command", "ready_command")} | {"force": options["no_cache"]}
     order = {"name": name, "cpuCount": options["cpu_count"], "memoryMB": options["memory_mib"]}
 
-    job = when_there_is_room(lambda: client.call("POST", "/v3/templates", order), _say)
+    job = when_there_is_room(lambda: client.call("POST", "/v3/templates", order), say)
     for upload in recipe.uploads():
         link = client.call("GET", path_of("templates", job["templateID"], "files", upload))
         if not link["present"]:
@@ -109,16 +123,18 @@ def build(folder: Path, name: str, dockerfile: Path | None, arguments: tuple[str
                 client.send("PUT", "{0.path}?{0.query}".format(urlsplit(link["url"])), tar)
     body = {"recipe": recipe.model_copy(update=extras).model_dump(by_alias=True)}
     start = path_of("v2", "templates", job["templateID"], "builds", job["buildID"])
-    when_there_is_room(lambda: client.call("POST", start, body), _say)
-    follow(client, job, _say)
+    when_there_is_room(lambda: client.call("POST", start, body), say)
+    follow(client, job, say)
+    print_result(job, as_json=options["as_json"])
 
 
 @template.command()
 @click.argument("name")
 @click.argument("image")
-def push(name: str, image: str) -> None:
+@json_option
+def push(name: str, image: str, as_json: bool) -> None:
     """Send the disk of a template or snapshot to a registry, as an overlaybd image that starts lazily."""
-    _run(Client(), "/templates/pushes", {"template": name, "image": image})
+    print_result(_run(Client(), "/templates/pushes", {"template": name, "image": image}), as_json=as_json)
 
 
 @template.command()
@@ -138,7 +154,8 @@ def ls(as_json: bool) -> None:
 
 @template.command()
 @click.argument("name")
-def logs(name: str) -> None:
+@json_option
+def logs(name: str, as_json: bool) -> None:
     """Print the log of a template's latest build, pull, import or push, and follow it to its end."""
     from agentenv_host.templates.names import split_reference
 
@@ -148,21 +165,17 @@ def logs(name: str) -> None:
     ]
     if not builds:
         raise AgentenvError(f"{name!r} has no log", hint="for a build that failed, leave the tag out")
-    follow(client, {"templateID": name, "buildID": builds[0]["buildID"]}, lambda line: click.echo(printable(line)))
+    job = {"templateID": name, "buildID": builds[0]["buildID"]}
+    follow(client, job, lambda line: print_json_line({"line": line}) if as_json else click.echo(printable(line)))
 
 
 @template.command()
 @click.argument("names", metavar="NAME[:TAG]...", nargs=-1, required=True)
-def rm(names: tuple[str, ...]) -> None:
+@json_option
+def rm(names: tuple[str, ...], as_json: bool) -> None:
     """Delete templates; without a tag, every tag. Sandboxes that came from them are not affected."""
     client = Client()
-    for_each(names, lambda name: client.call("DELETE", path_of("templates", name)))
-
-
-@template.command()
-def prune() -> None:
-    """Delete the cached build steps and the uploads that nothing is using."""
-    Client().call("POST", "/templates/prune")
+    for_each(names, lambda name: client.call("DELETE", path_of("templates", name)), as_json=as_json)
 
 
 COMMANDS = (template,)

@@ -77,6 +77,10 @@ class Exit:
 class Process(ABC):
     pid: int
 
+    @property
+    @abstractmethod
+    def has_ended(self) -> bool: ...
+
     @abstractmethod
     async def wait(self) -> None:
         """Return once the process has ended. Any number may wait."""

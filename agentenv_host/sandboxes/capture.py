@@ -12,6 +12,7 @@ from collections.abc import AsyncIterator, Mapping
 from contextlib import AsyncExitStack, asynccontextmanager
 from dataclasses import dataclass
 
+from agentenv_host.metrics import phase
 from agentenv_host.plugin.errors import AgentenvError, host_failure
 from agentenv_host.plugin.storage import BlockStorage, Layer, Layers
 from agentenv_host.plugin.vmm import Capture
@@ -62,26 +63,30 @@ class Capturer:
         on and its next capture is whole. After a `last` capture it stays frozen, to be stopped.
         """
         slot, drives = instance.slot.number, instance.slot.platform.writable_drives()
-        if not memory:
-            await instance.envd.sync()
-        for drive in drives:
-            await self._flush(slot, drive)
+        with phase("flush"):
+            if not memory:
+                await instance.envd.sync()
+            for drive in drives:
+                await self._flush(slot, drive)
 
         async with instance.deflated(), AsyncExitStack() as undo:
             undo.push_async_callback(self._thaw_after_failure, instance)
             frozen_at = time.perf_counter()
-            with host_failure("capture the VM"):
+            with host_failure("capture the VM"), phase("freeze"):
                 saved = await self._freeze(instance, memory=memory)
             async with AsyncExitStack() as pages:
                 if saved:
                     pages.enter_context(saved.pages)
-                for drive in drives:
-                    await self._storage.switch_disk(slot, drive)
-                if not last:
-                    await self._thaw(instance)
+                with phase("switch"):
+                    for drive in drives:
+                        await self._storage.switch_disk(slot, drive)
+                    if not last:
+                        await self._thaw(instance)
                 freeze_s = time.perf_counter() - frozen_at
-                new_memory = await self._write_memory(saved, lineage, hold) if saved else None
-            sealed = {drive: await self._storage.seal_disk(slot, drive) for drive in drives}
+                with phase("memory"):
+                    new_memory = await self._write_memory(saved, lineage, hold) if saved else None
+            with phase("seal"):
+                sealed = {drive: await self._storage.seal_disk(slot, drive) for drive in drives}
 
             def build(lookup: Lookup) -> Manifest:
                 return _manifest(lookup, lineage, instance, defaults, sealed, new_memory, saved)
@@ -128,7 +133,8 @@ class Capturer:
     async def _rebase(self, slot: int, drive: int, layers: Layers) -> None:
         """The snapshot stands whether or not this works: the next seal would only report its layers again."""
         try:
-            await self._storage.rebase_disk(slot, drive, layers)
+            with phase("rebase"):
+                await self._storage.rebase_disk(slot, drive, layers)
         except AgentenvError as error:
             log.warning("the disk of slot %d keeps its sealed layers open: %s", slot, error)
 

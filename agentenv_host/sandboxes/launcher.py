@@ -8,17 +8,21 @@ from contextlib import AsyncExitStack, asynccontextmanager
 from agentenv_host.capacity import gauges
 from agentenv_host.capacity.admission import Admission
 from agentenv_host.capacity.balance import Claim
-from agentenv_host.config import SandboxSettings
+from agentenv_host.config import Config
 from agentenv_host.ids import new_id
+from agentenv_host.metrics import phase
 from agentenv_host.plugin import network, vmm
 from agentenv_host.plugin.errors import AgentenvError, ConflictError, GuestError, HostError, host_failure
 from agentenv_host.plugin.host import Host
 from agentenv_host.plugin.proxy import Route
-from agentenv_host.plugin.supervisor import Limits, Process
+from agentenv_host.plugin.sandboxes import Ending
+from agentenv_host.plugin.storage import DiskFault
+from agentenv_host.plugin.supervisor import Exit, Limits, Line, Process
 from agentenv_host.providers import Providers
 from agentenv_host.sandboxes.envd_client import EnvdClient, Identity, guest_session
+from agentenv_host.sandboxes.inquest import verdict
 from agentenv_host.sandboxes.instance import VMM_TIMEOUT_S, Instance
-from agentenv_host.sandboxes.slots import Slot, SlotTable
+from agentenv_host.sandboxes.slots import Slot, SlotTable, unit_of
 from agentenv_host.snapshots.catalog import Snapshot
 from agentenv_host.snapshots.manifest import Drive, Manifest, Platform, Size
 from agentenv_host.supervisor.jail import VmJail
@@ -45,7 +49,7 @@ class Launcher:
         slots: SlotTable,
         guests: GuestStore,
         admission: Admission,
-        settings: SandboxSettings,
+        config: Config,
     ) -> None:
         self._host = host
         self._providers = providers
@@ -53,7 +57,7 @@ class Launcher:
         self._guests = guests
         self._first_uid = claim_uid_range(host.runtime)
         self._admission = admission
-        self._settings = settings
+        self._config = config
 
     async def boot_platform(self, drives: Sequence[Drive] = ()) -> Platform:
         """What a VM booted now would run on."""
@@ -115,21 +119,29 @@ class Launcher:
         platform = memory.platform if memory else await self.boot_platform(snapshot.manifest.drives)
         claim = Claim(size.memory_mib << 20, snapshot.manifest.disk_mib << 20)
         async with self._admission.starting(claim, returning=returning, replacing=replacing), AsyncExitStack() as undo:
-            slot = await self._slots.claim(identity.sandbox_id, platform)
+            with phase("slot"):
+                slot = await self._slots.claim(identity.sandbox_id, platform)
             undo.push_async_callback(self.release, slot)
             jail = self._jail(slot)
             try:
                 with host_failure("start the VM"):
-                    jail.create(await self._providers.network.attach(slot.number, self._uid(slot)), self._limits(size))
-                    if egress:
-                        await self.set_egress(slot, egress)
-                    vm = await self._start_vmm(slot, jail, snapshot, size, boot=not memory)
+                    with phase("network"):
+                        namespace = await self._providers.network.attach(slot.number, self._uid(slot))
+                        if egress:
+                            await self.set_egress(slot, egress)
+                    with phase("disks"):
+                        jail.create(namespace, self._limits(size))
+                        await self._furnish(slot, jail, snapshot, boot=not memory)
+                    with phase("vmm"):
+                        vm = await self._start_vmm(jail, platform.machine(size), snapshot, boot=not memory)
                 instance = self._instance(slot, size, claim, jail.process, vm)
                 undo.push_async_callback(self.let_go, instance)
                 if not memory:
-                    await instance.while_alive(instance.envd.wait_until_booted())
-                    await instance.while_alive(instance.envd.prepare(snapshot.manifest.drives, identity.defaults))
-                await instance.while_alive(instance.envd.greet(identity))
+                    with phase("boot"):
+                        await instance.while_alive(instance.envd.wait_until_booted())
+                        await instance.while_alive(instance.envd.prepare(snapshot.manifest.drives, identity.defaults))
+                with phase("greeting"):
+                    await instance.while_alive(instance.envd.greet(identity))
                 claim.initial = gauges.private_bytes(jail.pid) if memory else 0
             except (GuestError, HostError) as error:
                 if jail.started and (output := await self._providers.supervisor.last_output(slot.unit)):
@@ -138,9 +150,8 @@ class Launcher:
             undo.pop_all()
         return instance
 
-    async def _start_vmm(self, slot: Slot, jail: VmJail, snapshot: Snapshot, size: Size, *, boot: bool) -> vmm.Vm:
-        providers, manifest = self._providers, snapshot.manifest
-        storage, machine = providers.storage, slot.platform.machine(size)
+    async def _furnish(self, slot: Slot, jail: VmJail, snapshot: Snapshot, *, boot: bool) -> None:
+        storage, manifest = self._providers.storage, snapshot.manifest
         jail.expose(await storage.attach_disk(slot.number, 0, manifest.disk), vmm.ROOT_DISK, writable=True)
         jail.expose(await storage.attach_read_only(slot.number, slot.platform.tools), vmm.TOOLS_DISK)
         for number, drive in enumerate(manifest.drives, 1):
@@ -153,12 +164,14 @@ class Launcher:
             guest = await self._guests.get()
             jail.expose(guest.kernel, vmm.KERNEL)
             jail.expose(guest.initramfs, vmm.INITRAMFS)
-            starting = providers.vmm.boot(jail, machine, KERNEL_ARGUMENTS)
         else:
-            write_open = providers.vmm.opens_memory_for_writing
+            write_open = self._providers.vmm.opens_memory_for_writing
             image = await storage.attach_memory(slot.number, snapshot.id, manifest.memory_layers, write_open=write_open)
             jail.expose(image, vmm.MEMORY_IMAGE, writable=write_open)
-            starting = providers.vmm.restore(jail, machine, snapshot.vmm_state or b"")
+
+    async def _start_vmm(self, jail: VmJail, machine: vmm.Machine, snapshot: Snapshot, *, boot: bool) -> vmm.Vm:
+        provider, state = self._providers.vmm, snapshot.vmm_state or b""
+        starting = provider.boot(jail, machine, KERNEL_ARGUMENTS) if boot else provider.restore(jail, machine, state)
         return await asyncio.wait_for(starting, VMM_TIMEOUT_S * self._host.timeout_scale)
 
     async def adopt(self, slot: Slot, size: Size, disk_mib: int) -> Instance | None:
@@ -181,10 +194,30 @@ class Launcher:
     async def set_egress(self, slot: Slot, egress: network.EgressPolicy) -> None:
         await self._providers.network.set_policy(slot.number, egress)
 
+    async def console(self, sandbox_id: str) -> list[Line]:
+        return await self._providers.supervisor.output(unit_of(sandbox_id))
+
+    async def fault_of(self, slot: Slot) -> DiskFault | None:
+        try:
+            return (await self._providers.storage.faults()).get(slot.number)
+        except AgentenvError as error:
+            log.error("cannot ask about the disks of sandbox %s: %s", slot.sandbox_id, error)
+            return DiskFault("the host's block storage was not answering", fatal=False)
+
+    async def inquest(self, slot: Slot, vm: vmm.Vm | None) -> tuple[Ending, list[Line]]:
+        """Why its VM has stopped, and what that last printed. Call before the slot is released."""
+        try:
+            exit, console = await self._providers.supervisor.exit_of(slot.unit), await self.console(slot.sandbox_id)
+        except AgentenvError as error:
+            log.error("cannot learn how the VM of sandbox %s ended: %s", slot.sandbox_id, error)
+            exit, console = Exit("unknown"), []
+        return verdict(exit, await vm.ended_by_guest() if vm else None, await self.fault_of(slot)), console
+
     async def stop(self, instance: Instance, reason: str, *, keep_claim: bool = False) -> None:
         """`reason` finishes the sentence that open streams end with."""
         instance.route.ended.set_result(f"sandbox {instance.slot.sandbox_id} was not found: {reason}")
-        await self.release(instance.slot)
+        with phase("teardown"):
+            await self.release(instance.slot)
         if not keep_claim:
             self.release_claim(instance.claim)
         await self.let_go(instance)
@@ -221,8 +254,8 @@ class Launcher:
             # A capture copies the guest's pages to a tmpfs, and those count for the VMM that wrote them.
             memory_bytes=int((size.memory_mib << 20) * 2.1) + VMM_OWN_BYTES,
             tasks=size.cpu_count + VMM_OWN_TASKS,
-            disk_bytes_per_s=self._settings.disk_mib_per_s << 20,
-            disk_requests_per_s=self._settings.disk_requests_per_s,
+            disk_bytes_per_s=self._config.sandboxes.disk_mib_per_s << 20,
+            disk_requests_per_s=self._config.sandboxes.disk_requests_per_s,
         )
 
     def _jail(self, slot: Slot) -> VmJail:

@@ -11,7 +11,7 @@ class State(enum.StrEnum):
     CAPTURING = "capturing"
     PAUSING = "pausing"
     REWINDING = "rewinding"
-    """The first half of a rollback. The second is a resume."""
+    """The first half of a rollback. The second is a waking."""
     PAUSED = "paused"
     RESUMING = "resuming"
     HIBERNATING = "hibernating"
@@ -42,7 +42,7 @@ TRANSITIONS = {
     (State.PAUSING, Event.DONE): State.PAUSED,
     (State.PAUSING, Event.FAILED): State.RUNNING,
     (State.RUNNING, Event.REWIND): State.REWINDING,
-    (State.REWINDING, Event.DONE): State.PAUSED,
+    (State.REWINDING, Event.DONE): State.HIBERNATED,
     (State.REWINDING, Event.FAILED): State.RUNNING,
     (State.PAUSED, Event.RESUME): State.RESUMING,
     (State.RESUMING, Event.DONE): State.RUNNING,

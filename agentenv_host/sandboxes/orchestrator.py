@@ -4,43 +4,33 @@ import asyncio
 import functools
 import logging
 import time
-from collections import Counter
-from collections.abc import Awaitable, Callable, Coroutine, Mapping
-from dataclasses import dataclass, field
+from collections.abc import Awaitable, Callable, Coroutine, Sequence
+from contextlib import AsyncExitStack
 from typing import Any, Concatenate, ParamSpec, TypeVar
 
-from agentenv_host.ids import new_id, new_token
+from agentenv_host import logs, metrics
+from agentenv_host.ids import new_id
 from agentenv_host.plugin.errors import AgentenvError, ConflictError, GuestError
 from agentenv_host.plugin.network import EgressPolicy
-from agentenv_host.plugin.proxy import Ingress
+from agentenv_host.plugin.sandboxes import Reason
+from agentenv_host.plugin.supervisor import Line
 from agentenv_host.sandboxes.capture import Captured
+from agentenv_host.sandboxes.creation import Creation, child_of
+from agentenv_host.sandboxes.endings import EndedError
 from agentenv_host.sandboxes.lifecycle import State
-from agentenv_host.sandboxes.origins import Cold, Origins, Start
-from agentenv_host.sandboxes.records import Policy, Query, Record
+from agentenv_host.sandboxes.origins import Origin, Origins, Start
+from agentenv_host.sandboxes.records import Query, Record
 from agentenv_host.sandboxes.registry import Registry
 from agentenv_host.sandboxes.sandbox import Machinery, Sandbox
 from agentenv_host.sandboxes.usage import UsageHistory
-from agentenv_host.snapshots.catalog import Snapshot
+from agentenv_host.snapshots.catalog import Hold, Snapshot
 from agentenv_host.templates.names import Template, TemplateNames, split_reference
 
 log = logging.getLogger(__name__)
 
 Arguments = ParamSpec("Arguments")
 ResultT = TypeVar("ResultT")
-
-
-@dataclass(frozen=True)
-class Creation:
-    template: str
-    policy: Policy
-    start: Start = field(default_factory=Start)
-    cold: Cold | None = None
-    """With it, `template` is any image, and is booted."""
-    private_ports: bool = False
-    host_mask: str | None = None
-    metadata: Mapping[str, str] = field(default_factory=dict)
-    environment: Mapping[str, str] = field(default_factory=dict)
-    egress: EgressPolicy = field(default_factory=EgressPolicy)
+Outcome = Record | AgentenvError
 
 
 def _uninterrupted(
@@ -48,7 +38,11 @@ def _uninterrupted(
 ) -> Callable[Concatenate["Orchestrator", Arguments], Awaitable[ResultT]]:
     @functools.wraps(operation)
     def detached(self: "Orchestrator", /, *args: Arguments.args, **kwargs: Arguments.kwargs) -> Awaitable[ResultT]:
-        return self._registry.detach(operation(self, *args, **kwargs))
+        async def timed() -> ResultT:
+            with metrics.operation(operation.__name__):
+                return await operation(self, *args, **kwargs)
+
+        return self._registry.detach(timed())
 
     return detached
 
@@ -62,17 +56,23 @@ class Orchestrator:
 
     # Looking.
 
-    def get(self, sandbox_id: str) -> Record:
-        return self._registry.get(sandbox_id).record
+    async def get(self, sandbox_id: str) -> Record:
+        return (await self._registry.get(sandbox_id)).record
 
-    def count_by_state(self) -> Counter[State]:
-        return Counter(sandbox.state for sandbox in self._registry)
+    async def console(self, sandbox_id: str) -> Sequence[Line]:
+        """Also of one that has ended."""
+        try:
+            await self._registry.get(sandbox_id)
+        except EndedError as error:
+            if error.obituary.console:
+                return error.obituary.console
+        return await self._with.launcher.console(sandbox_id)
 
     async def search(self, query: Query) -> list[Record]:
         return await self._with.records.search(query)
 
     async def usage(self, sandbox_id: str) -> UsageHistory:
-        sandbox = self._registry.get(sandbox_id)
+        sandbox = await self._registry.get(sandbox_id)
         if instance := sandbox.instance:
             try:
                 await sandbox.usage.refresh(lambda: instance.while_alive(instance.envd.usage()))
@@ -84,62 +84,72 @@ class Orchestrator:
     # Starting.
 
     @_uninterrupted
-    async def create(self, creation: Creation) -> Record:
-        async with self._with.catalog.hold() as hold:
-            name, snapshot, size = await (
-                self._origins.cold(creation.template, creation.start, creation.cold, hold)
-                if creation.cold
-                else self._origins.of(creation.template, creation.start, hold, creation.metadata)
-            )
-            defaults = snapshot.manifest.defaults
-            environment = {**defaults.environment, **creation.environment}
-            record = Record(
-                id=new_id(),
-                access_token=new_token(),
-                template=name,
-                ingress=Ingress(new_token() if creation.private_ports else None, creation.host_mask),
-                metadata=dict(creation.metadata),
-                defaults=defaults.model_copy(update={"environment": environment}),
-                size=size,
-                disk_mib=snapshot.manifest.disk_mib,
-                policy=creation.policy,
-                egress=creation.egress,
-                started_at=time.time(),
-                end_at=time.time(),
-                snapshot_id=snapshot.id,
-            )
-            return await self._start(record, snapshot, boot=creation.start.boot)
+    async def create(self, asked: Creation) -> Record:
+        with logs.about(sandbox_id := new_id()):
+            async with (
+                self._with.reviews.approval(asked.proposal(sandbox_id)) as approved,
+                self._with.catalog.hold() as hold,
+            ):
+                creation = asked.as_amended(approved)
+                with metrics.phase("template"):
+                    name, snapshot, size = await self._origin(creation, hold)
+                record = creation.record(sandbox_id, name, snapshot, size)
+                (outcome,) = await self._start([record], snapshot, boot=creation.start.boot)
+        if isinstance(outcome, AgentenvError):
+            raise outcome
+        return outcome
+
+    async def _origin(self, creation: Creation, hold: Hold) -> Origin:
+        if creation.cold:
+            return await self._origins.cold(creation.template, creation.start, creation.cold, hold)
+        return await self._origins.of(creation.template, creation.start, hold, creation.metadata)
 
     @_uninterrupted
-    async def fork(self, sandbox_id: str, count: int, timeout_s: int) -> tuple[list[Record | AgentenvError], Captured]:
+    async def fork(self, sandbox_id: str, count: int, timeout_s: int) -> tuple[list[Outcome], Captured | None]:
         """One capture and `count` restores. Each child succeeds or fails alone."""
 
-        async def child() -> Record | AgentenvError:
-            record = parent.changed(
-                id=new_id(),
-                access_token=new_token(),
-                ingress=Ingress(parent.ingress.traffic_token and new_token(), parent.ingress.host_mask),
-                policy=parent.policy.model_copy(update={"timeout_s": timeout_s}),
-                started_at=time.time(),
-            )
+        async def approve(child_id: str) -> str | AgentenvError:
             try:
-                return await self._start(record, captured.snapshot, boot=False)
+                proposal = parent.changed(id=child_id).proposal("fork", timeout_s)
+                await approvals.enter_async_context(self._with.reviews.approval(proposal))
             except AgentenvError as error:
-                log.error("a fork of sandbox %s failed: %s", sandbox_id, error)
                 return error
+            return child_id
 
-        async with self._with.catalog.hold() as hold:
+        parent = await self.get(sandbox_id)
+        async with AsyncExitStack() as approvals, self._with.catalog.hold() as hold:
+            answers = await asyncio.gather(*(approve(new_id()) for _ in range(count)))
+            vetoes: list[Outcome] = [answer for answer in answers if isinstance(answer, AgentenvError)]
+            if len(vetoes) == count:
+                return vetoes, None
             async with self._registry.turn(sandbox_id) as sandbox:
                 captured = await sandbox.capture(hold, memory=True)
-                parent = sandbox.record
-            return await asyncio.gather(*(child() for _ in range(count))), captured
+                children = [child_of(sandbox.record, each, timeout_s) for each in answers if isinstance(each, str)]
+            return await self._start(children, captured.snapshot, boot=False) + vetoes, captured
 
-    async def _start(self, record: Record, snapshot: Snapshot, *, boot: bool) -> Record:
-        sandbox = Sandbox(self._with, record, State.STARTING)
-        await sandbox.start(snapshot, boot=boot)
-        self._registry.add(sandbox)
-        log.info("sandbox %s started from %s", record.id, record.template)
-        return sandbox.record
+    async def _start(self, records: Sequence[Record], snapshot: Snapshot, *, boot: bool) -> list[Outcome]:
+        """Those that start are recorded together, so a crash leaves no part of a fork."""
+
+        async def launch(sandbox: Sandbox) -> Outcome:
+            with logs.about(sandbox.record.id):
+                try:
+                    await sandbox.launch(snapshot, boot=boot)
+                except AgentenvError as error:
+                    log.info("sandbox %s did not start: %s", sandbox.record.id, error)
+                    return error
+                log.info("sandbox %s started from %s", sandbox.record.id, sandbox.record.template)
+                return sandbox.record
+
+        sandboxes = [Sandbox(self._with, record, State.STARTING) for record in records]
+        async with AsyncExitStack() as starts:
+            for sandbox in sandboxes:
+                await starts.enter_async_context(self._registry.first_turn(sandbox))
+                await starts.enter_async_context(sandbox.starting())
+            launches = [asyncio.create_task(launch(sandbox)) for sandbox in sandboxes]
+            await asyncio.wait(launches)
+            outcomes = [each.result() for each in launches]
+            await self._with.records.save(*(each for each in outcomes if isinstance(each, Record)), durable=False)
+        return outcomes
 
     # Changing.
 
@@ -196,13 +206,14 @@ class Orchestrator:
 
     @_uninterrupted
     async def roll_back(self, sandbox_id: str, reference: str, *, boot: bool) -> None:
-        self._registry.get(sandbox_id)  # before any pull
+        await self._registry.get(sandbox_id)  # before any pull
         async with self._with.catalog.hold() as hold:
-            _, snapshot, _ = await self._origins.of(reference, Start(boot), hold)
+            with metrics.phase("template"):
+                _, snapshot, _ = await self._origins.of(reference, Start(boot), hold)
             async with self._registry.turn(sandbox_id) as sandbox:
-                await sandbox.roll_back(snapshot, boot=boot)
+                await sandbox.roll_back(snapshot, hold, boot=boot)
 
     @_uninterrupted
     async def kill(self, sandbox_id: str) -> None:
         async with self._registry.turn(sandbox_id) as sandbox:
-            await sandbox.kill()
+            await sandbox.kill(Reason.KILLED, "a client killed it")

@@ -7,8 +7,10 @@ from typing import Any, Literal
 from pydantic import BaseModel, ConfigDict
 
 from agentenv_host.database import Database
+from agentenv_host.metrics import phase
 from agentenv_host.plugin.network import EgressPolicy
 from agentenv_host.plugin.proxy import Ingress
+from agentenv_host.plugin.sandboxes import Proposal, Summary
 from agentenv_host.snapshots.manifest import Defaults, Size
 
 
@@ -31,6 +33,8 @@ class Record(BaseModel):
     access_token: str
     ingress: Ingress = Ingress()
     template: str
+    parent_id: str | None = None
+    """The sandbox that it was forked from."""
     metadata: dict[str, str]
     defaults: Defaults
     size: Size
@@ -49,9 +53,19 @@ class Record(BaseModel):
     """Its last capture, or else what it started from. A paused sandbox is this snapshot."""
     memory_snapshot_id: str | None = None
     """While it runs: the snapshot whose memory its next capture builds on. None after a boot."""
+    io_error: str | None = None
+    """How the host has failed its disks, if it has."""
 
     def changed(self, **fields: Any) -> "Record":
         return self.model_copy(update=fields)
+
+    def summary(self, state: str) -> Summary:
+        size = self.size.cpu_count, self.size.memory_mib
+        return Summary(self.id, str(state), self.template, dict(self.metadata), *size, self.parent_id)
+
+    def proposal(self, action: Literal["fork", "resume"], timeout_s: int) -> Proposal:
+        given = self.template, self.metadata, self.defaults.environment, timeout_s, self.egress
+        return Proposal(action, self.id, (), *given, self.size.cpu_count, self.size.memory_mib)
 
     @property
     def deadline(self) -> float | None:
@@ -78,14 +92,12 @@ class RecordStore:
     def __init__(self, database: Database) -> None:
         self._database = database
 
-    async def save(self, record: Record, *, durable: bool) -> None:
-        row = (record.id, record.model_dump_json(), record.started_at, record.snapshot_id, record.memory_snapshot_id)
+    async def save(self, *records: Record, durable: bool) -> None:
+        """All of them or none."""
+        rows = [(r.id, r.model_dump_json(), r.started_at, r.snapshot_id, r.memory_snapshot_id) for r in records]
         statement = "REPLACE INTO sandboxes VALUES (?, ?, ?, ?, ?)"
-        await self._database.run(lambda db: db.execute(statement, row).close(), durable=durable)
-
-    async def delete(self, sandbox_id: str, *, durable: bool) -> None:
-        statement = "DELETE FROM sandboxes WHERE id = ?"
-        await self._database.run(lambda db: db.execute(statement, (sandbox_id,)).close(), durable=durable)
+        with phase("record"):
+            await self._database.run(lambda db: db.executemany(statement, rows).close(), durable=durable)
 
     async def all(self) -> list[Record]:
         return await self.search(Query(limit=-1))

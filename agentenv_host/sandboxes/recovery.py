@@ -1,11 +1,15 @@
-"""Start-up: adopt the VMs that are alive, and remove what was left half made."""
+"""Start-up: adopt the VMs that are alive, say why the others are not, and remove what was left half made."""
 
 import asyncio
 import logging
-import time
+from collections.abc import Iterator
+from contextlib import contextmanager
 from pathlib import Path
 
+from agentenv_host import logs, metrics
 from agentenv_host.plugin.errors import AgentenvError, ConflictError
+from agentenv_host.plugin.sandboxes import Ending, Reason
+from agentenv_host.plugin.supervisor import Line
 from agentenv_host.providers import Providers
 from agentenv_host.sandboxes.instance import Instance
 from agentenv_host.sandboxes.launcher import Launcher
@@ -16,9 +20,16 @@ from agentenv_host.sandboxes.slots import Slot
 
 log = logging.getLogger(__name__)
 
+_Fate = Instance | tuple[Ending, list[Line]]
+_HOST_RESTARTED = Ending(Reason.NODE_LOST, "its host lost power or was restarted")
 
-def refuse_change_of_providers(runtime: Path, providers: Providers, *, vms_exist: bool) -> None:
-    """Other providers would neither find the running VMs nor know how to clean up after them."""
+
+@contextmanager
+def taking_over(runtime: Path, providers: Providers, *, vms_exist: bool) -> Iterator[bool]:
+    """Says whether the host has restarted since an agent last got to the end of this block.
+
+    Refuses other providers than that agent's, which would neither find its VMs nor know how to clean up after them.
+    """
     note = runtime / "providers"
     names = ", ".join(p.name for p in (providers.supervisor, providers.vmm, providers.storage, providers.network))
     if vms_exist and note.exists() and (before := note.read_text()) != names:
@@ -26,49 +37,51 @@ def refuse_change_of_providers(runtime: Path, providers: Providers, *, vms_exist
             f"sandboxes are running on {before}, and the providers are now {names}",
             hint="start the agent with the old ones, and pause or kill those sandboxes first",
         )
-    note.write_text(names)
+    yield not note.exists()
+    (draft := note.with_suffix(".draft")).write_text(names)
+    draft.replace(note)
 
 
-async def recover(machinery: Machinery, slots: list[Slot]) -> list[Sandbox]:
-    records = {record.id: record for record in await machinery.records.all()}
-    outcomes = await asyncio.gather(*(_adopt(machinery.launcher, slot, records.get(slot.sandbox_id)) for slot in slots))
-    instances = {instance.slot.sandbox_id: instance for instance in outcomes if instance}
-    # Only now, since a leftover slot may carry the same unit name as an adopted one.
-    await asyncio.gather(
-        *(
-            machinery.launcher.release(slot, keep_unit=slot.sandbox_id in instances)
-            for slot, instance in zip(slots, outcomes, strict=True)
-            if not instance
+async def recover(machinery: Machinery, slots: list[Slot], *, host_restarted: bool) -> list[Sandbox]:
+    by_number = {slot.number: slot for slot in slots}
+
+    async def recovered(record: Record) -> Sandbox:
+        if record.slot is None:
+            return Sandbox(machinery, record, State.HIBERNATED if record.hibernated else State.PAUSED)
+        with logs.about(record.id):
+            slot = None if host_restarted else by_number.get(record.slot)
+            fate = await _fate(machinery.launcher, slot, record) if slot else (_HOST_RESTARTED, [])
+            if isinstance(fate, Instance):
+                log.info("sandbox %s is adopted", record.id)
+                return Sandbox(machinery, record, State.RUNNING, fate)
+            await (sandbox := Sandbox(machinery, record, State.RUNNING)).end(*fate)
+            return sandbox
+
+    with metrics.operation("recover"):
+        sandboxes = await asyncio.gather(*map(recovered, await machinery.records.all()))
+        adopted = {sandbox.record.id: sandbox.record.slot for sandbox in sandboxes if sandbox.instance}
+        # A leftover slot may carry the same unit name as an adopted one.
+        await asyncio.gather(
+            *(
+                machinery.launcher.release(slot, keep_unit=slot.sandbox_id in adopted)
+                for slot in slots
+                if adopted.get(slot.sandbox_id) != slot.number
+            )
         )
-    )
-
-    sandboxes = []
-    for record in records.values():
-        if instance := instances.get(record.id):
-            sandboxes.append(Sandbox(machinery, record, State.RUNNING, instance))
-        elif record.hibernated:
-            sandboxes.append(Sandbox(machinery, record, State.HIBERNATED))
-        elif record.slot is None:
-            sandboxes.append(Sandbox(machinery, record, State.PAUSED))
-            if not record.paused:  # between the halves of a rollback
-                await sandboxes[-1].update(paused=True, end_at=time.time())
-        else:
-            log.warning("sandbox %s is gone: its VM stopped while no agent was running", record.id)
-            await machinery.records.delete(record.id, durable=False)
-    return sandboxes
+    return [sandbox for sandbox in sandboxes if sandbox.state is not State.GONE]
 
 
-async def _adopt(launcher: Launcher, slot: Slot, record: Record | None) -> Instance | None:
-    if not record or record.slot != slot.number:
-        return None
+async def _fate(launcher: Launcher, slot: Slot, record: Record) -> _Fate:
     try:
         instance = await launcher.adopt(slot, record.size, record.disk_mib)
     except AgentenvError as error:
         log.error("cannot adopt sandbox %s: %s", record.id, error)
-        return None
+        ending = Ending(Reason.VMM_FAILURE, "its VMM did not answer a restarted agent")
+        return ending, await launcher.console(record.id)
+    if not instance:
+        return await launcher.inquest(slot, None)
     try:
-        if instance:  # the last agent may have died between the record and the firewall
-            await launcher.set_egress(slot, record.egress)
+        await launcher.set_egress(slot, record.egress)  # the last agent may have died between the record and this
     except AgentenvError as error:
         log.error("sandbox %s keeps the network rules that it had: %s", record.id, error)
     return instance

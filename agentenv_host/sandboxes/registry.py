@@ -3,26 +3,32 @@
 import asyncio
 import logging
 import time
-from collections.abc import AsyncIterator, Coroutine, Iterator
-from contextlib import asynccontextmanager, suppress
+from collections.abc import AsyncIterator, Awaitable, Callable, Coroutine, Iterator, Mapping
+from contextlib import asynccontextmanager
+from functools import partial
 from typing import Any, TypeVar
 
+from agentenv_host import logs, metrics
 from agentenv_host.plugin.errors import AgentenvError, GuestError, NotFoundError
+from agentenv_host.plugin.sandboxes import Reason, Summary
+from agentenv_host.plugin.storage import DiskFault
 from agentenv_host.sandboxes.deadlines import Deadlines
+from agentenv_host.sandboxes.endings import Endings
 from agentenv_host.sandboxes.instance import Instance
 from agentenv_host.sandboxes.lifecycle import State
-from agentenv_host.sandboxes.sandbox import KILLED, Sandbox
+from agentenv_host.sandboxes.sandbox import Sandbox
 
 log = logging.getLogger(__name__)
 
 ResultT = TypeVar("ResultT")
-RETRY_EXPIRY_S = 30
+RETRY_S = 30
 
 
 class Registry:
-    """Also brings about the transitions that nobody asks for: at a deadline, and when a VM dies."""
+    """Also brings about the transitions that nobody asks for: at a deadline, and when a VM or its disk fails."""
 
-    def __init__(self) -> None:
+    def __init__(self, endings: Endings) -> None:
+        self._endings = endings
         self._sandboxes: dict[str, Sandbox] = {}
         self._deadlines = Deadlines(lambda sandbox_id: self.detach(self._expire(sandbox_id)))
         self._watchers: dict[str, tuple[Instance, asyncio.Task[None]]] = {}
@@ -36,21 +42,45 @@ class Registry:
         self._sandboxes[sandbox.record.id] = sandbox
         self._follow(sandbox)
 
-    def get(self, sandbox_id: str) -> Sandbox:
+    def summaries(self, *, paused: bool = True) -> list[Summary]:
+        """A plugin may ask from a thread of its own."""
+        left_out = {State.GONE} if paused else {State.GONE, State.PAUSED}
+        return [sandbox.summary() for sandbox in list(self._sandboxes.values()) if sandbox.state not in left_out]
+
+    async def get(self, sandbox_id: str) -> Sandbox:
         sandbox = self._sandboxes.get(sandbox_id)
         if sandbox is None or sandbox.state is State.GONE:
-            raise NotFoundError(f"sandbox {sandbox_id[:64]!r} was not found: {KILLED}")
+            raise await self._endings.absence(sandbox_id)
         return sandbox
 
     @asynccontextmanager
     async def turn(self, sandbox_id: str) -> AsyncIterator[Sandbox]:
         """Wait for the transitions that were asked for earlier."""
-        async with self.get(sandbox_id).lock:
-            sandbox = self.get(sandbox_id)
-            try:
+        sandbox = await self.get(sandbox_id)
+        with metrics.phase("turn"):
+            await sandbox.lock.acquire()
+        try:
+            await self.get(sandbox_id)
+            with logs.about(sandbox_id):
                 yield sandbox
+        finally:
+            self._follow(sandbox)
+            sandbox.lock.release()
+
+    @asynccontextmanager
+    async def first_turn(self, sandbox: Sandbox) -> AsyncIterator[None]:
+        async with sandbox.lock:
+            self._sandboxes[sandbox.record.id] = sandbox
+            try:
+                yield
             finally:
                 self._follow(sandbox)
+
+    def note_faults(self, faults: Mapping[Instance, DiskFault]) -> None:
+        for sandbox in self:
+            fault = faults.get(sandbox.instance) if sandbox.instance else None
+            if fault and fault.what != sandbox.record.io_error and not sandbox.lock.locked():
+                self.detach(self._unasked(sandbox.record.id, sandbox.instance, partial(Sandbox.suffer, fault=fault)))
 
     def detach(self, work: Coroutine[Any, Any, ResultT]) -> asyncio.Future[ResultT]:
         """Run to the end, even if whoever awaits the result is cancelled."""
@@ -81,41 +111,58 @@ class Registry:
             if instance := sandbox.instance:
                 self._watchers[sandbox_id] = instance, asyncio.create_task(self._watch(sandbox_id, instance))
         if gone:
-            del self._sandboxes[sandbox_id]
+            self._sandboxes.pop(sandbox_id, None)
 
     async def _watch(self, sandbox_id: str, instance: Instance) -> None:
         await instance.process.wait()
-        self.detach(self._bury(sandbox_id, instance))
+        while True:  # until `_follow` cancels this. The disk may be too full to record its end just now.
+            await self.detach(self._unasked(sandbox_id, instance, _bury))
+            await asyncio.sleep(RETRY_S)
 
-    async def _bury(self, sandbox_id: str, instance: Instance) -> None:
-        with suppress(NotFoundError):
+    async def _unasked(
+        self, sandbox_id: str, instance: Instance | None, act: Callable[[Sandbox], Awaitable[None]]
+    ) -> None:
+        """Unless it has another VM by then."""
+        try:
             async with self.turn(sandbox_id) as sandbox:
                 if sandbox.instance is instance:
-                    log.warning("the VM of sandbox %s stopped", sandbox_id)
-                    await sandbox.kill(f"its VM stopped, so {KILLED}")
+                    await act(sandbox)
+        except NotFoundError:
+            pass
+        except Exception as error:
+            log.error("cannot record what befell sandbox %s: %s", sandbox_id, error, exc_info=_is_a_bug(error))
 
     async def _expire(self, sandbox_id: str) -> None:
         try:
             async with self.turn(sandbox_id) as sandbox:
-                record = sandbox.record
-                if record.deadline is None or record.deadline > time.time():
-                    return
-                if record.paused or record.policy.on_timeout == "kill":
-                    await sandbox.kill()
-                else:
-                    await _pause_whatever_the_guest_does(sandbox, memory=record.policy.on_timeout == "pause")
+                if sandbox.record.deadline is not None and sandbox.record.deadline <= time.time():
+                    with metrics.operation("expire"):
+                        await _time_out(sandbox)
         except NotFoundError:
             pass
         except Exception as error:
             # Its owner may want what is in it, so it lives on until it can be paused.
-            log.error("sandbox %s is overdue: %s", sandbox_id, error, exc_info=not isinstance(error, AgentenvError))
-            self._deadlines.set(sandbox_id, None if self.closing else time.time() + RETRY_EXPIRY_S)
+            log.error("sandbox %s is overdue: %s", sandbox_id, error, exc_info=_is_a_bug(error))
+            self._deadlines.set(sandbox_id, None if self.closing else time.time() + RETRY_S)
 
 
-async def _pause_whatever_the_guest_does(sandbox: Sandbox, *, memory: bool) -> None:
-    """Only a pause without memory needs its help, and refusing that must not buy it more time."""
+def _is_a_bug(error: Exception) -> bool:
+    return not isinstance(error, AgentenvError)
+
+
+async def _bury(sandbox: Sandbox) -> None:
+    with metrics.operation("bury"):
+        await sandbox.bury()
+
+
+async def _time_out(sandbox: Sandbox) -> None:
+    record = sandbox.record
+    if record.paused or record.policy.on_timeout == "kill":
+        await sandbox.kill(Reason.EXPIRED, f"its {'retention' if record.paused else 'timeout'} ran out")
+        return
     try:
-        await sandbox.pause(memory=memory)
+        await sandbox.pause(memory=record.policy.on_timeout == "pause")
     except GuestError as error:
-        log.warning("sandbox %s is paused with its memory after all: %s", sandbox.record.id, error)
+        # Only a pause without memory needs the guest's help, and refusing that must not buy it more time.
+        log.warning("sandbox %s is paused with its memory after all: %s", record.id, error)
         await sandbox.pause(memory=True)

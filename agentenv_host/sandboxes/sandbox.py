@@ -1,30 +1,35 @@
 """One sandbox and its transitions. Whoever calls one of them holds the sandbox's lock."""
 
 import asyncio
+import dataclasses
 import logging
 import time
-from collections.abc import Iterator
-from contextlib import contextmanager
+from collections.abc import AsyncIterator, Iterator, Sequence
+from contextlib import asynccontextmanager, contextmanager
 from dataclasses import dataclass
 from typing import Any
 
 from agentenv_host.capacity.balance import Claim
 from agentenv_host.plugin.errors import BusyError, ConflictError
 from agentenv_host.plugin.network import EgressPolicy
+from agentenv_host.plugin.sandboxes import Ending, Reason, Summary
+from agentenv_host.plugin.storage import DiskFault
+from agentenv_host.plugin.supervisor import Line
 from agentenv_host.sandboxes import lifecycle
 from agentenv_host.sandboxes.capture import Captured, Capturer, Lineage
+from agentenv_host.sandboxes.endings import Endings, explain
 from agentenv_host.sandboxes.envd_client import Identity
+from agentenv_host.sandboxes.events import Events
 from agentenv_host.sandboxes.instance import Instance
 from agentenv_host.sandboxes.launcher import Launcher
 from agentenv_host.sandboxes.lifecycle import Event, State
 from agentenv_host.sandboxes.records import Record, RecordStore
-from agentenv_host.sandboxes.usage import UsageHistory
+from agentenv_host.sandboxes.reviews import Reviews
+from agentenv_host.sandboxes.usage import Traffic, UsageHistory
 from agentenv_host.snapshots.catalog import Catalog, Hold, Snapshot
 from agentenv_host.snapshots.manifest import Size
 
 log = logging.getLogger(__name__)
-
-KILLED = "the sandbox was killed or reached its end of life"  # the SDKs look for these words
 
 
 @dataclass(frozen=True)
@@ -33,22 +38,9 @@ class Machinery:
     capturer: Capturer
     catalog: Catalog
     records: RecordStore
-
-
-class Traffic:
-    """Clients' requests to the guest."""
-
-    def __init__(self) -> None:
-        self.open_count = 0
-        self.changed_at = time.monotonic()
-
-    @contextmanager
-    def request(self) -> Iterator[None]:
-        self.open_count, self.changed_at = self.open_count + 1, time.monotonic()
-        try:
-            yield
-        finally:
-            self.open_count, self.changed_at = self.open_count - 1, time.monotonic()
+    endings: Endings
+    events: Events
+    reviews: Reviews
 
 
 class Sandbox:
@@ -61,17 +53,30 @@ class Sandbox:
         self.usage = UsageHistory()
         self.traffic = Traffic()
 
-    async def start(self, snapshot: Snapshot, *, boot: bool) -> None:
-        with self._passing(None):
-            await self._run(snapshot, self.record.size, self.record.policy.timeout_s, boot=boot)
+    def summary(self) -> Summary:
+        return self.record.summary(self.state)
 
-    async def resume(self, timeout_s: float | None, size: Size, *, boot: bool, replacing: Claim | None = None) -> None:
-        """Without a timeout it keeps the deadline that it has."""
+    @asynccontextmanager
+    async def starting(self) -> AsyncIterator[None]:
+        """The block calls `launch`, and saves the record if that worked. A fork saves those of all its children."""
+        self._with.events.publish(self.summary(), None)
+        try:
+            yield
+        except BaseException:
+            if self.instance:
+                await self._stop_vm("it could not be recorded")
+            raise
+        finally:
+            self._move(Event.DONE if self.instance else Event.FAILED)
+
+    async def launch(self, snapshot: Snapshot, *, boot: bool) -> None:
+        record = self.record
+        self.instance, self.record = await self._launch(snapshot, record.size, record.policy.timeout_s, boot=boot)
+
+    async def resume(self, timeout_s: int, size: Size, *, boot: bool) -> None:
         with self._passing(Event.RESUME):
-            async with self._with.catalog.hold() as hold:
-                await self._run(
-                    await hold.get(self.record.snapshot_id), size, timeout_s, boot=boot, replacing=replacing
-                )
+            async with self._with.reviews.approval(self.record.changed(size=size).proposal("resume", timeout_s)):
+                await self._run(size, timeout_s, boot=boot)
 
     async def hibernate(self, why: str) -> None:
         with self._passing(Event.HIBERNATE):
@@ -79,14 +84,13 @@ class Sandbox:
             await self._stop_vm(f"it was hibernated because {why}, and its next request wakes it")
         log.info("sandbox %s is hibernated: %s", self.record.id, why)
 
-    async def wake(self) -> None:
+    async def wake(self, replacing: Claim | None = None) -> None:
         """Does nothing unless it is hibernated."""
         if self.state is not State.HIBERNATED:
             return
         try:
             with self._passing(Event.WAKE):
-                async with self._with.catalog.hold() as hold:
-                    await self._run(await hold.get(self.record.snapshot_id), self.record.size, None, boot=False)
+                await self._run(self.record.size, None, boot=False, replacing=replacing)
         except ConflictError as error:
             raise ConflictError(error.message, hint='pause it, then resume it with "memory": false') from error
 
@@ -110,8 +114,7 @@ class Sandbox:
         if self.state is State.HIBERNATED and memory:
             async with self._with.catalog.hold() as hold:
                 captured = await self.capture(hold, memory=True)
-            await self.update(paused=True, hibernated=False, end_at=time.time())
-            self.state = lifecycle.after(self.state, Event.PAUSE)
+            await self._stay_paused()
             return captured
         await self.wake()
         with self._passing(Event.PAUSE):
@@ -121,38 +124,62 @@ class Sandbox:
             await self._stop_vm("it is paused")
         return captured
 
-    async def roll_back(self, snapshot: Snapshot, *, boot: bool) -> None:
-        """A paused sandbox stays paused. A running one whose new VM fails to start is left paused."""
+    async def roll_back(self, snapshot: Snapshot, hold: Hold, *, boot: bool) -> None:
+        """A paused sandbox stays paused. A running one whose new VM fails to start is left paused.
+
+        Between its two VMs it is hibernated, so if the agent dies there its next request finishes the rollback.
+        """
         manifest = snapshot.manifest
         self._with.launcher.check_can_start(manifest, manifest.size, boot=boot)
-        if self.state is State.PAUSED:
-            if boot and manifest.memory:
+        if boot and manifest.memory:
+            if self.state is State.PAUSED:
                 raise ConflictError("the sandbox is paused", hint='roll it back, then resume it with "memory": false')
-            await self._become(snapshot)
+            whole_id = snapshot.id
+            snapshot = await hold.add(lambda lookup: lookup(whole_id).changed(memory=None))
+        if self.state is State.PAUSED:
+            await self._become(snapshot, io_error=None)
             return
         claim = self.instance.claim if self.instance else None
         if self.state is State.HIBERNATED:
-            await self._become(snapshot, hibernated=False)
-            self.state = lifecycle.after(self.state, Event.PAUSE)
+            await self._become(snapshot, io_error=None)
         else:
             with self._passing(Event.REWIND):
-                await self._become(snapshot)
+                await self._become(snapshot, io_error=None, hibernated=True)
                 await self._stop_vm("it was rolled back to a snapshot", keep_claim=True)
         try:
-            await self.resume(None, manifest.size, boot=boot, replacing=claim)
+            await self.wake(replacing=claim)
         except BaseException:
             if claim:
                 self._with.launcher.release_claim(claim)
-            await self.update(paused=True, end_at=time.time())
+            await self._stay_paused()
             raise
 
-    async def kill(self, reason: str = KILLED) -> None:
-        await self._with.records.delete(self.record.id, durable=not self.instance)
-        self.state = lifecycle.after(self.state, Event.KILL)
+    async def kill(self, reason: Reason, detail: str) -> None:
+        if self.instance and self.instance.process.has_ended:  # and its burial is waiting for this turn to end
+            await self.bury()
+        else:
+            await self.end(Ending(reason, detail, await self._io_error()))
+
+    async def bury(self) -> None:
+        """Its VM has stopped by itself."""
+        instance = self._running()
+        await self.end(*await self._with.launcher.inquest(instance.slot, instance.vm))
+
+    async def end(self, ending: Ending, console: Sequence[Line] = ()) -> None:
+        ending = dataclasses.replace(ending, io_error=ending.io_error or self.record.io_error)
+        await self._with.endings.replace(self.record, ending, console, durable=not self.instance)
+        self._move(Event.KILL, ending)
         if self.instance:
-            await self._stop_vm(reason)
+            await self._stop_vm(explain(ending))
         self._with.catalog.changed.set()
-        log.info("sandbox %s is gone: %s", self.record.id, reason)
+
+    async def suffer(self, fault: DiskFault) -> None:
+        if fault.fatal:
+            await self.end(Ending(Reason.IO_ERROR, fault.what, fault.what))
+        elif self.record.io_error != fault.what:
+            log.warning("sandbox %s has had an I/O error: %s", self.record.id, fault.what)
+            self.record = self.record.changed(io_error=fault.what)  # whether or not the disk has room to say so
+            await self.update(durable=False)
 
     async def set_egress(self, egress: EgressPolicy) -> None:
         before = self.record.egress
@@ -169,28 +196,46 @@ class Sandbox:
         await self._with.records.save(record, durable=durable)
         self.record = record
 
-    async def _run(
+    async def _launch(
         self, snapshot: Snapshot, size: Size, timeout_s: float | None, *, boot: bool, replacing: Claim | None = None
-    ) -> None:
-        record, launcher = self.record, self._with.launcher
+    ) -> tuple[Instance, Record]:
+        """Also gives the record to save. Without a timeout it keeps the deadline that it has."""
+        record = self.record
         identity = Identity(record.id, record.access_token, record.defaults)
-        instance = await launcher.start(
+        instance = await self._with.launcher.start(
             identity, snapshot, size, boot=boot, egress=record.egress, returning=timeout_s is None, replacing=replacing
         )
+        self.traffic.changed_at = time.monotonic()
+        return instance, record.changed(
+            paused=False,
+            hibernated=False,
+            slot=instance.slot.number,
+            size=size,
+            end_at=record.end_at if timeout_s is None else time.time() + timeout_s,
+            memory_snapshot_id=snapshot.id if snapshot.manifest.memory and not boot else None,
+        )
+
+    async def _run(self, size: Size, timeout_s: float | None, *, boot: bool, replacing: Claim | None = None) -> None:
+        """From the snapshot that it is."""
+        async with self._with.catalog.hold() as hold:
+            snapshot = await hold.get(self.record.snapshot_id)
+            instance, record = await self._launch(snapshot, size, timeout_s, boot=boot, replacing=replacing)
         try:
-            await self.update(
-                durable=record.hibernated,  # or a power cut could turn its clock back, and no client would know
-                paused=False,
-                hibernated=False,
-                slot=instance.slot.number,
-                size=size,
-                end_at=record.end_at if timeout_s is None else time.time() + timeout_s,
-                memory_snapshot_id=snapshot.id if snapshot.manifest.memory and not boot else None,
-            )
+            # Durably, or a power cut could turn its clock back and no client would know.
+            await self._with.records.save(record, durable=True)
         except BaseException:
-            await launcher.stop(instance, "it could not be recorded")
+            await self._with.launcher.stop(instance, "it could not be recorded")
             raise
-        self.instance, self.traffic.changed_at = instance, time.monotonic()
+        self.instance, self.record = instance, record
+
+    async def _stay_paused(self) -> None:
+        """It is hibernated."""
+        await self.update(paused=True, hibernated=False, end_at=time.time())
+        self._move(Event.PAUSE)
+
+    async def _io_error(self) -> str | None:
+        fault = await self._with.launcher.fault_of(self.instance.slot) if self.instance else None
+        return fault.what if fault else self.record.io_error
 
     async def _capture_for_good(self, *, memory: bool, **fields: Any) -> Captured:
         """The VM stays frozen."""
@@ -199,7 +244,7 @@ class Sandbox:
                 self._running(), self._lineage(), self.record.defaults, hold, memory=memory, last=True
             )
             async with capturing as captured:
-                await self._become(captured.snapshot, **fields)
+                await self._become(captured.snapshot, io_error=await self._io_error(), **fields)
         return captured
 
     async def _become(self, snapshot: Snapshot, **fields: Any) -> None:
@@ -226,14 +271,17 @@ class Sandbox:
     def _lineage(self) -> Lineage:
         return Lineage(self.record.snapshot_id, self.record.memory_snapshot_id)
 
+    def _move(self, event: Event, ending: Ending | None = None) -> None:
+        before, self.state = self.state, lifecycle.after(self.state, event)
+        self._with.events.publish(self.summary(), before, ending)
+
     @contextmanager
-    def _passing(self, event: Event | None) -> Iterator[None]:
+    def _passing(self, event: Event) -> Iterator[None]:
         """Enter the passing state that `event` leads to, and leave it by how the block ends."""
-        if event:
-            self.state = lifecycle.after(self.state, event)
+        self._move(event)
         try:
             yield
         except BaseException:
-            self.state = lifecycle.after(self.state, Event.FAILED)
+            self._move(Event.FAILED)
             raise
-        self.state = lifecycle.after(self.state, Event.DONE)
+        self._move(Event.DONE)

@@ -18,6 +18,10 @@ _LOWEST_FREE = """
 """
 
 
+def unit_of(sandbox_id: str) -> str:
+    return f"agentenv-vm-{sandbox_id}"
+
+
 @dataclass(frozen=True)
 class Slot:
     number: int
@@ -26,7 +30,7 @@ class Slot:
 
     @property
     def unit(self) -> str:
-        return f"agentenv-vm-{self.sandbox_id}"
+        return unit_of(self.sandbox_id)
 
 
 class SlotTable:

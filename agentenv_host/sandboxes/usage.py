@@ -1,8 +1,9 @@
-"""What a guest says that it is using. It is asked only when a client asks, so an idle one stays idle."""
+"""How a sandbox is being used."""
 
 import time
 from collections import deque
-from collections.abc import Awaitable, Callable
+from collections.abc import Awaitable, Callable, Iterator
+from contextlib import contextmanager
 from typing import Annotated
 
 from pydantic import BaseModel, ConfigDict, Field
@@ -25,7 +26,25 @@ class Usage(BaseModel):
     disk_total: _Count
 
 
+class Traffic:
+    """Clients' requests to the guest."""
+
+    def __init__(self) -> None:
+        self.open_count = 0
+        self.changed_at = time.monotonic()
+
+    @contextmanager
+    def request(self) -> Iterator[None]:
+        self.open_count, self.changed_at = self.open_count + 1, time.monotonic()
+        try:
+            yield
+        finally:
+            self.open_count, self.changed_at = self.open_count - 1, time.monotonic()
+
+
 class UsageHistory:
+    """By the guest's own word. It is asked only when a client asks, so an idle one stays idle."""
+
     def __init__(self) -> None:
         self._samples = deque[tuple[float, Usage]](maxlen=MAX_SAMPLES)
 

@@ -33,13 +33,14 @@ class Cache:
         self._database = database
         self._limit_bytes = limit_bytes
 
-    async def trim(self) -> int:
+    async def trim(self, limit_bytes: int | None = None) -> int:
         """Evict what does not fit. Returns the bytes that are left for the data of remote layers."""
+        limit = self._limit_bytes if limit_bytes is None else limit_bytes
 
         def evict(db: Connection) -> int:
             any_remote = db.execute("SELECT 1 FROM known_layers WHERE remote").fetchone()
-            floor = int(self._limit_bytes * FETCHED_SHARE) if any_remote else 0
-            if (used := _used_bytes(db)) > self._limit_bytes - floor:
+            floor = int(limit * FETCHED_SHARE) if any_remote else 0
+            if (used := _used_bytes(db)) > limit - floor:
                 entries, sizes = defaultdict[str, set[str]](set), {}
                 # An image is used whenever its memory is, and goes after it.
                 query = f"SELECT key, layer_id, stored_bytes {_COUNTED} ORDER BY used_at, image_id IS NULL"
@@ -47,10 +48,10 @@ class Cache:
                     entries[key].add(layer_id)
                     sizes[layer_id] = stored_bytes
                 in_use = {layer_id for (layer_id,) in db.execute(_IN_USE)}
-                keys = choose_evictions(list(entries.items()), sizes, in_use, self._limit_bytes - floor)
+                keys = choose_evictions(list(entries.items()), sizes, in_use, limit - floor)
                 db.executemany("DELETE FROM cached_snapshots WHERE key = ?", [(key,) for key in keys])
                 used = _used_bytes(db)
-            return max(self._limit_bytes - used, floor)
+            return max(limit - used, floor)
 
         return await self._database.run(evict, durable=False)
 

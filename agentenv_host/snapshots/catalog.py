@@ -145,6 +145,20 @@ class Catalog:
         row = await self._database.run(lambda db: db.execute(query, (snapshot_id, key)).fetchone())
         return row and Manifest.model_validate_json(row[0])
 
+    async def bytes_by_owner(self) -> dict[str, int]:
+        """Each layer counts once, for the first kind of owner that needs it."""
+
+        def count(db: Connection) -> dict[str, int]:
+            totals, seen = {}, set[str]()
+            for owner, snapshots in _OWNERS.items():
+                query = f"SELECT layer_id, stored_bytes FROM snapshot_layers WHERE snapshot_id IN ({snapshots})"
+                sizes = dict(db.execute(f"{query} AND NOT remote"))
+                totals[owner] = sum(sizes[layer_id] for layer_id in sizes.keys() - seen)
+                seen |= sizes.keys()
+            return totals
+
+        return await self._database.run(count)
+
     async def drop_unreferenced(self) -> None:
         """Durably, because their layers are deleted next."""
 
@@ -182,15 +196,18 @@ class Catalog:
         await self._database.run(rewrite)
 
 
-_DROP_UNREFERENCED = """
-    DELETE FROM snapshots WHERE id NOT IN (
-        SELECT snapshot_id FROM templates WHERE snapshot_id IS NOT NULL
-        UNION SELECT snapshot_id FROM cached_snapshots
-        UNION SELECT snapshot_id FROM sandboxes
+_OWNERS = {
+    "templates": "SELECT snapshot_id FROM templates WHERE sandbox_id IS NULL AND snapshot_id IS NOT NULL",
+    "cache": "SELECT snapshot_id FROM cached_snapshots",
+    "snapshots": "SELECT snapshot_id FROM templates WHERE sandbox_id IS NOT NULL AND snapshot_id IS NOT NULL",
+    "sandboxes": """
+        SELECT snapshot_id FROM sandboxes
         UNION SELECT memory_snapshot_id FROM sandboxes WHERE memory_snapshot_id IS NOT NULL
-        UNION SELECT id FROM holds
-    )
-"""
+    """,
+}
+_DROP_UNREFERENCED = (
+    f"DELETE FROM snapshots WHERE id NOT IN ({' UNION '.join(_OWNERS.values())} UNION SELECT id FROM holds)"
+)
 
 
 def _manifest_of(db: Connection, snapshot_id: str) -> Manifest:

@@ -21,6 +21,7 @@ class Upkeep:
         self._catalog = catalog
         self._cache = cache
         self._storage = storage
+        self._collecting = asyncio.Lock()
 
     async def run_forever(self) -> None:
         while True:
@@ -35,14 +36,17 @@ class Upkeep:
             await asyncio.sleep(GATHER_S)
             self._catalog.changed.clear()
 
-    async def collect(self) -> None:
-        await self._storage.limit_fetched(await self._cache.trim())
-        await self._catalog.drop_unreferenced()
-        # Storage is asked first. A layer leaves its slot only after joining the catalog, so none that is
-        # wanted can be missing from both answers.
-        detached = await self._storage.detached_layers()
-        if garbage := await self._catalog.unreferenced(detached):
-            await self._storage.delete_layers(garbage)
+    async def collect(self, *, emptying_cache: bool = False) -> None:
+        async with self._collecting:
+            if emptying_cache:
+                await self._storage.limit_fetched(await self._cache.trim(limit_bytes=0))
+            await self._storage.limit_fetched(await self._cache.trim())
+            await self._catalog.drop_unreferenced()
+            # Storage is asked first. A layer leaves its slot only after joining the catalog, so none that is
+            # wanted can be missing from both answers.
+            detached = await self._storage.detached_layers()
+            if garbage := await self._catalog.unreferenced(detached):
+                await self._storage.delete_layers(garbage)
 
     async def _compact(self) -> None:
         # Oldest first: its run is in all of its descendants too, so one merge shortens them all.

@@ -26,6 +26,10 @@ class WatchedProcess(Process):
         os.close(self._pidfd)
         self._ended.set()
 
+    @property
+    def has_ended(self) -> bool:
+        return self._ended.is_set()
+
     def kill(self) -> None:
         if not self._ended.is_set():
             with contextlib.suppress(ProcessLookupError):

@@ -10,6 +10,7 @@ from typing import Literal
 
 from pydantic import BaseModel, Field
 
+from agentenv_host import logs, metrics
 from agentenv_host.database import Database
 from agentenv_host.plugin.errors import AgentenvError, CapacityError, HostError, NotFoundError
 from agentenv_host.snapshots.catalog import Catalog, Hold, Snapshot
@@ -155,10 +156,11 @@ class Jobs:
         outcome: Snapshot | AgentenvError
         try:
             async with self._catalog.hold() as hold:
-                await self._save(report.model_copy(update={"status": "error", "error": _INTERRUPTED}), None)
-                outcome = snapshot = await work(hold)
-                if publish:
-                    await publish(snapshot)
+                with logs.about(None), metrics.operation("job"):
+                    await self._save(report.model_copy(update={"status": "error", "error": _INTERRUPTED}), None)
+                    outcome = snapshot = await work(hold)
+                    if publish:
+                        await publish(snapshot)
                 self._resign(job)
                 while job.holds:
                     await job.holds.pop().get(snapshot.id)
@@ -195,7 +197,9 @@ class Jobs:
         await self._database.run(replace, durable=False)
 
     async def _stored(self, condition: str, value: str) -> list[Report]:
-        query = f"SELECT report FROM jobs WHERE {condition} ORDER BY created_at DESC LIMIT 100"
-        return await self._database.run(
-            lambda db: [Report.model_validate_json(text) for (text,) in db.execute(query, (value,))]
-        )
+        """One that has published its template is ready, even if the agent died before it could say so."""
+        published = "EXISTS (SELECT 1 FROM templates WHERE build_id = jobs.id)"
+        query = f"SELECT report, {published} FROM jobs WHERE {condition} ORDER BY created_at DESC LIMIT 100"
+        rows = await self._database.run(lambda db: db.execute(query, (value,)).fetchall())
+        ready = {"status": "ready", "error": None}
+        return [Report.model_validate_json(text).model_copy(update=ready if done else {}) for text, done in rows]

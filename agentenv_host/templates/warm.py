@@ -6,6 +6,7 @@ import logging
 import weakref
 from collections.abc import Callable
 
+from agentenv_host import metrics
 from agentenv_host.plugin.errors import AgentenvError, GuestError
 from agentenv_host.sandboxes.envd_client import Command
 from agentenv_host.sandboxes.launcher import Launcher
@@ -59,12 +60,13 @@ class WarmSnapshots:
     async def _make(self, image: Snapshot, size: Size, key: str, hold: Hold, say: Callable[[str], None]) -> Snapshot:
         log.info("booting an image to make its snapshot for %d vCPU and %d MiB", size.cpu_count, size.memory_mib)
         startup = image.manifest.startup
-        async with self._workshop.vm(image, size, hold, online=bool(startup and startup.online)) as vm:
-            await vm.warm_up()
-            if startup:
-                await self._start_up(vm, startup, image.manifest.defaults.user, say)
-            snapshot = await vm.capture_memory()
-        await hold.cache(key, snapshot, of_image=image)
+        with metrics.operation("warm_up"):
+            async with self._workshop.vm(image, size, hold, online=bool(startup and startup.online)) as vm:
+                await vm.warm_up()
+                if startup:
+                    await self._start_up(vm, startup, image.manifest.defaults.user, say)
+                snapshot = await vm.capture_memory()
+            await hold.cache(key, snapshot, of_image=image)
         return snapshot
 
     async def _start_up(self, vm: WorkVm, startup: Startup, user: str, say: Callable[[str], None]) -> None:

@@ -49,6 +49,10 @@ class Cgroups:
             return None
         return int(self._fields("commands/cpu.stat")[b"usage_usec"]) / 1e6
 
+    def oom_kills(self) -> int:
+        """Of all commands together. A memory cgroup for each would outlive it, pinned by the cache that it filled."""
+        return int(self._fields("commands/memory.events")[b"oom_kill"])
+
     def _fields(self, path: str) -> dict[bytes, bytes]:
         with open(path, "rb", opener=partial(os.open, dir_fd=self.root)) as file:
             return {row[0]: row[1] for row in map(bytes.split, file)}
@@ -93,6 +97,7 @@ class Cgroup:
     def __init__(self, cgroups: Cgroups, path: str) -> None:
         self._cgroups = cgroups
         self._path = path
+        self._oom_kills_before = cgroups.oom_kills()
 
     @contextmanager
     def planting(self) -> Iterator[None]:
@@ -116,6 +121,9 @@ class Cgroup:
         for pid in targets:
             with suppress(ProcessLookupError):
                 os.kill(pid, number)
+
+    def saw_oom_kill(self) -> bool:
+        return self._cgroups.oom_kills() > self._oom_kills_before
 
     def release(self) -> None:
         self._cgroups.remove_when_empty(self._path)

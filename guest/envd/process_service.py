@@ -183,6 +183,8 @@ def _end_event(process: Process) -> bytes:
     end = {"exitCode": code if exited else -1, "exited": exited, "status": status}
     if code:
         end["error"] = _timeout_message(process) if process.timed_out else status
+    if process.out_of_memory:
+        end["error"] = f"{status}: out of memory; the guest's OOM killer ended a process while the command ran"
     return json_frame({"event": {"end": end}})
 
 

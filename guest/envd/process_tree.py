@@ -15,6 +15,9 @@ class ProcessTree(Protocol):
 
     def send_signal(self, leader: int, number: signal.Signals) -> None: ...
 
+    def saw_oom_kill(self) -> bool:
+        """Whether the OOM killer has ended a process of any command since this tree was made."""
+
     def release(self) -> None:
         """Stop tracking the tree. Its remaining members run on."""
 
@@ -37,6 +40,9 @@ class Session:
                 with suppress(ProcessLookupError):
                     os.killpg(group, number)
             signalled |= groups
+
+    def saw_oom_kill(self) -> bool:
+        return False
 
     def release(self) -> None:
         pass

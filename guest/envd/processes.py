@@ -46,6 +46,8 @@ class Process:
         self.pid = child.pid
         self.returncode: int | None = None  # The exit code, or the signal negated.
         self.timed_out = False
+        self.out_of_memory = False  # It failed, and the OOM killer had been at work.
+        self._was_signalled = False
         self.exited = asyncio.Event()
         self.stdin = InputPipe(child.stdin)
         self.output = Output(self._set_flowing)
@@ -57,6 +59,7 @@ class Process:
             self._deadline = asyncio.get_running_loop().call_later(command.timeout_s, self._time_out)
 
     def send_signal(self, number: signal.Signals) -> None:
+        self._was_signalled = True
         self._tree.send_signal(self.pid, number)
 
     def resize(self, size: TerminalSize) -> None:
@@ -66,6 +69,7 @@ class Process:
 
     def on_exit(self, returncode: int) -> None:
         self.returncode = returncode
+        self.out_of_memory = returncode != 0 and not self._was_signalled and self._tree.saw_oom_kill()
         if self._deadline is not None:
             self._deadline.cancel()
         self.stdin.close_now()

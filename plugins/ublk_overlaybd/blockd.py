@@ -4,6 +4,7 @@ import fcntl
 import logging
 import os
 import resource
+import signal
 import socketserver
 import sys
 from contextlib import suppress
@@ -52,6 +53,15 @@ class _Call(socketserver.StreamRequestHandler):
             self.wfile.write(line)
 
 
+def _stop(exports: Exports) -> None:
+    """Devices that are in use stay, for the next server to take over as it would after a crash."""
+    try:
+        exports.close_if_unused()
+    except (AgentenvError, OSError) as error:
+        log.error("cannot remove the idle devices: %s", error)
+    os._exit(0)
+
+
 @click.command(help=__doc__)
 @click.option("--home", envvar="AGENTENV_HOME", default=DEFAULT_HOME, type=click.Path(path_type=Path))
 @click.option("--timeout-scale", envvar="AGENTENV_TIMEOUT_SCALE", default=1.0)
@@ -72,6 +82,7 @@ def main(home: Path, timeout_scale: float) -> None:
     places.socket.unlink(missing_ok=True)
     with _Server(str(places.socket), _Call) as server:
         server.exports = Exports(places, tag_of(home), timeout_scale)
+        signal.signal(signal.SIGTERM, lambda *_: _stop(server.exports))
         daemon.notify("READY=1")
         while True:
             server.handle_request()

@@ -5,6 +5,8 @@ from pathlib import Path
 
 import click
 
+from agentenv_host.plugin.commands import json_option, print_json
+
 _FILE = click.Path(exists=True, dir_okay=False, path_type=Path)
 
 
@@ -15,14 +17,14 @@ def layer() -> None:
 
 @layer.command()
 @click.argument("file", type=_FILE)
-@click.option("--json", "as_json", is_flag=True, help="Print JSON.")
+@json_option
 def inspect(file: Path, as_json: bool) -> None:
     """Describe a layer, after checking all of it."""
     from agentenv_plugins.ublk_overlaybd.layer_files import describe
 
     facts = describe(file)
     if as_json:
-        click.echo(json.dumps(facts, indent=2))
+        print_json(facts)
         return
     for name, value in facts.items():
         click.echo(f"{name.replace('_', ' '):16}{json.dumps(value).strip(chr(34))}")  # escapes control characters

@@ -5,8 +5,10 @@ import socket
 import subprocess
 import sys
 
+import click
 import pytest
 
+from agentenv_host.cli import main
 from agentenv_host.cli.output import printable
 from agentenv_host.plugin.runtime import runtime_of
 from tests.hosts.host import AGENTENV
@@ -63,8 +65,38 @@ def test_a_client_says_how_to_reach_an_agent(agentenv):
 
 
 def test_help_imports_nothing_heavy():
-    probe = "import sys, agentenv_host.cli; print(sorted({'aiohttp', 'pydantic', 'rich'} & set(sys.modules)))"
-    assert subprocess.run([sys.executable, "-c", probe], capture_output=True, text=True).stdout == "[]\n"
+    imports = subprocess.run([sys.executable, "-X", "importtime", AGENTENV, "--help"], capture_output=True, text=True)
+    assert "layer" in imports.stdout
+    assert not {"aiohttp", "pluggy", "pydantic", "rich", "systemd"} & set(imports.stderr.split())
+
+
+def test_every_command_that_reports_anything_has_json():
+    def without(name, command):
+        if isinstance(command, click.Group):
+            return {each for n in command.list_commands(None) for each in without(n, command.get_command(None, n))}
+        return set() if any("--json" in parameter.opts for parameter in command.params) else {name}
+
+    assert without("agentenv", main) == {"cp", "exec", "export", "run", "serve", "shell"}
+
+
+def test_a_broken_plugin_gives_no_traceback_and_leaves_help_working(agentenv, tmp_path):
+    (info := tmp_path / "broken-1.dist-info").mkdir()
+    (info / "METADATA").write_text("Name: broken\nVersion: 1\n")
+    (info / "entry_points.txt").write_text("[agentenv]\nb = absent\n[agentenv.commands]\nb = absent:b\nbug = bug:bug\n")
+    (tmp_path / "bug.py").write_text("import click\nbug = click.Command('bug', callback=lambda: 1 / 0)")
+
+    def call(*arguments):
+        return agentenv(*arguments, PYTHONPATH=str(tmp_path))
+
+    assert "Its plugin does not load" in call("--help").stdout
+    assert "cannot load absent:b: ModuleNotFoundError" in call("b", "--any").stderr
+    assert "Hint: mend or uninstall broken 1" in call("serve").stderr
+    assert call("bug").stderr.startswith("Error: ZeroDivisionError")
+
+
+def test_install_needs_systemd(agentenv):
+    without_run = ["unshare", "--mount", "sh", "-c", 'mount -t tmpfs empty /run && exec "$@"', "sh"]
+    assert agentenv("install", wrapper=without_run).stderr.endswith("Hint: start the agent with agentenv serve\n")
 
 
 def test_control_characters_never_reach_the_terminal():

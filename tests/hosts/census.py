@@ -36,9 +36,12 @@ class Baseline:
 
     def __init__(self, host):
         self._host = host
-        host.create().kill()
-        host.wait_for_collection()
-        self._census = take_census(host)
+        self.renew()
+
+    def renew(self):
+        self._host.create().kill()
+        self._host.wait_for_collection()
+        self._census = take_census(self._host)
 
     def surplus(self):
         return take_census(self._host) - self._census

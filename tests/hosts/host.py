@@ -98,6 +98,9 @@ class Host(ABC):
     def stop_agent(self, *, crash=False): ...
 
     @abstractmethod
+    def replace_dead_agent(self): ...
+
+    @abstractmethod
     def restart_machine(self):
         """Lose all that a reboot loses. No sandbox may be running."""
 
@@ -129,6 +132,12 @@ class Host(ABC):
             "print(json.dumps(db.execute(sys.argv[2], sys.argv[3:]).fetchall()))"
         )
         return json.loads(self.run("python3", "-IS", "-c", program, self.home / "state.db", statement, *values))
+
+    def pid_of(self, name):
+        """Of a program that the agent's supervisor runs."""
+        if self.production:
+            return int(self.run("systemctl", "show", "--property=MainPID", "--value", name))
+        return int(self.run("cat", self.runtime / "processes" / name).split()[0])
 
     def wait_for_collection(self):
         """Until a pass of the collector that began after this call has ended."""
@@ -187,6 +196,16 @@ class Host(ABC):
         (node,) = self.api("GET", "/nodes").json()
         return node
 
+    def ending(self, sandbox):
+        """Waits for it."""
+        path = f"/sandboxes/{sandbox.sandbox_id}/ending"
+        self.wait(lambda: self.api("GET", path).status_code != 409, what="the sandbox's end")
+        return self.api("GET", path).raise_for_status().json()
+
+    def states(self):
+        listed = self.api("GET", "/v2/sandboxes?limit=1000").raise_for_status().json()
+        return {item["sandboxID"]: item["state"] for item in listed}
+
     def templates(self):
         return {item["names"][0]: item for item in self.api("GET", "/v2/templates?limit=1000").json()}
 
@@ -203,4 +222,4 @@ class Host(ABC):
             self.api("DELETE", f"/templates/{snapshot['snapshotID']}")
         for name in self.templates().keys() - {"base"}:
             self.api("DELETE", f"/templates/{name if ':' in name.rpartition('/')[2] else f'{name}:default'}")
-        self.api("POST", "/templates/prune")
+        self.api("POST", "/nodes/self/gc")

@@ -85,14 +85,37 @@ class Lab(Host):
         self.run("systemctl", "start", "agentenv-host")
 
     def stop_agent(self, *, crash=False):
+        """With its socket, or the next request would start it."""
         if crash:
             self.run("systemctl", "kill", "--signal=KILL", "agentenv-host")
-        self.run("systemctl", "stop", "agentenv-host")
+        self.run("systemctl", "stop", "agentenv-host.socket", "agentenv-host")
 
     def restart_machine(self):
         self.power_off()
+        self._boot()
+
+    def reboot(self):
+        """In good order. The emulator exits when the lab does."""
+        self.run("systemd-run", "--quiet", "--on-active=1", "--timer-property=AccuracySec=1", "systemctl", "reboot")
+        self._qemu.wait(60 * self.scale)
+        self._boot()
+
+    def _boot(self):
         self.power_on()
-        self.start_agent()
+        self.wait(self.is_healthy, 60, "the start of the enabled units")
+
+    @contextmanager
+    def with_plugins(self, folder):
+        self.sh('echo "PYTHONPATH=$1" >/etc/agentenv/environment', folder)
+        try:
+            self.restart_agent()
+            yield
+        finally:
+            self.run("rm", "/etc/agentenv/environment")
+            self.restart_agent()
+
+    def replace_dead_agent(self):
+        self.start_agent()  # waits for the one that systemd is starting
 
     def agent_pid(self):
         return int(self.run("systemctl", "show", "--property=MainPID", "--value", "agentenv-host"))
@@ -110,7 +133,8 @@ def lab(folder):
     try:
         host.power_on()
         host.run("agentenv", "setup")  # the disk came from QEMU; its memory is made again for Firecracker
-        host.start_agent()
+        host.run("agentenv", "install")
+        host.run("sync")
         yield host
     finally:
         host.power_off()

@@ -44,7 +44,7 @@ def build_kernel(folder):
 
 
 def build_disk(folder, *, scale, memory_mib):
-    """Debian, our wheel, the units that it ships, and a home that the portable stack has set up."""
+    """Debian, our wheel, and a home that the portable stack has set up."""
     disk, extras = folder / "lab.ext4", folder / "extras"
     subprocess.run(["cp", "--sparse=always", _debian_with_dependencies(), disk], check=True)
 
@@ -60,13 +60,10 @@ def build_disk(folder, *, scale, memory_mib):
         _put(extras / "usr/local/bin" / script.name, "#!/usr/bin/python3\n" + script.read_text().partition("\n")[2])
     _put(extras / "usr/local/bin/firecracker", firecracker_for_tests().read_bytes())
     _put(extras / "usr/local/bin/lab-commands", (FILES / "commands.py").read_text())
-    units = extras / "etc/systemd/system"
-    shutil.copytree(extras / SITE / "agentenv_host/data/systemd", units)
-    shutil.copy(FILES / "lab-commands.service", units)
+    _put(extras / "etc/systemd/system/lab-commands.service", (FILES / "lab-commands.service").read_text(), 0o644)
     common = {"scale": scale, "registry": REGISTRY, "memory_mib": memory_mib}
     inside = {"firecracker": "/usr/local/bin/firecracker", "agent": {"listen": "0.0.0.0:7480"}}
     _put(extras / "etc/agentenv/config.toml", config_text(HOME, production=True, **common, **inside))
-    _put(extras / "etc/agentenv/environment", f"AGENTENV_TIMEOUT_SCALE={scale}\n")
 
     config = folder / "outside.toml"
     config.write_text(config_text(extras / HOME.relative_to("/"), production=False, **common))
@@ -79,10 +76,10 @@ def build_disk(folder, *, scale, memory_mib):
     return disk
 
 
-def _put(path, content):
+def _put(path, content, mode=0o755):
     path.parent.mkdir(parents=True, exist_ok=True)
     path.write_bytes(content if isinstance(content, bytes) else content.encode())
-    path.chmod(0o755)
+    path.chmod(mode)
 
 
 def _debian_with_dependencies():

@@ -57,6 +57,25 @@ class LocalHost(Host):
             self._configure()
             self.restart_agent()
 
+    def reload(self, **tables):
+        """Give the running agent these settings besides its own. Returns what it logs about that."""
+        self._configure(**tables)
+        seen = len(self.whole_log())
+        self._agent.send_signal(signal.SIGHUP)
+        self.wait(lambda: "the settings " in self.whole_log()[seen:])
+        return self.whole_log()[seen:]
+
+    @contextmanager
+    def with_plugins(self, folder, **tables):
+        """The agent, and the commands run on the host, also find the packages in `folder`."""
+        self.environment["PYTHONPATH"] = str(folder)
+        with ExitStack() as undo:
+            undo.callback(self.environment.pop, "PYTHONPATH", None)
+            undo.enter_context(self.configured(**tables))
+            undo.callback(self.environment.pop, "PYTHONPATH")
+            undo.callback(self.clear)  # the next agent would refuse sandboxes of other providers
+            yield
+
     def listen_as_registry(self):
         """Also outside the agent's namespace, where systemd starts the block server."""
 
@@ -94,6 +113,9 @@ class LocalHost(Host):
             status = agent.wait(60 * self.scale)
             assert crash or status == 0, self.log()
 
+    def replace_dead_agent(self):
+        self.restart_agent(crash=True)
+
     def restart_machine(self):
         """The block server and the runtime folder go, which is all of ours that a reboot would take."""
         self.stop_agent()
@@ -102,6 +124,9 @@ class LocalHost(Host):
 
     def agent_pid(self):
         return self._agent.pid
+
+    def whole_log(self):
+        return (self.folder / "agent.log").read_text()
 
     def log(self):
         logs = [self.folder / "agent.log", *self.home.glob("logs/*.log")]

@@ -5,32 +5,17 @@ from contextlib import contextmanager
 import pytest
 from e2b import SandboxException, SandboxState
 
+from tests.hosts.disk import filled
 from tests.scenarios.shell import run
-
-
-@contextmanager
-def _filled(host, leaving_mib):
-    script = """
-        [ "$(stat -fc '%b * %S' "$1" | xargs expr)" -lt $((32 << 30)) ]  # never fill a disk that is not the test's own
-        fallocate -l "$2"M "$1/gap"
-        fallocate -l 32G "$1/filler" || :
-        cat /dev/zero >"$1/crumbs" || :
-        [ "$2" = 1 ] || rm "$1/gap"
-    """
-    host.sh(script, host.home, leaving_mib or 1)
-    try:
-        yield "No space left"
-    finally:
-        host.sh('rm -f "$1"/{gap,filler,crumbs}; sync', host.home)
 
 
 def nearly_full_disk(host):
     """Fails late: the disk has been switched, and the memory layer is being written."""
-    return _filled(host, 64)
+    return filled(host, leaving_mib=64)
 
 
 def full_disk(host):
-    return _filled(host, 0)
+    return filled(host, leaving_mib=0)
 
 
 @contextmanager

@@ -1,25 +1,42 @@
-"""However a sandbox ends, nothing of it remains."""
+"""However a sandbox ends, the API and the SDK say why, and nothing of it remains."""
+
+import re
 
 import pytest
-from e2b import SandboxNotFoundException
+from e2b import SandboxException, SandboxNotFoundException, TimeoutException
 
 from tests.scenarios.shell import run
 
 
-def _kill(sandbox):
+def killed(host, sandbox):
     assert sandbox.kill()
 
 
-def _expire(sandbox):
+def expired(host, sandbox):
     sandbox.set_timeout(1)
 
 
-def _crash(sandbox):
-    run(sandbox, "(sleep 1; echo b >/proc/sysrq-trigger) &", user="root")
+def guest_crash(host, sandbox):
+    run(sandbox, "(sleep 1; echo c >/proc/sysrq-trigger) &", user="root")
 
 
-@pytest.mark.parametrize("end", [_kill, _expire, _crash])
-def test_nothing_remains(host, baseline, sandbox, end):
+def signalled(name):
+    return lambda host, sandbox: host.run("kill", f"-{name}", host.pid_of(f"agentenv-vm-{sandbox.sandbox_id}"))
+
+
+@pytest.mark.parametrize(
+    ("end", "reason", "host_fault"),
+    [
+        (killed, "killed", False),
+        (expired, "expired", False),
+        (guest_crash, "guest_crash", False),
+        pytest.param(signalled("TERM"), "stopped", True, marks=pytest.mark.portable),
+        pytest.param(signalled("ABRT"), "vmm_failure", True, marks=pytest.mark.full_in_lab),
+    ],
+    ids=["kill", "expiry", "panic", "SIGTERM", "SIGABRT"],
+)
+def test_the_reason_is_given_and_nothing_remains(host, baseline, sandbox, end, reason, host_fault):
+    under_way = sandbox.commands.run("sleep infinity", background=True, timeout=0)
     run(sandbox, "echo data >file; sync")
     kinds = {entry.split()[0] for entry in baseline.surplus()}
     assert kinds >= {"process", "mount", "file", "export", *(["unit", "ublk"] if host.production else ["FUSE"])}
@@ -27,12 +44,41 @@ def test_nothing_remains(host, baseline, sandbox, end):
     host.sh('ip link add canary type veth peer name inside netns "$(echo "$1"/netns/*)"', host.runtime)
     assert "link canary" in "".join(baseline.surplus())
 
-    end(sandbox)
-    host.wait(lambda: not sandbox.is_running())
+    end(host, sandbox)
+    ending = host.ending(sandbox)
+    assert (ending["reason"], ending["hostFault"], ending["ioError"]) == (reason, host_fault, None)
+    assert host.api("GET", f"/sandboxes/{sandbox.sandbox_id}").json()["ending"] == ending
+    for attempt in (under_way.wait, lambda: run(sandbox, "true"), lambda: sandbox.files.read("file")):
+        with pytest.raises(
+            SandboxException, match=re.escape(f"[reason={reason} host_fault={str(host_fault).lower()}]")
+        ):
+            attempt()
+    if end is guest_crash:
+        assert "Kernel panic" in host.agentenv("logs", sandbox.sandbox_id[:8])
+
     baseline.wait_for_return()
+    assert not sandbox.is_running()
     assert not sandbox.kill()
     with pytest.raises(SandboxNotFoundException):
         sandbox.get_info()
+
+
+@pytest.mark.portable
+def test_the_reason_outlasts_the_agent_for_the_stated_time(host, sandbox):
+    assert host.api("GET", f"/sandboxes/{sandbox.sandbox_id}/ending").status_code == 409
+    sandbox.kill()
+    host.restart_agent(crash=True)
+    assert host.api("GET", "/endings?limit=1").json() == [host.ending(sandbox)]
+    assert re.search(rf"{sandbox.sandbox_id} +base .* killed +no", host.agentenv("ls", "--ended"))
+    assert re.search(r"reason +killed", host.agentenv("inspect", sandbox.sandbox_id[:8]))
+
+    host.reload(sandboxes={"endings_kept_s": 1})
+    try:
+        host.wait(lambda: host.api("GET", f"/sandboxes/{sandbox.sandbox_id}/ending").status_code == 404)
+        with pytest.raises(TimeoutException, match="reason=unknown"):
+            run(sandbox, "true")
+    finally:
+        host.reload()
 
 
 @pytest.mark.portable

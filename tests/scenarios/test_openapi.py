@@ -14,7 +14,7 @@ pytestmark = pytest.mark.portable
 
 def test_schemathesis_finds_no_server_error(host, registry, tmp_path, amount):
     def starts():
-        return (host.folder / "agent.log").read_text().count(" started from ")
+        return host.whole_log().count(" started from ")
 
     starts_before = starts()
     checks = "not_a_server_error,status_code_conformance,content_type_conformance,response_schema_conformance"

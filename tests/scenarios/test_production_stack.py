@@ -34,12 +34,10 @@ def test_a_sandbox_is_firecracker_on_a_ublk_disk_in_a_unit(host, sandbox):
     assert host.execute(["sh", "-c", f": >>/proc/{pid}/root/vm/memory"]).returncode != 0
 
 
-def test_stopping_its_unit_ends_a_sandbox(host, sandbox):
-    host.run("systemctl", "stop", f"agentenv-vm-{sandbox.sandbox_id}")
-    host.wait(lambda: host.api("GET", f"/sandboxes/{sandbox.sandbox_id}").status_code == 404)
-
-
-def test_guests_carry_on_when_the_block_server_is_killed(host, sandbox, keeper):
+@pytest.mark.parametrize(
+    "action", [["kill", "--signal=KILL"], pytest.param(["restart"], marks=pytest.mark.full)], ids=lambda words: words[0]
+)
+def test_guests_carry_on_when_the_block_server_is_replaced(host, sandbox, keeper, action):
     keeper.grow(256, 256, sync=True)
     keeper.grow(256, 256)
     # Programs that have not run yet, so that their pages come from the disk and the memory image.
@@ -51,18 +49,16 @@ def test_guests_carry_on_when_the_block_server_is_killed(host, sandbox, keeper):
     )
     next(iter(writer))
 
-    def server_pid():
-        return host.run("systemctl", "show", "--property=MainPID", "--value", host.block_server_unit)
-
-    killed = server_pid()
-    host.run("systemctl", "kill", "--signal=KILL", host.block_server_unit)
+    replaced = host.pid_of(host.block_server_unit)
+    host.run("systemctl", *action, host.block_server_unit)
     keeper.grow(2048, 256, sync=True)
     sandbox.files.write("stop", "")
     assert "git version" in writer.wait().stdout
-    assert server_pid() != killed
+    assert host.pid_of(host.block_server_unit) != replaced
 
     keeper.verify()
     assert "I/O error" not in run(sandbox, "dmesg", user="root")
+    assert host.api("GET", f"/sandboxes/{sandbox.sandbox_id}").json()["ioError"] is None
     sandbox.pause()
     sandbox.connect()
     keeper.verify()
@@ -71,3 +67,59 @@ def test_guests_carry_on_when_the_block_server_is_killed(host, sandbox, keeper):
 def test_doctor_finds_the_production_stack(host):
     report = host.run("agentenv", "doctor")
     assert {"host: ready", "supervisor: systemd", "vmm: firecracker", "storage: ublk"} <= set(report.splitlines())
+
+
+# Enters the VMM's namespaces and cgroup, takes its user, and tries to open each path.
+AS_THE_VMM = """
+import ctypes, os, sys
+pid, uid, *paths = sys.argv[1:]
+with open("/sys/fs/cgroup" + open(f"/proc/{pid}/cgroup").read().strip()[3:] + "/cgroup.procs", "w") as group:
+    group.write("0")
+if "--jailed" in paths:
+    root = os.open(f"/proc/{pid}/root", os.O_RDONLY)
+    assert ctypes.CDLL(None).setns(os.open(f"/proc/{pid}/ns/mnt", os.O_RDONLY), 0) == 0
+    os.fchdir(root)
+    os.chroot(".")
+os.setgroups([])
+os.setgid(int(uid))
+os.setuid(int(uid))
+for path in paths:
+    try:
+        os.close(os.open(path, os.O_RDONLY))
+        print(path)
+    except OSError:
+        pass
+"""
+
+
+def test_a_firecracker_is_confined_as_its_jailer_would(host, sandbox):
+    ours, theirs = (host.pid_of(f"agentenv-vm-{each.sandbox_id}") for each in (sandbox, host.create()))
+
+    def status_of(pid):
+        return dict(re.findall(r"(?m)^(\w+):\s*(\S*)", host.run("cat", f"/proc/{pid}/status")))
+
+    status = status_of(ours)
+    assert "0" != status["Uid"] == status["Gid"] != status_of(theirs)["Uid"]
+    assert {int(status[name], 16) for name in ("CapPrm", "CapEff", "CapBnd", "CapAmb")} == {0}
+    assert status["NoNewPrivs"] == "1"
+    assert re.search(r"Max open files +2048 +2048", host.run("cat", f"/proc/{ours}/limits"))
+    assert "AGENTENV" not in host.run("cat", f"/proc/{ours}/environ")
+    for kind in ("mnt", "net", "ipc"):
+        assert len(set(host.run("readlink", *(f"/proc/{pid}/ns/{kind}" for pid in (1, ours, theirs))).split())) == 3
+    devices = host.run("find", f"/proc/{ours}/root/", "(", "-type", "b", "-o", "-type", "c", ")", "-printf", "%P\n")
+    assert set(devices.split()) == {"dev/kvm", "dev/net/tun", "vm/root.disk", "vm/tools.disk"}
+
+    # Even a node of its own for the other's disk is of no use to it.
+    number = host.run("stat", "-c", "%Hr %Lr", f"/proc/{theirs}/root/vm/root.disk").split()
+    (jail,) = host.sh('dirname "$(find "$1"/jails/*/work -maxdepth 0 -uid "$2")"', host.runtime, status["Uid"]).split()
+    host.sh('mknod -m 666 "$1/vm/theirs" b "$2" "$3"', jail, *number)
+    secrets = host.sh(
+        'ls -d "$1"/{state.db,layers/*.lsmt} "$2"/jails/*/vm/root.disk /dev/ublk?[0-9]*', host.home, host.runtime
+    )
+    secrets = [*secrets.split(), f"/proc/{theirs}/root/vm/root.disk", f"/proc/{theirs}/mem", "/vm/theirs"]
+
+    def opened(*paths):
+        return host.run("python3", "-IS", "-c", AS_THE_VMM, ours, status["Uid"], *paths).split()
+
+    assert opened("--jailed", "/vm/root.disk", "/etc/hostname", *secrets) == ["/vm/root.disk"]
+    assert opened("/etc/hostname", *secrets) == ["/etc/hostname"]

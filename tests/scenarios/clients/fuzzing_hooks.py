@@ -29,6 +29,8 @@ def live_sandbox():
 @schemathesis.hook
 def before_call(context, case, kwargs):
     body = case.body if isinstance(case.body, dict) else {}
+    if case.path.startswith("/nodes/"):  # a drain, or an emptied cache, would spoil all that follows
+        body.update({key: value for key, value in {"status": "ready", "all": False}.items() if key in body})
     if body.get("count") in range(3, 101):
         body["count"] = 2
     for name in body.keys() & {"image", "templateID"}:  # so that it names no registry but the tests' mirror

@@ -1,0 +1,178 @@
+"""Wherever in an operation the agent is killed, the next one finds it whole or absent, and nothing else changed."""
+
+import itertools
+from contextlib import suppress
+from pathlib import Path
+
+import httpx
+import pytest
+
+from tests.hosts.census import running_vms
+from tests.hosts.keeper import Keeper
+from tests.hosts.plugins import installed
+from tests.scenarios.shell import run
+
+pytestmark = pytest.mark.full_in_lab
+
+
+class Operation:
+    """Each round, `perform` may be cut short. `settle` then checks the outcome, and puts things back for the next."""
+
+    telling_step: str
+    """For a run that tries only one."""
+
+    def __init__(self, host, sandbox, keeper, snapshot):
+        self.host, self.sandbox, self.keeper, self.snapshot = host, sandbox, keeper, snapshot
+        self.as_snapshot = keeper.copy()
+        self.path = f"/sandboxes/{sandbox.sandbox_id}"
+
+    def prepare(self):
+        self.keeper.grow(64, 64)
+
+    def post(self, path, **body):
+        return self.host.api("POST", path, body).raise_for_status()
+
+    def is_paused(self):
+        return self.host.states()[self.sandbox.sandbox_id] == "paused"
+
+    def settle_newcomers(self, expected, count):
+        new = self.host.states().keys() - {self.sandbox.sandbox_id}
+        assert len(new) in (0, count)
+        assert running_vms(self.host) == 1 + len(new)
+        for sandbox_id in new:
+            expected.copy(sandbox_id).verify()
+            self.host.api("DELETE", f"/sandboxes/{sandbox_id}")
+        return bool(new)
+
+
+class Create(Operation):
+    telling_step = "Supervisor.run"
+
+    def perform(self):
+        self.post("/sandboxes", templateID=self.snapshot)
+
+    def settle(self):
+        return self.settle_newcomers(self.as_snapshot, 1)
+
+
+class Fork(Operation):
+    telling_step = "EnvdClient.greet"
+
+    def perform(self):
+        self.post(f"{self.path}/fork", count=2)
+
+    def settle(self):
+        return self.settle_newcomers(self.keeper, 2)
+
+
+class Pause(Operation):
+    telling_step = "switch_disk"
+
+    def perform(self):
+        self.post(f"{self.path}/pause")
+
+    def settle(self):
+        paused = self.is_paused()
+        assert running_vms(self.host) == (not paused)
+        if not paused:  # the capture that was cut short must not spoil the next
+            self.keeper.grow(64, 64)
+            self.sandbox.pause()
+        self.sandbox.connect(timeout=7200)
+        return paused
+
+
+class Resume(Operation):
+    telling_step = "attach_memory"
+
+    def prepare(self):
+        super().prepare()
+        self.sandbox.pause()
+
+    def perform(self):
+        self.post(f"{self.path}/resume", timeout=7200)
+
+    def settle(self):
+        paused = self.is_paused()
+        assert running_vms(self.host) == (not paused)
+        self.sandbox.connect(timeout=7200)
+        return not paused
+
+
+class Rollback(Operation):
+    telling_step = "Supervisor.end"
+
+    def perform(self):
+        self.post(f"{self.path}/rollback", snapshotID=self.snapshot)
+
+    def settle(self):
+        assert not self.is_paused()
+        if rolled_back := self.keeper.ask("memory") != self.keeper.memory:
+            self.keeper = self.as_snapshot.copy()
+        assert running_vms(self.host) == 1
+        return rolled_back
+
+
+class Build(Operation):
+    telling_step = "EnvdClient.greet"
+
+    def prepare(self):
+        order = {"name": "built", "cpuCount": 1, "memoryMB": self.host.memory_mib}
+        self.build_id = self.post("/v3/templates", **order).json()["buildID"]
+
+    def status(self):
+        return self.host.api("GET", f"/templates/built/builds/{self.build_id}/status").json()["status"]
+
+    def perform(self):
+        step = {"type": "RUN", "args": [f"echo {self.build_id} >/by", "root"]}
+        self.post(f"/v2/templates/built/builds/{self.build_id}", fromTemplate="base", steps=[step])
+        self.host.wait(lambda: self.status() != "building", 300)
+
+    def settle(self):
+        assert running_vms(self.host) == 1
+        built = "built" in self.host.templates()
+        assert self.status() == ("ready" if built else "error")
+        if built:
+            with self.host.create("built") as sandbox:
+                assert run(sandbox, "cat /by") == f"{self.build_id}\n"
+            self.host.api("DELETE", "/templates/built")
+        self.post("/nodes/self/gc")
+        return built
+
+
+@pytest.fixture(scope="module")
+def saboteur(host, baseline):
+    with installed(host, Path(__file__).with_name("plugins") / "saboteur.py") as folder:
+        yield folder
+
+
+@pytest.mark.parametrize("kind", [Create, Pause, Resume, Fork, Rollback, Build], ids=lambda kind: kind.__name__)
+def test_an_operation_is_whole_or_absent(host, saboteur, sandbox, amount, record_property, kind):
+    sandbox.set_timeout(7200)
+    keeper = Keeper.start(host, sandbox)
+    keeper.grow(256, 256)
+    operation = kind(host, sandbox, keeper, sandbox.create_snapshot().snapshot_id)
+
+    def survives(**plan):
+        operation.prepare()
+        host.api("PUT", "/plugins/saboteur/plan", plan).raise_for_status()
+        with suppress(httpx.TransportError):  # the saboteur's note says whether that was its doing
+            operation.perform()
+        died = host.execute(["mv", str(saboteur / "last_step"), str(saboteur / "step")]).returncode == 0
+        if died:
+            steps.append(host.run("cat", saboteur / "step"))
+            host.replace_dead_agent()
+        host.api("PUT", "/plugins/saboteur/plan", {}).raise_for_status()
+        outcomes.append(operation.settle())
+        operation.keeper.verify()
+        return not died
+
+    steps, outcomes = [], []
+    if amount(False, True, lab=(False, False)):
+        next(number for number in itertools.count(1) if survives(after=number))
+        assert len(steps) >= 8
+        assert outcomes == sorted(outcomes), f"once whole, whole at every later step: {steps}"
+        assert (outcomes[0], outcomes[-1]) in ((False, True), (kind is Rollback, True))
+        record_property("killed after each of", f"{len(steps)} steps; whole from step {outcomes.index(True) + 1}")
+    else:
+        assert not survives(named=kind.telling_step, after=1)
+    operation.as_snapshot.copy(host.create(operation.snapshot).sandbox_id).verify()
