@@ -26,9 +26,13 @@ int disk_discard(struct disk *disk, uint64_t length, uint64_t offset);
 int disk_flush(struct disk *disk);
 int disk_flush_for_guest(struct disk *disk); /* the same, but its failure counts below */
 
-enum disk_failure { DISK_READ_FAILED = 1, DISK_WRITE_FAILED = 2 };
+enum disk_failure {
+    DISK_READ_FAILED = 1,
+    DISK_WRITE_FAILED = 2
+};
 
-/* The kinds of request that the host has failed since the last call. One that was itself wrong does not count. */
+/* The kinds of request that the host has failed since the last call. One that was itself wrong does not
+ * count. */
 unsigned disk_take_failures(struct disk *disk);
 
 /* Whether it has been read or changed since the last call. */

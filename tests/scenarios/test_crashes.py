@@ -21,8 +21,10 @@ class Operation:
     telling_step: str
     """For a run that tries only one."""
 
-    def __init__(self, host, sandbox, keeper, snapshot):
-        self.host, self.sandbox, self.keeper, self.snapshot = host, sandbox, keeper, snapshot
+    def __init__(self, host, saboteur, sandbox, keeper):
+        self.host, self.sandbox, self.keeper = host, sandbox, keeper
+        self.note = saboteur / "last_step"
+        self.snapshot = sandbox.create_snapshot().snapshot_id
         self.as_snapshot = keeper.copy()
         self.path = f"/sandboxes/{sandbox.sandbox_id}"
 
@@ -32,13 +34,20 @@ class Operation:
     def post(self, path, **body):
         return self.host.api("POST", path, body).raise_for_status()
 
+    def agent_was_killed(self):
+        return self.host.execute(["test", "-e", str(self.note)]).returncode == 0
+
+    def expect_vms(self, count):
+        """An orphan that the new agent has killed is counted until init reaps it."""
+        self.host.wait(lambda: running_vms(self.host) == count, what=f"{count:d} VMs")
+
     def is_paused(self):
         return self.host.states()[self.sandbox.sandbox_id] == "paused"
 
     def settle_newcomers(self, expected, count):
         new = self.host.states().keys() - {self.sandbox.sandbox_id}
         assert len(new) in (0, count)
-        assert running_vms(self.host) == 1 + len(new)
+        self.expect_vms(1 + len(new))
         for sandbox_id in new:
             expected.copy(sandbox_id).verify()
             self.host.api("DELETE", f"/sandboxes/{sandbox_id}")
@@ -73,7 +82,7 @@ class Pause(Operation):
 
     def settle(self):
         paused = self.is_paused()
-        assert running_vms(self.host) == (not paused)
+        self.expect_vms(not paused)
         if not paused:  # the capture that was cut short must not spoil the next
             self.keeper.grow(64, 64)
             self.sandbox.pause()
@@ -93,7 +102,7 @@ class Resume(Operation):
 
     def settle(self):
         paused = self.is_paused()
-        assert running_vms(self.host) == (not paused)
+        self.expect_vms(not paused)
         self.sandbox.connect(timeout=7200)
         return not paused
 
@@ -108,7 +117,7 @@ class Rollback(Operation):
         assert not self.is_paused()
         if rolled_back := self.keeper.ask("memory") != self.keeper.memory:
             self.keeper = self.as_snapshot.copy()
-        assert running_vms(self.host) == 1
+        self.expect_vms(1)
         return rolled_back
 
 
@@ -120,17 +129,20 @@ class Build(Operation):
         self.build_id = self.post("/v3/templates", **order).json()["buildID"]
 
     def status(self):
-        return self.host.api("GET", f"/templates/built/builds/{self.build_id}/status").json()["status"]
+        """A request to a dead agent would wait in its socket for the next one."""
+        with suppress(httpx.TransportError):
+            return self.host.api("GET", f"/templates/built/builds/{self.build_id}/status", timeout=1).json()["status"]
+        return "unknown"
 
     def perform(self):
         step = {"type": "RUN", "args": [f"echo {self.build_id} >/by", "root"]}
         self.post(f"/v2/templates/built/builds/{self.build_id}", fromTemplate="base", steps=[step])
-        self.host.wait(lambda: self.status() != "building", 300)
+        self.host.wait(lambda: self.status() in ("ready", "error") or self.agent_was_killed(), 300)
 
     def settle(self):
-        assert running_vms(self.host) == 1
+        self.expect_vms(1)
         built = "built" in self.host.templates()
-        assert self.status() == ("ready" if built else "error")
+        self.host.wait(lambda: self.status() == ("ready" if built else "error"), what="a true report")
         if built:
             with self.host.create("built") as sandbox:
                 assert run(sandbox, "cat /by") == f"{self.build_id}\n"
@@ -150,16 +162,15 @@ def test_an_operation_is_whole_or_absent(host, saboteur, sandbox, amount, record
     sandbox.set_timeout(7200)
     keeper = Keeper.start(host, sandbox)
     keeper.grow(256, 256)
-    operation = kind(host, sandbox, keeper, sandbox.create_snapshot().snapshot_id)
+    operation = kind(host, saboteur, sandbox, keeper)
 
     def survives(**plan):
         operation.prepare()
         host.api("PUT", "/plugins/saboteur/plan", plan).raise_for_status()
         with suppress(httpx.TransportError):  # the saboteur's note says whether that was its doing
             operation.perform()
-        died = host.execute(["mv", str(saboteur / "last_step"), str(saboteur / "step")]).returncode == 0
-        if died:
-            steps.append(host.run("cat", saboteur / "step"))
+        if died := operation.agent_was_killed():
+            steps.append(host.sh('cat "$1"; rm "$1"', operation.note))
             host.replace_dead_agent()
         host.api("PUT", "/plugins/saboteur/plan", {}).raise_for_status()
         outcomes.append(operation.settle())

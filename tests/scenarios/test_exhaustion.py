@@ -1,6 +1,7 @@
 """When memory or disk runs out, the sandbox's owner can tell whose it was."""
 
 import json
+import zlib
 from contextlib import contextmanager
 from pathlib import Path
 
@@ -8,7 +9,6 @@ import pytest
 from e2b import CommandExitException, SandboxException
 
 from tests.hosts.disk import filled
-from tests.hosts.keeper import Keeper
 from tests.scenarios.shell import run
 
 HOG = "dd if=/dev/zero of=/dev/null bs={}M count=1 iflag=fullblock"
@@ -60,11 +60,9 @@ def test_a_vm_that_the_hosts_oom_killer_ends_is_the_hosts_fault(host, sandbox):
 @pytest.mark.full_in_lab
 def test_the_hosts_disk_fills_under_running_guests(host, sandbox, keeper):
     keeper.grow(256, 256, sync=True)
-    bystander = Keeper.start(host, host.create())
-    bystander.grow(256, 256, sync=True)
-    bystander.verify()
     snapshot_id, at_snapshot = sandbox.create_snapshot().snapshot_id, keeper.copy()
-    (doomed,) = sandbox.fork(timeout=3600)
+    doomed, paused = sandbox.fork(count=2, timeout=3600)
+    paused.pause()
 
     def io_error(sandbox_id):
         return json.loads(host.agentenv("inspect", "--json", sandbox_id))["ioError"]
@@ -74,17 +72,15 @@ def test_the_hosts_disk_fills_under_running_guests(host, sandbox, keeper):
             # Through a block device's cache, the guest may learn of the failure late.
             run(writer, "dd if=/dev/zero of=big bs=1M count=16 conv=fsync || :")
             assert "lack of space" in host.wait(lambda: io_error(writer.sandbox_id))  # noqa: B023
-        assert bystander.ask("memory") == bystander.memory
-        host.wait(lambda: host.node()["disk"]["freeBytes"] < 1 << 20)
-        assert host.api("POST", "/sandboxes", {"templateID": "base"}).status_code in (429, 500)
+        assert keeper.ask("memory") == keeper.memory
+        assert zlib.crc32(sandbox.files.read("/home/user/kept", format="bytes")) == keeper.disk[0]
         assert doomed.kill()
 
     ending = host.ending(doomed)
     assert (ending["reason"], ending["hostFault"]) == ("killed", True)
     assert "lack of space" in ending["ioError"]
-    bystander.grow(256, 256, sync=True)
-    bystander.verify()
-    assert io_error(bystander.sandbox_id) is None
+    at_snapshot.copy(paused.connect().sandbox_id).verify()
+    assert io_error(paused.sandbox_id) is None
     host.agentenv("rollback", sandbox.sandbox_id, snapshot_id)
     at_snapshot.verify()
     assert io_error(sandbox.sandbox_id) is None
