@@ -7,6 +7,8 @@ reach nothing but the tests' registry.
 import json
 import socket
 import subprocess
+import threading
+import time
 from contextlib import contextmanager
 
 from agentenv_host.plugin import cpu
@@ -41,6 +43,7 @@ class Lab(Host):
     def power_on(self):
         forwards = f"hostfwd=tcp:127.0.0.1:{self._api_port}-:7480,hostfwd=tcp:127.0.0.1:{self._command_port}-:7481"
         forwards += f",guestfwd=tcp:{self.registry}-cmd:busybox nc 127.0.0.1 {self._registry_port}"
+        forwards += f",hostfwd=udp:127.0.0.1:{self._command_port}-:9"
         clock = f"tsc_early_khz={cpu.timestamp_counter_khz()} tsc=reliable"
         self._qemu = subprocess.Popen(
             [
@@ -55,7 +58,15 @@ class Lab(Host):
             ],
             stdin=subprocess.DEVNULL,
         )
+        threading.Thread(target=self._prod, args=[self._qemu], daemon=True).start()
         self.wait(self._answers, 30, "the lab's boot")
+
+    def _prod(self, qemu):
+        """With a nested guest running, the lab can miss its timer's interrupt and stand still until any other."""
+        with socket.socket(type=socket.SOCK_DGRAM) as prod:
+            while qemu.poll() is None:
+                prod.sendto(b".", ("127.0.0.1", self._command_port))
+                time.sleep(1)
 
     def power_off(self):
         """Like pulling the plug: what the lab's kernel had not written is lost."""
