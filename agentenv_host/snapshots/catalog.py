@@ -149,7 +149,7 @@ class Catalog:
         """Each layer counts once, for the first kind of owner that needs it."""
 
         def count(db: Connection) -> dict[str, int]:
-            totals, seen = {}, set[str]()
+            totals, seen = {}, {layer_id for (layer_id,) in db.execute("SELECT tools_layer_id FROM guest")}
             for owner, snapshots in _OWNERS.items():
                 query = f"SELECT layer_id, stored_bytes FROM snapshot_layers WHERE snapshot_id IN ({snapshots})"
                 sizes = dict(db.execute(f"{query} AND NOT remote"))

@@ -65,7 +65,9 @@ class SystemdSupervisor(Supervisor):
         return None
 
     async def is_wanted(self, name: str) -> bool:
-        return await self._property(f"{name}.service", "Unit", "ActiveState") in ("active", "activating")
+        """Between the halves of a restart a unit is inactive, and only its job shows what is coming."""
+        job, state = [await self._property(f"{name}.service", "Unit", field) for field in ("Job", "ActiveState")]
+        return bool(job and job[0]) or state in ("active", "activating")
 
     async def output(self, name: str) -> list[Line]:
         with host_failure("read the journal"):

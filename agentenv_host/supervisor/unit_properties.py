@@ -64,6 +64,8 @@ def _confined(jail: Confinement) -> Properties:
         "LimitCORESoft": ("t", 0),
         "RootDirectory": ("s", str(jail.root)),
         "MountAPIVFS": ("b", False),
+        # systemd mounts these even so, for a dynamic user and for a unit with namespaces of its own.
+        "InaccessiblePaths": ("as", [f"-+{path}" for path in ("/dev/mqueue", "/sys", "/tmp", "/var/tmp")]),
         "BindPaths": ("a(ssbt)", binds(writable=True)),
         "BindReadOnlyPaths": ("a(ssbt)", binds(writable=False)),
         "NetworkNamespacePath": ("s", str(jail.network_namespace)),

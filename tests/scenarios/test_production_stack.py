@@ -107,7 +107,9 @@ def test_a_firecracker_is_confined_as_its_jailer_would(host, sandbox):
     for kind in ("mnt", "net", "ipc"):
         assert len(set(host.run("readlink", *(f"/proc/{pid}/ns/{kind}" for pid in (1, ours, theirs))).split())) == 3
     devices = host.run("find", f"/proc/{ours}/root/", "(", "-type", "b", "-o", "-type", "c", ")", "-printf", "%P\n")
-    assert set(devices.split()) == {"dev/kvm", "dev/net/tun", "vm/root.disk", "vm/tools.disk"}
+    assert set(devices.split()) == {"dev/kvm", "dev/net/tun", "dev/urandom", "vm/root.disk", "vm/tools.disk"}
+    beyond = ["-perm", "-o+w", "-o", "-path", "*/root/sys/*", "-o", "-path", "*/root/proc/*"]
+    assert host.run("find", f"/proc/{ours}/root/", *beyond) == ""
 
     # Even a node of its own for the other's disk is of no use to it.
     number = host.run("stat", "-c", "%Hr %Lr", f"/proc/{theirs}/root/vm/root.disk").split()
