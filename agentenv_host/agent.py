@@ -5,6 +5,7 @@ import resource
 from collections.abc import AsyncIterator, Mapping, Sequence
 from contextlib import AsyncExitStack, asynccontextmanager
 from dataclasses import dataclass
+from functools import partial
 
 from aiohttp import web
 
@@ -17,13 +18,17 @@ from agentenv_host.capacity.governor import Governor
 from agentenv_host.capacity.hibernation import Hibernation
 from agentenv_host.config import Config
 from agentenv_host.database import open_database
-from agentenv_host.home import exclusive_use
+from agentenv_host.depot.courier import Courier
+from agentenv_host.depot.depot import Depot
+from agentenv_host.home import exclusive_use, stored_node_id
+from agentenv_host.node import ThisNode, stand_alone
 from agentenv_host.plugin.errors import host_failure
 from agentenv_host.plugin.manager import PluginManager
 from agentenv_host.plugin.provider import Report
 from agentenv_host.plugin.runtime import mount_runtime, unmount_runtime_if_unused
 from agentenv_host.providers import Providers, Survey
 from agentenv_host.sandboxes.capture import Capturer
+from agentenv_host.sandboxes.custody import Custody
 from agentenv_host.sandboxes.endings import Endings
 from agentenv_host.sandboxes.events import Events
 from agentenv_host.sandboxes.launcher import Launcher
@@ -40,6 +45,7 @@ from agentenv_host.sandboxes.traffic import SandboxRouter
 from agentenv_host.snapshots.cache import Cache
 from agentenv_host.snapshots.catalog import Catalog
 from agentenv_host.snapshots.upkeep import Upkeep
+from agentenv_host.templates import sharing
 from agentenv_host.templates.conversion import Converter
 from agentenv_host.templates.guest import GuestStore
 from agentenv_host.templates.jobs import Jobs
@@ -52,7 +58,7 @@ from agentenv_host.templates.workshop import Workshop
 @dataclass(frozen=True)
 class Agent:
     config: Config
-    tag: str
+    node_id: str
     providers: Providers
     admission: Admission
     drain: Drain
@@ -62,6 +68,7 @@ class Agent:
     plugin_routes: Mapping[str, Sequence[web.RouteDef]]
     catalog: Catalog
     upkeep: Upkeep
+    depot: Depot | None
     cache: Cache
     guests: GuestStore
     names: TemplateNames
@@ -91,15 +98,20 @@ async def open_agent(config: Config, plugins: PluginManager, *, set_up: Report |
         slots = SlotTable(database)
         catalog, endings = Catalog(database), Endings(database, config)
         await catalog.start()
-        guests, names = GuestStore(host.home, database), TemplateNames(database, catalog)
+        node_id, cluster = stored_node_id(host.home), providers.cluster
+        depot = Depot(providers.store, providers.storage, database, host.home, node_id) if providers.store else None
+
+        share = partial(sharing.share, cluster, depot) if cluster and depot else None
+        guests, names = GuestStore(host.home, database), TemplateNames(database, catalog, share)
         registry, admission = Registry(endings), Admission(config)
-        drain = Drain(host.tag, registry, admission)
+        drain = Drain(host.tag, registry, admission, cluster)
         events = Events(plugins.observers(host), host.timeout_scale)
         stack.callback(events.close)
         reviews = Reviews(plugins.reviewers(host), lambda: registry.summaries(paused=False), config)
         launcher = Launcher(host, providers, slots, guests, admission, config)
         capturer = Capturer(providers.storage, host.timeout_scale)
-        machinery = Machinery(launcher, capturer, catalog, RecordStore(database), endings, events, reviews)
+        custody = Custody(cluster, depot, catalog)
+        machinery = Machinery(launcher, capturer, catalog, RecordStore(database), endings, events, reviews, custody)
 
         with taking_over(host.runtime, providers, vms_exist=bool(await slots.all())) as host_restarted:
             for provider in providers:
@@ -112,9 +124,10 @@ async def open_agent(config: Config, plugins: PluginManager, *, set_up: Report |
                 registry.add(sandbox)
 
         settings = config.templates
-        cache, jobs = Cache(database, settings.cache_mib << 20), Jobs(database, catalog, settings.max_jobs)
-        tools = _template_tools(config, providers, machinery, names, jobs)
-        upkeep = Upkeep(catalog, cache, providers.storage)
+        cache, jobs = Cache(database, settings.cache_mib << 20), Jobs(database, catalog, settings.max_jobs, node_id)
+        tools = _template_tools(config, providers, machinery, names, jobs, depot)
+        courier = Courier(depot, catalog, database, partial(_tell_of_stored, registry, custody)) if depot else None
+        upkeep = Upkeep(catalog, cache, providers.storage, courier.wake if courier else lambda: None)
         for chore in (upkeep.run_forever(), tools.uploads.sweep_forever()):
             stack.push_async_callback(_cancel, asyncio.create_task(chore))
         stack.push_async_callback(_let_go, registry, launcher)
@@ -122,12 +135,21 @@ async def open_agent(config: Config, plugins: PluginManager, *, set_up: Report |
         governor = Governor(providers, registry, admission, Hibernation(registry, admission, config))
         for chore in (governor.run_forever(), make_rounds(registry, providers.storage, events)):
             stack.push_async_callback(_cancel, asyncio.create_task(chore))
+        router = SandboxRouter(registry)
+        if courier and not set_up:
+            stack.push_async_callback(_cancel, asyncio.create_task(courier.run_forever()))
+        if not cluster:
+            await stand_alone(host, registry)
+        elif depot and not set_up:
+            parts = machinery, registry, router, admission, names, depot
+            await cluster.join(ThisNode(node_id, host, config, plugins, providers, *parts))
+            stack.push_async_callback(cluster.leave)
         stack.callback(admission.close)
         stack.push_async_callback(jobs.close)  # first, since creates may be waiting for them
 
         yield Agent(
             config=config,
-            tag=host.tag,
+            node_id=node_id,
             providers=providers,
             admission=admission,
             drain=drain,
@@ -137,6 +159,7 @@ async def open_agent(config: Config, plugins: PluginManager, *, set_up: Report |
             plugin_routes=plugins.routes(host, registry.summaries),
             catalog=catalog,
             upkeep=upkeep,
+            depot=depot,
             cache=cache,
             guests=guests,
             names=names,
@@ -148,21 +171,27 @@ async def open_agent(config: Config, plugins: PluginManager, *, set_up: Report |
             orchestrator=Orchestrator(
                 machinery, registry, names, Origins(config, tools.library, tools.converter, tools.warm)
             ),
-            router=SandboxRouter(registry),
+            router=router,
         )
 
 
 def _template_tools(
-    config: Config, providers: Providers, machinery: Machinery, names: TemplateNames, jobs: Jobs
+    config: Config, providers: Providers, machinery: Machinery, names: TemplateNames, jobs: Jobs, depot: Depot | None
 ) -> Tools:
     settings, home, launcher = config.templates, config.agent.home, machinery.launcher
     disk_bytes = settings.disk_gib << 30
     converter = Converter(launcher, providers.storage, home, disk_bytes)
     workshop = Workshop(launcher, machinery.capturer)
-    library = Library(config, providers, names, jobs, converter, workshop)
+    library = Library(config, providers, names, jobs, converter, workshop, depot)
     warm = WarmSnapshots(launcher, workshop, settings.ready_timeout_s * config.agent.timeout_scale)
     uploads = Uploads(home / "uploads", limit_bytes=2 * disk_bytes)  # an archive also holds what its layers replace
     return Tools(config, library, converter, workshop, warm, uploads)
+
+
+def _tell_of_stored(registry: Registry, custody: Custody, snapshot_id: str) -> None:
+    for sandbox in registry:
+        if sandbox.record.snapshot_id == snapshot_id:
+            custody.notice(sandbox.record.id)
 
 
 async def _let_go(registry: Registry, launcher: Launcher) -> None:

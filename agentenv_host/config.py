@@ -60,6 +60,8 @@ class ProviderSettings(Settings):
     density: str = "auto"
     proxy: str = "auto"
     images: str = "auto"
+    store: str = "auto"
+    cluster: str = "auto"
 
 
 class SandboxSettings(Settings):

@@ -47,12 +47,21 @@ MIGRATIONS = (
         remote INTEGER NOT NULL
     );
     CREATE INDEX known_layers_by_id ON known_layers (layer_id);
+    -- What a snapshot that is whole in the snapshot store consists of there.
+    CREATE TABLE stored_objects (
+        snapshot_id TEXT NOT NULL REFERENCES snapshots ON DELETE CASCADE,
+        key TEXT NOT NULL,
+        PRIMARY KEY (snapshot_id, key)
+    ) WITHOUT ROWID;
+    CREATE INDEX stored_objects_by_key ON stored_objects (key);
+    -- The objects on which this node may have put a pin.
+    CREATE TABLE pins (key TEXT PRIMARY KEY) WITHOUT ROWID;
 
     CREATE TABLE templates (
         name TEXT NOT NULL,
         tag TEXT NOT NULL,
         snapshot_id TEXT REFERENCES snapshots,
-        source TEXT,  -- or else the image to pull, whose snapshot is only cached
+        source TEXT,  -- or else the image or stored snapshot to fetch, whose snapshot is only cached
         sandbox_id TEXT,
         recipe TEXT,
         build_id TEXT NOT NULL,

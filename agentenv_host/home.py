@@ -1,4 +1,4 @@
-"""The state folder: its lock and its API key."""
+"""The state folder: its lock, its API key and its id."""
 
 import fcntl
 import os
@@ -34,11 +34,22 @@ def api_key_path(home: Path) -> Path:
 
 
 def stored_api_key(home: Path) -> str:
-    """Made at first use. Older E2B SDKs refuse a key of any other shape."""
-    path = api_key_path(home)
+    """Older E2B SDKs refuse a key of any other shape."""
+    return _made_at_first_use(api_key_path(home), f"e2b_{secrets.token_hex(20)}")
+
+
+def stored_node_id(home: Path) -> str:
+    return _made_at_first_use(home / "node_id", secrets.token_hex(4))
+
+
+def write_durably(path: Path, line: str) -> None:
+    with open(os.open(path, os.O_WRONLY | os.O_CREAT | os.O_TRUNC, 0o600), "w") as file:
+        file.write(f"{line}\n")
+        file.flush()
+        os.fsync(file.fileno())
+
+
+def _made_at_first_use(path: Path, line: str) -> str:
     if not (path.exists() and path.stat().st_size):
-        with open(os.open(path, os.O_WRONLY | os.O_CREAT, 0o600), "w") as file:
-            file.write(f"e2b_{secrets.token_hex(20)}\n")
-            file.flush()
-            os.fsync(file.fileno())
+        write_durably(path, line)
     return path.read_text().strip()

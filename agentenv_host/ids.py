@@ -1,6 +1,7 @@
-"""The ids of sandboxes and snapshots, and access tokens."""
+"""The ids of sandboxes and snapshots, the times that order them, and access tokens."""
 
 import secrets
+import time
 
 _ALPHABET = "abcdefghijklmnopqrstuvwxyz0123456789"
 
@@ -12,3 +13,8 @@ def new_id() -> str:
 
 def new_token() -> str:
     return secrets.token_hex(32)
+
+
+def now() -> float:
+    """To the microsecond, as clients see it, so that a time taken from a reply can mark a place in a list."""
+    return round(time.time(), 6)

@@ -8,6 +8,7 @@ from typing import Generic, TypeVar
 
 from agentenv_host.config import Config
 from agentenv_host.plugin import cpu
+from agentenv_host.plugin.cluster import Cluster
 from agentenv_host.plugin.density import Density
 from agentenv_host.plugin.errors import HostError, InvalidError
 from agentenv_host.plugin.host import Host
@@ -18,6 +19,7 @@ from agentenv_host.plugin.provider import Check, Provider
 from agentenv_host.plugin.proxy import Proxy
 from agentenv_host.plugin.runtime import runtime_of, tag_of
 from agentenv_host.plugin.storage import BlockStorage
+from agentenv_host.plugin.store import SnapshotStore
 from agentenv_host.plugin.supervisor import Supervisor
 from agentenv_host.plugin.vmm import Vmm
 from agentenv_host.supervisor.detached import DetachedSupervisor
@@ -82,10 +84,12 @@ class Providers:
     density: Density
     proxy: Proxy
     images: ImageSource
+    store: SnapshotStore | None
+    cluster: Cluster | None
 
     def __iter__(self) -> Iterator[Provider]:
         """In the order in which they start."""
-        return (getattr(self, field.name) for field in fields(self))
+        return filter(None, (getattr(self, field.name) for field in fields(self)))
 
 
 class Survey:
@@ -108,10 +112,14 @@ class Survey:
         self.density = choice("density", plugins.density(host))
         self.proxy = choice("proxy", plugins.proxy(host))
         self.images = choice("images", plugins.images(host))
+        self.store = choice("store", plugins.store(host))
+        self.cluster = choice("cluster", plugins.cluster(host))
         self.plugin_checks = plugins.checks(host)
 
     def choices(self) -> list[Choice[Provider]]:
-        return [getattr(self, field.name) for field in fields(Providers)]
+        """Without a store or a cluster, unless one is configured."""
+        choices = [getattr(self, field.name) for field in fields(Providers)]
+        return [choice for choice in choices if choice.offers or choice not in (self.store, self.cluster)]
 
     def pick(self) -> Providers:
         needs: dict[str, Sequence[Check]] = {"the agent": basic_checks()}
@@ -122,6 +130,8 @@ class Survey:
                     raise HostError(f"{who} needs {check.need}", hint=check.fix)
                 if check.optional and not check.met:
                     log.warning("%s lacks %s", who, check.need)
+        if self.cluster.offers and not self.store.offers:
+            raise InvalidError("a cluster needs a snapshot store", hint="add the table [s3] or [folder]")
         return Providers(
             self.supervisor.pick(),
             self.vmm.pick(),
@@ -130,4 +140,6 @@ class Survey:
             self.density.pick(),
             self.proxy.pick(),
             self.images.pick(),
+            self.store.pick() if self.store.offers else None,
+            self.cluster.pick() if self.cluster.offers else None,
         )

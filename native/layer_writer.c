@@ -78,11 +78,15 @@ static int add_changed_blocks(struct writer *writer, int source_fd, const struct
     int error = 0;
     for (size_t length; offset < end && !error; offset += length) {
         length = min_u64(end - offset, CHUNK_BYTES);
-        error = read_exactly(source_fd, writer->fresh, length, offset)
-                    ?: stack_read(parent, writer->old, length, offset, false);
+        error = read_exactly(source_fd, writer->fresh, length, offset);
+        bool has_all = stack_read(parent, writer->old, length, offset, false) == 0;
         for (size_t at = 0; at < length && !error; at += BLOCK_BYTES) {
             const char *block = writer->fresh + at;
-            if (memcmp(block, writer->old + at, BLOCK_BYTES))
+            int unread = has_all ? 0 : stack_read(parent, writer->old + at, BLOCK_BYTES, offset + at, false);
+            /* A lazy layer has no descriptor here. Its blocks count as changed, rather than be fetched. */
+            if (unread && unread != -EBADF)
+                error = unread;
+            else if (unread || memcmp(block, writer->old + at, BLOCK_BYTES))
                 error = writer_add(writer, is_zero(block) ? NULL : block, BLOCK_BYTES, offset + at);
         }
     }

@@ -31,17 +31,17 @@ OPEN_PATHS = ("/health", "/openapi.json")
 
 
 def make_app(agent: Agent, api_key: Callable[[], str]) -> web.Application:
-    proxy = agent.providers.proxy
+    proxy, cluster = agent.providers.proxy, agent.providers.cluster
 
     @web.middleware
     async def gate(request: web.Request, handler: Handler) -> web.StreamResponse:
-        if proxy.claims(request):
-            return await proxy.relay(request, agent.router)
-        given = _key_of(request).encode(errors="surrogateescape")
-        is_open = request.path in OPEN_PATHS or request.raw_path.startswith(build_routes.UPLOADS)
-        if not is_open and not hmac.compare_digest(given, api_key().encode()):
-            return Error(code=401, message=f"the X-API-Key header is {'wrong' if given else 'missing'}").response()
-        return await handler(request)
+        if for_guest := proxy.claims(request):
+            handler = functools.partial(proxy.relay, router=agent.router)
+        elif not (_is_open(request) or (cluster and cluster.is_from_a_peer(request))):
+            given = _key_of(request).encode(errors="surrogateescape")
+            if not hmac.compare_digest(given, api_key().encode()):
+                return Error(code=401, message=f"the X-API-Key header is {'wrong' if given else 'missing'}").response()
+        return await (cluster.handle(request, handler, for_guest=for_guest) if cluster else handler(request))
 
     app = web.Application(middlewares=[_errors_as_json, gate], client_max_size=MAX_BODY_BYTES)
     app.add_routes([web.get("/health", _health), web.get("/openapi.json", _document)])
@@ -52,6 +52,10 @@ def make_app(agent: Agent, api_key: Callable[[], str]) -> web.Application:
             path = f"/plugins/{plugin}/{route.path.lstrip('/')}".removesuffix("/")
             app.add_routes([web.RouteDef(route.method, path, route.handler, route.kwargs)])
     return app
+
+
+def _is_open(request: web.Request) -> bool:
+    return request.path in OPEN_PATHS or request.raw_path.startswith(build_routes.UPLOADS)
 
 
 def _key_of(request: web.Request) -> str:
@@ -65,7 +69,7 @@ async def _errors_as_json(request: web.Request, handler: Handler) -> web.StreamR
     try:
         return await handler(request)
     except AgentenvError as error:
-        if (reply := Error.of(error)).code >= 500:
+        if (reply := Error.of(error)).code == 500:
             log.error("%s %r failed: %s", request.method, request.path, error)
         response = reply.response()
         if isinstance(error, CapacityError):

@@ -35,7 +35,8 @@ async def upload_link(call: Call) -> replies.UploadLink:
     request, uploads = call.request, call.agent.uploads
     if not re.fullmatch(UPLOAD_HASH, name := request.match_info["hash"]):
         raise InvalidError("the hash of the files must be 16 to 128 hex digits")
-    url = f"{request.scheme}://{request.host}{UPLOADS}{name}?permit={uploads.permit(name)}"
+    scheme = "https" if request.headers.get("X-Forwarded-Proto", request.scheme) == "https" else "http"
+    url = f"{scheme}://{request.host}{UPLOADS}{name}?permit={uploads.permit(name)}&node={call.agent.node_id}"
     return replies.UploadLink(present=uploads.has(name), url=url)
 
 

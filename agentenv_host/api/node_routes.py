@@ -85,7 +85,7 @@ class Collected(Reply):
 
 
 def _agent_of(call: Call) -> Agent:
-    if call.id not in (call.agent.tag, "self"):
+    if call.id not in (call.agent.node_id, "self"):
         raise NotFoundError(f"node {call.id[:64]!r} not found")
     return call.agent
 
@@ -94,7 +94,7 @@ async def _this_node(agent: Agent) -> Node:
     shared, balance = await agent.admission.shared_bytes(), agent.admission.balance()
     states = Counter(sandbox.state for sandbox in agent.registry)
     return Node(
-        id=agent.tag,
+        id=agent.node_id,
         status="draining" if agent.admission.drained else "ready",
         sandbox_count=sum(bool(sandbox.instance) for sandbox in agent.registry),
         sandbox_hibernated_count=states[State.HIBERNATED],

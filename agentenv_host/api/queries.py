@@ -1,7 +1,6 @@
 """Query strings, and the tokens of pages."""
 
 import base64
-import json
 from collections.abc import Callable, Sequence
 from typing import Annotated, Literal, TypeVar
 from urllib.parse import unquote
@@ -11,10 +10,11 @@ from pydantic.alias_generators import to_camel
 from pydantic_core import from_json
 
 from agentenv_host.api.bodies import MAX_METADATA_KEYS
+from agentenv_host.plugin.errors import InvalidError
+from agentenv_host.plugin.pages import DEFAULT_PAGE, MAX_PAGE, NEXT_TOKEN, token_after
 from agentenv_host.sandboxes.records import Query
 from agentenv_host.templates.names import DEFAULT_TAG
 
-MAX_PAGE = 1000
 _AS_TEXT = WithJsonSchema({"type": "string"})
 
 ItemT = TypeVar("ItemT")
@@ -38,7 +38,7 @@ def _from_metadata_filter(text: str) -> dict[str, str]:
 
 class Page(BaseModel):
     model_config = ConfigDict(alias_generator=to_camel)
-    limit: int = Field(default=100, ge=1, le=MAX_PAGE)
+    limit: int = Field(default=DEFAULT_PAGE, ge=1, le=MAX_PAGE)
     next_token: Annotated[Position, BeforeValidator(_from_token), _AS_TEXT] | None = None
 
     def cut(
@@ -46,8 +46,7 @@ class Page(BaseModel):
     ) -> Sequence[ItemT]:
         """`items` has one more than the limit if there is another page, whose token then goes in `headers`."""
         if len(items) > self.limit:
-            token = json.dumps(position(items[self.limit - 1])).encode()
-            headers["X-Next-Token"] = base64.urlsafe_b64encode(token).decode()
+            headers[NEXT_TOKEN] = token_after(*position(items[self.limit - 1]))
         return items[: self.limit]
 
 
@@ -106,3 +105,13 @@ class Since(BaseModel):
 class EventPage(Since):
     sandbox_id: str | None = Field(default=None, alias="sandboxID")
     limit: int = Field(default=MAX_PAGE, ge=1, le=MAX_PAGE)
+
+
+class Patience(BaseModel):
+    wait_for_stored: float = Field(default=0, ge=0, le=3600, alias="waitForStored")
+    """Seconds. The reply says whether it is stored by then."""
+
+    def seconds(self, *, has_store: bool) -> float:
+        if self.wait_for_stored and not has_store:
+            raise InvalidError("this host has no snapshot store to wait for", hint="add the table [s3] or [folder]")
+        return self.wait_for_stored

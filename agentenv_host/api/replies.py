@@ -29,6 +29,7 @@ _STATUS = {
     errors.SourceError: 424,
     errors.CapacityError: 429,
     errors.BusyError: 503,
+    errors.UnavailableError: 503,
 }
 
 
@@ -102,7 +103,7 @@ class _Sandbox(Reply):
     @classmethod
     def _fields(cls, record: Record, agent: Agent) -> dict[str, Any]:
         names = {"sandbox_id": record.id, "template_id": record.template, "alias": record.template}
-        return names | {"client_id": agent.tag, "envd_version": envd.VERSION}
+        return names | {"client_id": agent.node_id, "envd_version": envd.VERSION}
 
 
 class Connection(_Sandbox):
@@ -165,6 +166,8 @@ class Detail(Listed, Connection):
     allow_internet_access: bool
     network: NetworkState
     pause_mode: Literal["full", "filesystem"] | None = None
+    stored: bool = False
+    """It is paused and in the snapshot store, and so would outlive its host."""
 
     @classmethod
     def _fields(cls, record: Record, agent: Agent) -> dict[str, Any]:
@@ -213,17 +216,22 @@ class Snapshot(Reply):
 
 
 class SnapshotDetail(Snapshot):
-    cpu_count: int
-    memory_mb: int
-    added_bytes: int
-    disk_layers: list[str]
-    memory_layers: list[str]
-    vmm: VmmIdentity | None
+    stored: bool
+    """It is in the snapshot store, and so would outlive its host. Until then only that host gives the rest."""
+    cpu_count: int | None = None
+    memory_mb: int | None = None
+    added_bytes: int | None = None
+    disk_layers: list[str] | None = None
+    memory_layers: list[str] | None = None
+    vmm: VmmIdentity | None = None
 
     @classmethod
-    def with_manifest(cls, template: Template, manifest: Manifest) -> Self:
+    def with_manifest(cls, template: Template, manifest: Manifest | None, *, stored: bool) -> Self:
+        if not manifest:
+            return cls(**dict(Snapshot.of(template)), stored=stored)
         return cls(
             **dict(Snapshot.of(template)),
+            stored=stored,
             cpu_count=manifest.size.cpu_count,
             memory_mb=manifest.size.memory_mib,
             added_bytes=manifest.added_bytes,

@@ -29,9 +29,12 @@ async def search(call: Call, query: queries.SandboxPage) -> list[replies.Listed]
 
 
 @operations.add("GET", "/sandboxes/{id}", status=200)
-async def get(call: Call) -> replies.Detail:
+async def get(call: Call, query: queries.Patience) -> replies.Detail:
     """Describe a sandbox."""
-    return replies.Detail.of(await call.agent.orchestrator.get(call.id), call.agent)
+    record, stored = await call.agent.orchestrator.is_stored(call.id, query.seconds(has_store=bool(call.agent.depot)))
+    detail = replies.Detail.of(record, call.agent)
+    detail.stored = stored
+    return detail
 
 
 @operations.add("GET", "/sandboxes/{id}/metrics", status=200)

@@ -29,12 +29,20 @@ async def search(call: Call, query: queries.SnapshotPage) -> list[replies.Snapsh
 
 
 @operations.add("GET", "/snapshots/{id:.+}", status=200)
-async def get(call: Call) -> replies.SnapshotDetail:
+async def get(call: Call, query: queries.Patience) -> replies.SnapshotDetail:
     """Describe a snapshot and its layers."""
-    template = await call.agent.names.get(call.id)
-    if not (manifest := await call.agent.catalog.peek(template.snapshot_id, template.source)):
+    agent = call.agent
+    patience_s = query.seconds(has_store=bool(agent.depot))
+    template, stored = await agent.names.get(call.id), False
+    if agent.depot and not template.recipe and (name := template.stored_as or template.snapshot_id):
+        stored = await agent.depot.is_stored(name, patience_s, is_ours=not template.stored_as)
+    if stored and template.stored_as:
+        async with agent.catalog.hold() as hold:
+            await agent.library.resolve(template.reference, hold)
+    manifest = await agent.catalog.peek(template.snapshot_id, template.source)
+    if not (manifest or template.stored_as):
         raise NotFoundError(f"{template.reference!r} has been evicted or deleted")
-    return replies.SnapshotDetail.with_manifest(template, manifest)
+    return replies.SnapshotDetail.with_manifest(template, manifest, stored=stored)
 
 
 @operations.add("DELETE", "/templates/{id:.+}", status=204)

@@ -129,7 +129,7 @@ class Described(Alias):
             disk_size_mb=manifest.disk_mib if manifest else 0,
             envd_version=envd.VERSION,
             build_status="ready",
-            source=template.source,
+            source=template.source if template.image else None,
             residence="lazy" if any(layer.remote for layer in layers) else "local" if manifest else "evicted",
             stored_bytes=sum(layer.stored_bytes for layer in layers),
             created_by=None,

@@ -41,7 +41,7 @@ class BuildDesk:
         self._jobs.check_room()
         if len(self._reservations) >= MAX_RESERVATIONS:
             del self._reservations[next(iter(self._reservations))]
-        reservation = Reservation(Job(name), tags, size, free_disk_mib)
+        reservation = Reservation(self._jobs.new(name), tags, size, free_disk_mib)
         self._reservations[reservation.job.report.id] = reservation
         return reservation
 
@@ -62,7 +62,7 @@ class BuildDesk:
         key = (
             None
             if credentials or recipe.force
-            else f"{order.key()} {[base.build_id for base in bases if base and not base.source]}"
+            else f"{order.key()} {[base.build_id for base in bases if base and not base.image]}"
         )
         self._jobs.start(
             job, self._lane, lambda hold: Build(self._tools, order, job, hold).run(), key=key, publish=publish

@@ -23,9 +23,21 @@ _ids_argument = click.argument("sandbox_ids", metavar="ID...", nargs=-1, require
 _timeout_option = click.option(
     "--timeout", type=int, default=300, show_default=True, metavar="SECONDS", help="How long it may then run."
 )
+stored_option = click.option(
+    "--stored-within",
+    type=click.IntRange(0, 3600),
+    default=0,
+    metavar="SECONDS",
+    help="Wait until it is in the snapshot store.",
+)
 _from_disk_option = click.option(
     "--from-disk", is_flag=True, help="Boot from the snapshot's disk, as after a power cut, and leave its memory."
 )
+
+
+def wait_until_stored(client: Client, path: str, patience_s: int) -> None:
+    if patience_s and not client.call("GET", f"{path}?waitForStored={patience_s}")["stored"]:
+        raise AgentenvError(f"it is saved on its host, but not in the snapshot store after {patience_s} s")
 
 
 def for_each(targets: Sequence[str], action: Callable[[str], object], *, as_json: bool) -> None:
@@ -122,10 +134,17 @@ def kill(sandbox_ids: tuple[str, ...], as_json: bool) -> None:
 @click.command()
 @_ids_argument
 @click.option("--disk-only", is_flag=True, help="Drop the memory. The sandbox reboots when it is resumed.")
+@stored_option
 @json_option
-def pause(sandbox_ids: tuple[str, ...], disk_only: bool, as_json: bool) -> None:
+def pause(sandbox_ids: tuple[str, ...], disk_only: bool, stored_within: int, as_json: bool) -> None:
     """Save sandboxes and stop their VMs."""
-    _post_to_each(sandbox_ids, "pause", {"memory": not disk_only}, as_json=as_json)
+
+    def one(prefix: str) -> None:
+        client.call("POST", f"{(path := client.sandbox_path(prefix))}/pause", {"memory": not disk_only})
+        wait_until_stored(client, path, stored_within)
+
+    client = Client()
+    for_each(sandbox_ids, one, as_json=as_json)
 
 
 @click.command()

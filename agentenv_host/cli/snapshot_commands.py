@@ -4,7 +4,7 @@ import click
 
 from agentenv_host.cli.client import Client, path_of
 from agentenv_host.cli.output import json_option, print_json, print_result, print_table, short_time
-from agentenv_host.cli.sandbox_commands import for_each, id_argument
+from agentenv_host.cli.sandbox_commands import for_each, id_argument, stored_option, wait_until_stored
 
 
 @click.group()
@@ -16,12 +16,14 @@ def snapshot() -> None:
 @id_argument
 @click.option("--name", help="NAME or NAME:TAG. An earlier snapshot of that name is replaced.")
 @click.option("--disk-only", is_flag=True, help="Leave out the memory. Sandboxes made from it boot.")
+@stored_option
 @json_option
-def create(sandbox_id: str, name: str | None, disk_only: bool, as_json: bool) -> None:
+def create(sandbox_id: str, name: str | None, disk_only: bool, stored_within: int, as_json: bool) -> None:
     """Take a snapshot, and print its id. The sandbox runs on."""
     client, body = Client(), {"name": name, "memory": not disk_only}
     taken = client.call("POST", client.sandbox_path(sandbox_id, "snapshots"), body)
     print_result(taken, taken["snapshotID"], as_json=as_json)
+    wait_until_stored(client, path_of("snapshots", taken["snapshotID"]), stored_within)
 
 
 @snapshot.command()

@@ -51,6 +51,14 @@ class SourceError(AgentenvError):
     """A registry or an archive failed, or gave bytes that are not what it promised."""
 
 
+class UnavailableError(AgentenvError):
+    """Something beyond this host, such as the snapshot store, is not answering. The request may be repeated."""
+
+
+class MovedError(UnavailableError):
+    """Another node has taken the sandbox, and nothing was done to it here."""
+
+
 class GuestError(AgentenvError):
     """The guest did not answer, or answered nonsense."""
 

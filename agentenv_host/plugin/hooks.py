@@ -9,14 +9,17 @@ from collections.abc import Callable, Sequence
 import pluggy
 from aiohttp import web
 
+from agentenv_host.plugin.cluster import Cluster
 from agentenv_host.plugin.density import Density
 from agentenv_host.plugin.host import Host, Settings
 from agentenv_host.plugin.images import ImageSource
 from agentenv_host.plugin.network import Networking
+from agentenv_host.plugin.placement import Candidate, Placing
 from agentenv_host.plugin.provider import Check
 from agentenv_host.plugin.proxy import Proxy
 from agentenv_host.plugin.sandboxes import Proposal, Summary, Transition
 from agentenv_host.plugin.storage import BlockStorage
+from agentenv_host.plugin.store import SnapshotStore
 from agentenv_host.plugin.vmm import Vmm
 
 PROJECT = "agentenv"
@@ -64,6 +67,24 @@ def agentenv_density(host: Host) -> Sequence[Density]:
 @hookspec
 def agentenv_proxy(host: Host) -> Sequence[Proxy]:
     """Offer ways to carry clients' traffic to guests."""
+    raise NotImplementedError
+
+
+@hookspec
+def agentenv_store(host: Host) -> Sequence[SnapshotStore]:
+    """Offer places to keep snapshots beyond this host. Offer none that has not been configured."""
+    raise NotImplementedError
+
+
+@hookspec
+def agentenv_cluster(host: Host) -> Sequence[Cluster]:
+    """Offer ways to work with other hosts. Offer none that has not been configured."""
+    raise NotImplementedError
+
+
+@hookspec(firstresult=True)
+def agentenv_place(host: Host, placing: Placing, candidates: Sequence[Candidate]) -> Sequence[Candidate] | None:
+    """Return the nodes to try, best first, or None to leave it to the next plugin. It runs on the event loop."""
     raise NotImplementedError
 
 

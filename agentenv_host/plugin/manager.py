@@ -11,15 +11,18 @@ import pluggy
 from aiohttp import web
 
 from agentenv_host.plugin import API_VERSION, hooks
+from agentenv_host.plugin.cluster import Cluster
 from agentenv_host.plugin.density import Density
 from agentenv_host.plugin.errors import HostError
 from agentenv_host.plugin.host import Host, Settings
 from agentenv_host.plugin.images import ImageSource
 from agentenv_host.plugin.network import Networking
+from agentenv_host.plugin.placement import Candidate, Placing
 from agentenv_host.plugin.provider import Check, Provider
 from agentenv_host.plugin.proxy import Proxy
 from agentenv_host.plugin.sandboxes import Proposal, Summary, Transition
 from agentenv_host.plugin.storage import BlockStorage
+from agentenv_host.plugin.store import SnapshotStore
 from agentenv_host.plugin.vmm import Vmm
 
 ProviderT = TypeVar("ProviderT", bound=Provider)
@@ -90,6 +93,15 @@ class PluginManager:
 
     def proxy(self, host: Host) -> Sequence[Proxy]:
         return _flatten("proxy", self._pluggy.hook.agentenv_proxy(host=host))
+
+    def store(self, host: Host) -> Sequence[SnapshotStore]:
+        return _flatten("store", self._pluggy.hook.agentenv_store(host=host))
+
+    def cluster(self, host: Host) -> Sequence[Cluster]:
+        return _flatten("cluster", self._pluggy.hook.agentenv_cluster(host=host))
+
+    def place(self, host: Host, placing: Placing, candidates: Sequence[Candidate]) -> Sequence[Candidate]:
+        return list(self._pluggy.hook.agentenv_place(host=host, placing=placing, candidates=candidates) or ())
 
     # The rest are by plugin, so that each answers for its own failures.
 

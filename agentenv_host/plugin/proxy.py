@@ -10,6 +10,9 @@ from aiohttp import ClientSession, web
 
 from agentenv_host.plugin.provider import Provider
 
+PEER_HEADER = "Agentenv-Peer"
+"""Shows that a request comes from another node. A proxy must never let it reach a guest."""
+
 
 @dataclass(frozen=True)
 class Route:
@@ -19,6 +22,17 @@ class Route:
     """Reaches the guest at GUEST_ADDRESS. It keeps no cookies, decodes nothing and has no timeout."""
     ended: asyncio.Future[str]
     """Resolves, to a sentence for the client, as the VM stops. A stopped VM closes no connection itself."""
+
+
+@dataclass(frozen=True)
+class Peer:
+    """The way to another node, for one request."""
+
+    route: Route
+    """Its session reaches `url`, and it ends if that node is lost."""
+    url: str
+    proof: str
+    """For PEER_HEADER."""
 
 
 @dataclass(frozen=True)
@@ -56,3 +70,11 @@ class Proxy(Provider, ABC):
 
     @abstractmethod
     async def relay(self, request: web.Request, router: Router) -> web.StreamResponse: ...
+
+    @abstractmethod
+    def sandbox_of(self, request: web.Request, router: Router) -> str | None:
+        """Of a request that it claims. None for a signed URL that none of the router's sandboxes has signed."""
+
+    @abstractmethod
+    async def forward(self, request: web.Request, peer: Peer) -> web.StreamResponse:
+        """Pass any request on to another node as it is, but for the API key. If that is out of reach, answer 503."""

@@ -78,4 +78,4 @@ class Transition:
     before: str | None
     """None as it first appears."""
     ending: Ending | None = None
-    """Set once it is gone, unless it never came to run."""
+    """Set once it is gone, unless it never came to run or has moved to another node."""

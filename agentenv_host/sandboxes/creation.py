@@ -1,10 +1,9 @@
 """From what a client asks for to a new sandbox's record. No I/O."""
 
-import time
 from collections.abc import Mapping
 from dataclasses import dataclass, field, replace
 
-from agentenv_host.ids import new_token
+from agentenv_host.ids import new_token, now
 from agentenv_host.plugin.network import EgressPolicy
 from agentenv_host.plugin.proxy import Ingress
 from agentenv_host.plugin.sandboxes import Proposal
@@ -55,8 +54,8 @@ class Creation:
             disk_mib=snapshot.manifest.disk_mib,
             policy=self.policy,
             egress=self.egress,
-            started_at=time.time(),
-            end_at=time.time(),
+            started_at=now(),
+            end_at=now(),
             snapshot_id=snapshot.id,
         )
 
@@ -65,8 +64,9 @@ def child_of(parent: Record, child_id: str, timeout_s: int) -> Record:
     return parent.changed(
         id=child_id,
         parent_id=parent.id,
+        released=False,
         access_token=new_token(),
         ingress=Ingress(parent.ingress.traffic_token and new_token(), parent.ingress.host_mask),
         policy=parent.policy.model_copy(update={"timeout_s": timeout_s}),
-        started_at=time.time(),
+        started_at=now(),
     )

@@ -6,11 +6,12 @@ from collections.abc import Sequence
 from sqlite3 import Connection
 from typing import Literal
 
-from pydantic import BaseModel, ConfigDict
+from pydantic import BaseModel, ConfigDict, Field
 
 from agentenv_host import metrics
 from agentenv_host.config import Config
 from agentenv_host.database import Database
+from agentenv_host.ids import now
 from agentenv_host.plugin.errors import NotFoundError
 from agentenv_host.plugin.sandboxes import Ending, Reason
 from agentenv_host.plugin.supervisor import Line
@@ -29,12 +30,12 @@ class Obituary(BaseModel):
     format: Literal[1] = 1
     id: str
     template: str
-    parent_id: str | None
-    metadata: dict[str, str]
+    parent_id: str | None = None
+    metadata: dict[str, str] = {}
     started_at: float
-    ended_at: float
+    ended_at: float = Field(default_factory=now)
     ending: Ending
-    console: Sequence[Line]
+    console: Sequence[Line] = ()
     """Its last lines, if its VM stopped unasked."""
 
 
@@ -57,16 +58,15 @@ class Endings:
 
     async def replace(self, record: Record, ending: Ending, console: Sequence[Line] = (), *, durable: bool) -> None:
         """Delete the record, and keep this in its place."""
-        obituary = Obituary(
-            **record.model_dump(include={"id", "template", "parent_id", "metadata", "started_at"}),
-            ended_at=time.time(),
-            ending=ending,
-            console=console[-CONSOLE_LINES_KEPT:],
-        )
-        row, oldest = (record.id, obituary.ended_at, obituary.model_dump_json()), self._oldest()
+        known = record.model_dump(include={"id", "template", "parent_id", "metadata", "started_at"})
+        await self.add(Obituary(**known, ending=ending, console=console[-CONSOLE_LINES_KEPT:]), durable=durable)
+
+    async def add(self, obituary: Obituary, *, durable: bool) -> None:
+        ending, oldest = obituary.ending, self._oldest()
+        row = obituary.id, obituary.ended_at, obituary.model_dump_json()
 
         def swap(db: Connection) -> None:
-            db.execute("DELETE FROM sandboxes WHERE id = ?", (record.id,))
+            db.execute("DELETE FROM sandboxes WHERE id = ?", (obituary.id,))
             db.execute("DELETE FROM endings WHERE ended_at < ?", (oldest,))
             db.execute("REPLACE INTO endings VALUES (?, ?, ?)", row)
 
@@ -74,7 +74,7 @@ class Endings:
             await self._database.run(swap, durable=durable)
         metrics.ENDINGS.labels(ending.reason).inc()
         level = logging.WARNING if ending.host_fault else logging.INFO
-        log.log(level, "sandbox %s has ended (%s): %s", record.id, ending.reason, ending.detail)
+        log.log(level, "sandbox %s has ended (%s): %s", obituary.id, ending.reason, ending.detail)
 
     async def absence(self, sandbox_id: str) -> NotFoundError:
         """The error for an id that no sandbox has."""

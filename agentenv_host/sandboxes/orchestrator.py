@@ -32,6 +32,8 @@ Arguments = ParamSpec("Arguments")
 ResultT = TypeVar("ResultT")
 Outcome = Record | AgentenvError
 
+STORED_POLL_S = 0.05
+
 
 def _uninterrupted(
     operation: Callable[Concatenate["Orchestrator", Arguments], Coroutine[Any, Any, ResultT]],
@@ -58,6 +60,15 @@ class Orchestrator:
 
     async def get(self, sandbox_id: str) -> Record:
         return (await self._registry.get(sandbox_id)).record
+
+    async def is_stored(self, sandbox_id: str, patience_s: float) -> tuple[Record, bool]:
+        """Waits for that only while it is paused."""
+        deadline = time.monotonic() + patience_s
+        while True:
+            stored = await self._with.custody.is_stored(record := await self.get(sandbox_id))
+            if stored or not record.paused or time.monotonic() >= deadline:
+                return record, stored
+            await asyncio.sleep(STORED_POLL_S)
 
     async def console(self, sandbox_id: str) -> Sequence[Line]:
         """Also of one that has ended."""
@@ -145,6 +156,7 @@ class Orchestrator:
             for sandbox in sandboxes:
                 await starts.enter_async_context(self._registry.first_turn(sandbox))
                 await starts.enter_async_context(sandbox.starting())
+            await self._with.custody.admit(records)
             launches = [asyncio.create_task(launch(sandbox)) for sandbox in sandboxes]
             await asyncio.wait(launches)
             outcomes = [each.result() for each in launches]

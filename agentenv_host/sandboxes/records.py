@@ -46,6 +46,8 @@ class Record(BaseModel):
     """When it times out or, once paused, when it stopped running."""
     paused: bool = False
     paused_with_memory: bool = False
+    released: bool = False
+    """It is paused, and another node may have taken it."""
     hibernated: bool = False
     """It has no VM until its next request, but to clients it is running."""
     slot: int | None = None
@@ -98,6 +100,9 @@ class RecordStore:
         statement = "REPLACE INTO sandboxes VALUES (?, ?, ?, ?, ?)"
         with phase("record"):
             await self._database.run(lambda db: db.executemany(statement, rows).close(), durable=durable)
+
+    async def delete(self, sandbox_id: str) -> None:
+        await self._database.run(lambda db: db.execute("DELETE FROM sandboxes WHERE id = ?", (sandbox_id,)).close())
 
     async def all(self) -> list[Record]:
         return await self.search(Query(limit=-1))

@@ -9,11 +9,11 @@ from functools import partial
 from typing import Any, TypeVar
 
 from agentenv_host import logs, metrics
-from agentenv_host.plugin.errors import AgentenvError, GuestError, NotFoundError
+from agentenv_host.plugin.errors import AgentenvError, GuestError, MovedError, NotFoundError
 from agentenv_host.plugin.sandboxes import Reason, Summary
 from agentenv_host.plugin.storage import DiskFault
 from agentenv_host.sandboxes.deadlines import Deadlines
-from agentenv_host.sandboxes.endings import Endings
+from agentenv_host.sandboxes.endings import EndedError, Endings
 from agentenv_host.sandboxes.instance import Instance
 from agentenv_host.sandboxes.lifecycle import State
 from agentenv_host.sandboxes.sandbox import Sandbox
@@ -47,9 +47,12 @@ class Registry:
         left_out = {State.GONE} if paused else {State.GONE, State.PAUSED}
         return [sandbox.summary() for sandbox in list(self._sandboxes.values()) if sandbox.state not in left_out]
 
-    async def get(self, sandbox_id: str) -> Sandbox:
+    def find(self, sandbox_id: str) -> Sandbox | None:
         sandbox = self._sandboxes.get(sandbox_id)
-        if sandbox is None or sandbox.state is State.GONE:
+        return sandbox if sandbox and sandbox.state is not State.GONE else None
+
+    async def get(self, sandbox_id: str) -> Sandbox:
+        if not (sandbox := self.find(sandbox_id)):
             raise await self._endings.absence(sandbox_id)
         return sandbox
 
@@ -60,7 +63,8 @@ class Registry:
         with metrics.phase("turn"):
             await sandbox.lock.acquire()
         try:
-            await self.get(sandbox_id)
+            if sandbox.state is State.GONE:
+                raise await self._absence(sandbox)
             with logs.about(sandbox_id):
                 yield sandbox
         finally:
@@ -99,8 +103,15 @@ class Registry:
             watcher.cancel()
         return [sandbox.instance for sandbox in self._sandboxes.values() if sandbox.instance]
 
+    async def _absence(self, sandbox: Sandbox) -> AgentenvError:
+        error = await self._endings.absence(sandbox.record.id)
+        has_moved = sandbox.record.released and not isinstance(error, EndedError)
+        return MovedError(f"sandbox {sandbox.record.id} has just moved to another node") if has_moved else error
+
     def _follow(self, sandbox: Sandbox) -> None:
         """Bring the timer and the watcher into line with what the sandbox now is."""
+        if self._sandboxes.get(sandbox.record.id) is not sandbox:  # it has gone, and may have come back since
+            return
         sandbox_id, gone = sandbox.record.id, sandbox.state is State.GONE
         self._deadlines.set(sandbox_id, None if gone or self.closing else sandbox.record.deadline)
         watched, watcher = self._watchers.get(sandbox_id, (None, None))
@@ -111,7 +122,7 @@ class Registry:
             if instance := sandbox.instance:
                 self._watchers[sandbox_id] = instance, asyncio.create_task(self._watch(sandbox_id, instance))
         if gone:
-            self._sandboxes.pop(sandbox_id, None)
+            del self._sandboxes[sandbox_id]
 
     async def _watch(self, sandbox_id: str, instance: Instance) -> None:
         await instance.process.wait()
@@ -138,7 +149,7 @@ class Registry:
                 if sandbox.record.deadline is not None and sandbox.record.deadline <= time.time():
                     with metrics.operation("expire"):
                         await _time_out(sandbox)
-        except NotFoundError:
+        except (NotFoundError, MovedError):
             pass
         except Exception as error:
             # Its owner may want what is in it, so it lives on until it can be paused.

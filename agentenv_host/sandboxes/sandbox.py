@@ -17,6 +17,7 @@ from agentenv_host.plugin.storage import DiskFault
 from agentenv_host.plugin.supervisor import Line
 from agentenv_host.sandboxes import lifecycle
 from agentenv_host.sandboxes.capture import Captured, Capturer, Lineage
+from agentenv_host.sandboxes.custody import Custody
 from agentenv_host.sandboxes.endings import Endings, explain
 from agentenv_host.sandboxes.envd_client import Identity
 from agentenv_host.sandboxes.events import Events
@@ -41,6 +42,7 @@ class Machinery:
     endings: Endings
     events: Events
     reviews: Reviews
+    custody: Custody
 
 
 class Sandbox:
@@ -76,7 +78,9 @@ class Sandbox:
     async def resume(self, timeout_s: int, size: Size, *, boot: bool) -> None:
         with self._passing(Event.RESUME):
             async with self._with.reviews.approval(self.record.changed(size=size).proposal("resume", timeout_s)):
+                await self._with.custody.lock(self.record)
                 await self._run(size, timeout_s, boot=boot)
+        log.info("sandbox %s is resumed", self.record.id)
 
     async def hibernate(self, why: str) -> None:
         with self._passing(Event.HIBERNATE):
@@ -137,7 +141,9 @@ class Sandbox:
             whole_id = snapshot.id
             snapshot = await hold.add(lambda lookup: lookup(whole_id).changed(memory=None))
         if self.state is State.PAUSED:
-            await self._become(snapshot, io_error=None)
+            await self._with.custody.claim(self.record)
+            await self._become(snapshot, io_error=None, released=False)
+            self._with.custody.notice(self.record.id)
             return
         claim = self.instance.claim if self.instance else None
         if self.state is State.HIBERNATED:
@@ -155,6 +161,7 @@ class Sandbox:
             raise
 
     async def kill(self, reason: Reason, detail: str) -> None:
+        await self._with.custody.claim(self.record)
         if self.instance and self.instance.process.has_ended:  # and its burial is waiting for this turn to end
             await self.bury()
         else:
@@ -171,6 +178,24 @@ class Sandbox:
         self._move(Event.KILL, ending)
         if self.instance:
             await self._stop_vm(explain(ending))
+        self._with.catalog.changed.set()
+
+    async def release(self) -> None:
+        """Let other nodes take it, if it is paused and stored."""
+        if await self._with.custody.can_release(self.record):
+            await self._mark(released=True)
+            await self._with.custody.offer(self.record)
+
+    async def take_back(self) -> None:
+        """The cluster that it was released to is no more."""
+        await self._mark(released=False)
+
+    async def forget(self) -> None:
+        """Another node has it."""
+        await self._with.records.delete(self.record.id)
+        self._move(Event.KILL)
+        if self.instance:
+            await self._stop_vm("it has moved to another node")
         self._with.catalog.changed.set()
 
     async def suffer(self, fault: DiskFault) -> None:
@@ -193,8 +218,14 @@ class Sandbox:
 
     async def update(self, *, durable: bool = True, **fields: Any) -> None:
         record = self.record.changed(**fields)
+        await self._with.custody.offer(record)
         await self._with.records.save(record, durable=durable)
         self.record = record
+
+    async def _mark(self, *, released: bool) -> None:
+        if self.record.released != released:
+            await self._with.records.save(record := self.record.changed(released=released), durable=True)
+            self.record = record
 
     async def _launch(
         self, snapshot: Snapshot, size: Size, timeout_s: float | None, *, boot: bool, replacing: Claim | None = None
@@ -208,6 +239,7 @@ class Sandbox:
         self.traffic.changed_at = time.monotonic()
         return instance, record.changed(
             paused=False,
+            released=False,
             hibernated=False,
             slot=instance.slot.number,
             size=size,
@@ -221,6 +253,7 @@ class Sandbox:
             snapshot = await hold.get(self.record.snapshot_id)
             instance, record = await self._launch(snapshot, size, timeout_s, boot=boot, replacing=replacing)
         try:
+            await self._with.custody.claim(self.record)
             # Durably, or a power cut could turn its clock back and no client would know.
             await self._with.records.save(record, durable=True)
         except BaseException:
@@ -274,6 +307,7 @@ class Sandbox:
     def _move(self, event: Event, ending: Ending | None = None) -> None:
         before, self.state = self.state, lifecycle.after(self.state, event)
         self._with.events.publish(self.summary(), before, ending)
+        self._with.custody.notice(self.record.id)
 
     @contextmanager
     def _passing(self, event: Event) -> Iterator[None]:

@@ -92,6 +92,10 @@ class Hold:
         """Layers that are still attached to a slot, and in no snapshot yet."""
         await self._database.run(lambda db: self._keep(db, [layer.id for layer in layers]))
 
+    async def keep_objects(self, keys: Iterable[str]) -> None:
+        """Of the snapshot store."""
+        await self._database.run(lambda db: self._keep(db, keys))
+
     async def add(self, build: Callable[[Lookup], Manifest], vmm_state: bytes | None = None) -> Snapshot:
         """Add a snapshot. It becomes durable with the transaction that first refers to it.
 

@@ -1,6 +1,6 @@
 """What a snapshot is made of. This is a stored format. No I/O."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from typing import Any, Literal
 
 from pydantic import BaseModel, ConfigDict
@@ -71,9 +71,9 @@ class Startup(_Stored):
 
     start: str | None = None
     ready: str | None = None
+    """Repeated until it succeeds."""
     online: bool = True
     """Not if they came with an image, since they run before any sandbox's network policy applies."""
-    """Repeated until it succeeds."""
 
 
 class Manifest(_Stored):
@@ -119,6 +119,19 @@ class Manifest(_Stored):
     def as_image(self) -> "Manifest":
         """Its root disk alone, as the start of something new."""
         return self.changed(image=self.disk, changes=(), drives=(), startup=None, memory=None, added_bytes=0)
+
+    def with_layers(self, stand_ins: Mapping[str, Layer]) -> "Manifest":
+        """With another layer in the place of each, by its id."""
+
+        def swapped(layers: Layers) -> Layers:
+            return tuple(stand_ins[layer.id] for layer in layers)
+
+        manifest = self.with_chains(swapped)
+        drives = tuple(drive.model_copy(update={"image": swapped(drive.image)}) for drive in manifest.drives)
+        if memory := manifest.memory:
+            platform = memory.platform.model_copy(update={"tools": swapped(memory.platform.tools)})
+            memory = memory.model_copy(update={"platform": platform})
+        return manifest.changed(image=swapped(self.image), drives=drives, memory=memory)
 
     def with_chains(self, change: Callable[[Layers], Layers]) -> "Manifest":
         """With `change` applied to the memory's layers, and to what has been written to each disk."""

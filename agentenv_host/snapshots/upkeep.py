@@ -2,6 +2,7 @@
 
 import asyncio
 import logging
+from collections.abc import Callable
 
 from agentenv_host.plugin.errors import AgentenvError
 from agentenv_host.plugin.storage import BlockStorage
@@ -17,7 +18,8 @@ RETRY_S = 30
 
 
 class Upkeep:
-    def __init__(self, catalog: Catalog, cache: Cache, storage: BlockStorage) -> None:
+    def __init__(self, catalog: Catalog, cache: Cache, storage: BlockStorage, after_each: Callable[[], None]) -> None:
+        self._after_each = after_each
         self._catalog = catalog
         self._cache = cache
         self._storage = storage
@@ -47,6 +49,7 @@ class Upkeep:
             detached = await self._storage.detached_layers()
             if garbage := await self._catalog.unreferenced(detached):
                 await self._storage.delete_layers(garbage)
+        self._after_each()
 
     async def _compact(self) -> None:
         # Oldest first: its run is in all of its descendants too, so one merge shortens them all.

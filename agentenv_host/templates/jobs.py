@@ -37,7 +37,7 @@ class Report(BaseModel):
     """What is known of a job. This is a stored format."""
 
     format: Literal[1] = 1
-    id: str = Field(default_factory=lambda: str(uuid.uuid4()))
+    id: str
     template: str
     """The name, without a tag."""
     created_at: float = Field(default_factory=time.time)
@@ -48,8 +48,8 @@ class Report(BaseModel):
 
 
 class Job:
-    def __init__(self, template: str) -> None:
-        self.report = Report(template=template)
+    def __init__(self, job_id: str, template: str) -> None:
+        self.report = Report(id=job_id, template=template)
         self.outcome: asyncio.Future[Snapshot | AgentenvError] = asyncio.get_running_loop().create_future()
         self.holds: list[Hold] = []
         """Of those who wait for the snapshot. Each is given it before the job lets go."""
@@ -81,13 +81,18 @@ Publish = Callable[[Snapshot], Awaitable[None]]
 
 
 class Jobs:
-    def __init__(self, database: Database, catalog: Catalog, limit: int) -> None:
+    def __init__(self, database: Database, catalog: Catalog, limit: int, node_id: str) -> None:
+        self._node_id = node_id
         self._database = database
         self._catalog = catalog
         self._limit = limit
         self._active: dict[str, tuple[Job, asyncio.Task[None]]] = {}
         self._leaders: dict[str, Job] = {}
         self._closed = False
+
+    def new(self, template: str) -> Job:
+        """Its id is a UUID, whose start tells other nodes where to ask about it."""
+        return Job(self._node_id + str(uuid.uuid4())[len(self._node_id) :], template)
 
     def leader(self, key: str) -> Job | None:
         return self._leaders.get(key)

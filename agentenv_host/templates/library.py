@@ -5,13 +5,15 @@ import functools
 import re
 import tempfile
 import time
+import weakref
 from collections.abc import Iterator
 from contextlib import ExitStack
 from typing import BinaryIO
 
 from agentenv_host.config import Config
+from agentenv_host.depot.depot import Depot
 from agentenv_host.plugin.blobs import Blob
-from agentenv_host.plugin.errors import AgentenvError, InvalidError, host_failure
+from agentenv_host.plugin.errors import AgentenvError, ConflictError, InvalidError, host_failure
 from agentenv_host.plugin.images import TAR, Credentials, Image, ImageConfig, Pushed
 from agentenv_host.plugin.storage import Layers
 from agentenv_host.plugin.threads import in_own_thread
@@ -32,6 +34,8 @@ from agentenv_host.templates.workshop import Workshop
 
 FREE_DISK_MIB = 10 << 10
 PROGRESS_INTERVAL_S = 2
+STORED_WITHIN_S = 45
+"""Short of the SDKs' own patience, so that they get our reason."""
 _BUILD_ID = re.compile(r"[0-9a-f]{8}(-[0-9a-f]{4}){3}-[0-9a-f]{12}")
 _START_LABEL, _READY_LABEL = "agentenv.start-command", "agentenv.ready-command"
 
@@ -45,7 +49,10 @@ class Library:
         jobs: Jobs,
         converter: Converter,
         workshop: Workshop,
+        depot: Depot | None,
     ) -> None:
+        self._depot = depot
+        self._takings = weakref.WeakValueDictionary[str, asyncio.Lock]()
         self._config = config
         self._source = providers.images
         self._storage = providers.storage
@@ -68,8 +75,12 @@ class Library:
         if template.snapshot_id:
             return template, await hold.get(template.snapshot_id)
         assert template.source
+        if template.stored_as:
+            return template, await self._take(template.source, template.stored_as, hold)
         if not (snapshot := await hold.cached(template.source)):  # it was evicted
-            job = self._jobs.leader(f"pull {template.source}") or self._pull(Job(template.name), template.source)
+            job = self._jobs.leader(f"pull {template.source}") or self._pull(
+                self._jobs.new(template.name), template.source
+            )
             snapshot = await job.snapshot(hold)
         return template, snapshot
 
@@ -85,18 +96,33 @@ class Library:
             return await self.disk_of(template.reference, hold)
         if template and template.image and template.image != reference:
             reference, credentials = template.image, None  # a password is for the registry that its owner named
-        return await self._pull(Job(split_reference(reference)[0]), reference, credentials).snapshot(hold)
+        return await self._pull(self._jobs.new(split_reference(reference)[0]), reference, credentials).snapshot(hold)
 
     async def scratch(self, hold: Hold) -> Snapshot:
         """An empty disk."""
         if not (snapshot := await hold.cached("scratch")):
-            await hold.cache("scratch", snapshot := await self._store(Image(ImageConfig(), (), None), Job(""), hold))
+            await hold.cache(
+                "scratch", snapshot := await self._store(Image(ImageConfig(), (), None), self._jobs.new(""), hold)
+            )
         return snapshot
+
+    async def _take(self, key: str, name: str, hold: Hold) -> Snapshot:
+        """Another node's snapshot, which may still be on its way to the store."""
+        async with self._takings.setdefault(key, asyncio.Lock()):
+            if snapshot := await hold.cached(key):
+                return snapshot
+        if not self._depot:
+            raise ConflictError("the template is in a snapshot store, and this host has none")
+        await self._depot.is_stored(name, STORED_WITHIN_S * self._config.agent.timeout_scale, is_ours=False)
+        async with self._takings.setdefault(key, asyncio.Lock()):
+            if not (snapshot := await hold.cached(key)):
+                await hold.cache(key, snapshot := await self._depot.take(name, hold))
+            return snapshot
 
     async def _names_an_image(self, reference: str) -> bool:
         """A mistyped or deleted template must not start some stranger's image."""
         name, tag = split_reference(reference)
-        if any(not template.source for template in await self._names.tags(name)) or _BUILD_ID.fullmatch(tag):
+        if any(not template.image for template in await self._names.tags(name)) or _BUILD_ID.fullmatch(tag):
             return False
         try:
             self._source.check_reference(reference)
@@ -114,7 +140,7 @@ class Library:
         called = name or reference
         await self._names.check_free_for_image(called)
         existing = await self._names.find(called) if if_missing else None
-        job = Job(split_reference(called)[0])
+        job = self._jobs.new(split_reference(called)[0])
 
         async def publish(snapshot: Snapshot) -> None:
             source, build_id = snapshot.manifest.source, job.report.id
@@ -126,7 +152,7 @@ class Library:
             job.say(f"{called} was imported or built here, and stays as it is")
             return (await self.resolve(called, hold))[1]
 
-        if existing and existing.source:
+        if existing and existing.image and existing.source:
             return self._pull(job, existing.source, prefer_cached=True)
         if existing:
             return self._jobs.start(job, asyncio.Semaphore(), keep)
@@ -163,7 +189,7 @@ class Library:
 
     def import_archive(self, archive: BinaryIO, name: str) -> Job:
         """Takes over the file."""
-        job = Job(split_reference(name)[0])
+        job = self._jobs.new(split_reference(name)[0])
 
         async def work(hold: Hold) -> Snapshot:
             return await self._store(await in_own_thread(lambda: self._source.read_archive(archive)), job, hold)
@@ -216,7 +242,7 @@ class Library:
 
     async def push(self, name: str, reference: str) -> Job:
         self._source.check_reference(reference)
-        job = Job((await self._names.get(name)).name)
+        job = self._jobs.new((await self._names.get(name)).name)
 
         async def work(hold: Hold) -> Snapshot:
             image = await self.disk_of(name, hold, any_name=False)  # before its turn, since it may need a pull's

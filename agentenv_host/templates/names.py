@@ -3,7 +3,7 @@
 import re
 import time
 import uuid
-from collections.abc import Iterable, Sequence
+from collections.abc import Awaitable, Callable, Iterable, Mapping, Sequence
 from dataclasses import astuple, dataclass, field, replace
 from sqlite3 import Connection
 
@@ -23,7 +23,7 @@ class Template:
     tag: str
     snapshot_id: str | None = None
     source: str | None = None
-    """In place of a snapshot: the pinned image to pull, which is also its key in the cache."""
+    """In place of a snapshot: the pinned image to pull, or another node's snapshot. It is also its key in the cache."""
     sandbox_id: str | None = None
     """What it was captured from. None for an image."""
     recipe: str | None = None
@@ -32,6 +32,11 @@ class Template:
     created_at: float = field(default_factory=time.time)
     image: str | None = None
     """What was asked for, of which `source` is the answer."""
+
+    @property
+    def stored_as(self) -> str | None:
+        """The name in the snapshot store, if it is another node's snapshot."""
+        return self.source.split()[1] if self.source and not self.image else None
 
     @property
     def reference(self) -> str:
@@ -68,10 +73,16 @@ def not_found(reference: str) -> NotFoundError:
     return NotFoundError(f"template {reference[:400]!r} not found: it does not exist", hint=hint)
 
 
+Changes = Mapping[str, Template | None]
+"""By NAME:TAG. None deletes it."""
+
+
 class TemplateNames:
-    def __init__(self, database: Database, catalog: Catalog) -> None:
+    def __init__(self, database: Database, catalog: Catalog, share: Callable[[Changes], Awaitable[None]] | None = None):
+        """With `share`, a change goes to the cluster, which then calls `mirror`. Only `base` stays the node's own."""
         self._database = database
         self._catalog = catalog
+        self._share = share
 
     async def find(self, reference: str) -> Template | None:
         """The id of a build that made it will do for the tag."""
@@ -101,17 +112,14 @@ class TemplateNames:
 
     async def assign(self, template: Template, more_tags: Sequence[str] = ()) -> None:
         """It checks again, since the name may have been taken while the template was being made."""
-        tags = template.tag, *more_tags
+        tagged = [replace(template, tag=tag) for tag in (template.tag, *more_tags)]
 
-        def put(db: Connection) -> None:
-            for row in db.execute("SELECT * FROM templates WHERE name = ?", (template.name,)).fetchall():
-                if (existing := Template(*row)).tag in tags and not template.recipe:
-                    _check_replaceable(existing, by_snapshot=bool(template.sandbox_id))
-            rows = [astuple(replace(template, tag=tag)) for tag in tags]
-            _changing(db, template.name, "REPLACE INTO templates VALUES (?, ?, ?, ?, ?, ?, ?, ?, ?)", rows)
+        def check(db: Connection) -> None:
+            for each in () if template.recipe else tagged:
+                for row in db.execute("SELECT * FROM templates WHERE name = ? AND tag = ?", (each.name, each.tag)):
+                    _check_replaceable(Template(*row), by_snapshot=bool(template.sandbox_id))
 
-        await self._database.run(put)
-        self._catalog.changed.set()
+        await self._change({each.reference: each for each in tagged}, check, is_own=bool(template.recipe))
 
     async def delete(self, reference: str) -> None:
         """Without a tag, every tag of the name goes. Sandboxes that came from it are not affected."""
@@ -119,10 +127,42 @@ class TemplateNames:
         await self.delete_tags(name, [tag])
 
     async def delete_tags(self, name: str, tags: Sequence[str]) -> None:
-        statement, rows = "DELETE FROM templates WHERE name = ? AND ? IN ('', tag)", [(name, tag) for tag in tags]
-        if not await self._database.run(lambda db: _changing(db, name, statement, rows)):
+        if not (doomed := [template for template in await self.tags(name) if {"", template.tag} & set(tags)]):
             raise not_found(f"{name}:{','.join(tags)}".removesuffix(":"))
+        for is_own in (False, True):
+            if changes := {each.reference: None for each in doomed if bool(each.recipe) == is_own}:
+                await self._change(changes, lambda _: None, is_own=is_own)
+
+    async def shareable(self) -> list[Template]:
+        return await self._select("SELECT * FROM templates WHERE recipe IS NULL", ())
+
+    async def mirror(self, changes: Changes, *, complete: bool) -> None:
+        """Of a template that has both a snapshot and a source, the snapshot is kept if it is this node's."""
+
+        def as_held(db: Connection, template: Template) -> Template:
+            is_here = db.execute("SELECT 1 FROM snapshots WHERE id = ?", (template.snapshot_id,)).fetchone()
+            return replace(template, source=None) if is_here else replace(template, snapshot_id=None)
+
+        def apply(db: Connection) -> None:
+            query = "SELECT name || ':' || tag FROM templates WHERE recipe IS NULL"
+            stale: Changes = {reference: None for (reference,) in db.execute(query)} if complete else {}
+            wanted = {reference: template and as_held(db, template) for reference, template in changes.items()}
+            _apply(db, {**stale, **wanted})
+
+        await self._database.run(apply)
         self._catalog.changed.set()
+
+    async def _change(self, changes: Changes, check: Callable[[Connection], None], *, is_own: bool) -> None:
+        def check_and_apply(db: Connection) -> None:
+            check(db)
+            _apply(db, changes)
+
+        if self._share and not is_own:
+            await self._database.run(check)
+            await self._share(changes)
+        else:
+            await self._database.run(check_and_apply)
+            self._catalog.changed.set()
 
     async def page(
         self,
@@ -155,10 +195,13 @@ def _check_replaceable(existing: Template | None, *, by_snapshot: bool) -> None:
         raise ConflictError(message, hint="choose another name")
 
 
-def _changing(db: Connection, name: str, statement: str, rows: Sequence[Sequence[object]]) -> int:
-    """Also evicts the pulled images that the change leaves without a name."""
-    sources = db.execute("SELECT source FROM templates WHERE name = ?", (name,)).fetchall()
-    count = db.executemany(statement, rows).rowcount
+def _apply(db: Connection, changes: Changes) -> None:
+    """Also evicts what was fetched for a name, and is left without one."""
+    sources = []
+    for reference, template in changes.items():
+        statement = "DELETE FROM templates WHERE name = ? AND tag = ? RETURNING source"
+        sources += db.execute(statement, split_reference(reference)).fetchall()
+        if template:
+            db.execute("INSERT INTO templates VALUES (?, ?, ?, ?, ?, ?, ?, ?, ?)", astuple(template))
     orphaned = "DELETE FROM cached_snapshots WHERE key = ?1 AND NOT EXISTS (SELECT 1 FROM templates WHERE source = ?1)"
     db.executemany(orphaned, sources)
-    return count

@@ -3,6 +3,7 @@
 from multidict import CIMultiDict, MultiMapping
 
 from agentenv_host.plugin import envd
+from agentenv_host.plugin.proxy import PEER_HEADER
 
 TRAFFIC_TOKEN = "E2B-Traffic-Access-Token"
 
@@ -10,7 +11,7 @@ _ONE_HOP = {
     *("connection", "expect", "keep-alive", "proxy-authenticate", "proxy-authorization"),
     *("proxy-connection", "te", "trailer", "transfer-encoding", "upgrade"),
 }
-_NEVER_FOR_GUESTS = {"x-api-key", envd.CONTROL_HEADER.lower(), TRAFFIC_TOKEN.lower()}
+_NEVER_FOR_GUESTS = {"x-api-key", envd.CONTROL_HEADER.lower(), TRAFFIC_TOKEN.lower(), PEER_HEADER.lower()}
 _UPGRADE = {"Connection": "Upgrade", "Upgrade": "websocket"}
 
 
@@ -25,6 +26,12 @@ def for_guest(headers: MultiMapping[str], host: str | None) -> CIMultiDict[str]:
         crossing.update(_UPGRADE)
     if host:
         crossing.update({"X-Forwarded-Host": headers.get("Host", ""), "Host": host})
+    return crossing
+
+
+def for_peer(headers: MultiMapping[str], proof: str) -> CIMultiDict[str]:
+    crossing = _without(headers, {"x-api-key"})
+    crossing.update({PEER_HEADER: proof} | (_UPGRADE if asks_for_websocket(headers) else {}))
     return crossing
 
 

@@ -133,6 +133,10 @@ class Exports:
         """Returns the paths whose cache the caller is to drop, since a server must never wait on itself."""
         return [str(export.path) for export in list(self._exports.values()) if export.trim_page_cache()]
 
+    def merge(self, layer_id: str, layers: list[str], reserve_bytes: int) -> tuple[str, int]:
+        self._store.reserve_bytes = reserve_bytes  # which only a merge heeds here
+        return layer_id, self._store.write_merged(layer_id, layers).stored_bytes
+
     def limit_chunks(self, limit_bytes: int) -> None:
         self._chunks.set_limit(limit_bytes)
 

@@ -1,7 +1,7 @@
 """The folder of layers.
 
 `<uuid>.lsmt` is a layer; while it is open for writing, `<uuid>.map` is beside it. `<uuid>.remote` stands for a
-layer whose data is in a registry.
+layer whose data is in a registry or the snapshot store.
 """
 
 import dataclasses
@@ -112,8 +112,11 @@ class LayerStore:
 
     def write_merged(self, layer_id: str, layer_ids: Sequence[str]) -> Layer:
         stack = self.stack(layer_ids)
-        with self.path(layer_ids[0]).open("rb") as lowest:
-            parent = lsmt.decode_header(lowest.read(lsmt.HEADER_BYTES)).parent_uuid
+        if remote := self.remote(layer_ids[0]):
+            parent = remote.contents.info.parent_uuid
+        else:
+            with self.path(layer_ids[0]).open("rb") as lowest:
+                parent = lsmt.decode_header(lowest.read(lsmt.HEADER_BYTES)).parent_uuid
         info = lsmt.LayerInfo(layer_id, parent, stack.size, "merged")
         return self._write(info, lambda file: stack.write_merged(file, self.reserve_bytes))
 

@@ -1,4 +1,4 @@
-"""The file that stands for a layer whose data stays in a registry. This is a stored format.
+"""The file that stands for a layer whose data stays elsewhere. This is a stored format.
 
 It holds all that opening the layer needs: a line of JSON, padded to eight bytes; the offsets of the ZFile's
 blocks, as 64-bit numbers; and the LSMT index.

@@ -118,6 +118,9 @@ class FuseStorage(BlockStorage):
         return await _in_store("write a layer", lambda: self._store.write_difference(layer_id, image, _ids(parents)))
 
     async def merge_layers(self, layer_id: str, layers: Layers) -> Layer:
+        if any(layer.remote for layer in layers):  # only the server can fetch
+            what = {"layer_id": layer_id, "layers": _ids(layers), "reserve_bytes": self._reserve_bytes}
+            return Layer(*await self._server.call("merge", **what))
         return await _in_store("merge layers", lambda: self._store.write_merged(layer_id, _ids(layers)))
 
     async def disk_bytes(self, layers: Layers) -> int:

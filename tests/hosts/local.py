@@ -21,6 +21,28 @@ def can_run_production():
     return cpu.kvm_check().met and Path("/dev/ublk-control").exists() and Path("/run/systemd/system").is_dir()
 
 
+def inside(namespace, work):
+    """Sockets that `work` makes stay in that network namespace."""
+
+    def enter_and_work():
+        with open(namespace) as file:
+            linux.setns(file.fileno(), linux.CLONE_NEWNET)
+        return work()
+
+    with ThreadPoolExecutor(1) as thread:
+        return thread.submit(enter_and_work).result()
+
+
+@contextmanager
+def network_namespace(path):
+    path.touch()
+    subprocess.run(["unshare", f"--net={path}", "ip", "link", "set", "lo", "up"], check=True)
+    try:
+        yield path
+    finally:
+        subprocess.run(["umount", path], check=True)
+
+
 class LocalHost(Host):
     def __init__(self, folder, listener, *, production):
         self.production = production
@@ -31,6 +53,9 @@ class LocalHost(Host):
         self.url = "http://{}:{}".format(*listener.getsockname())
         self.namespace = folder / "netns"
         self._listener = listener
+        self.inner_port = None
+        """On which the agent also listens, in its own namespace."""
+        self.lasting_settings = {}
         self._agent = None
         self.config = folder / "config.toml"
         (self._registry_port,) = free_ports(1)
@@ -44,6 +69,9 @@ class LocalHost(Host):
     def _configure(self, **tables):
         firecracker = firecracker_for_tests() if self.production else None
         options = {"production": self.production, "registry": self.registry, "firecracker": firecracker}
+        tables = {
+            name: self.lasting_settings.get(name, {}) | tables.get(name, {}) for name in self.lasting_settings | tables
+        }
         self.config.write_text(config_text(self.home, scale=self.scale, **options, **tables))
 
     @contextmanager
@@ -56,6 +84,12 @@ class LocalHost(Host):
         finally:
             self._configure()
             self.restart_agent()
+
+    def reconfigure(self, **tables):
+        """For good. The agent is restarted."""
+        self.lasting_settings = tables
+        self._configure()
+        self.restart_agent()
 
     def reload(self, **tables):
         """Give the running agent these settings besides its own. Returns what it logs about that."""
@@ -78,29 +112,27 @@ class LocalHost(Host):
 
     def listen_as_registry(self):
         """Also outside the agent's namespace, where systemd starts the block server."""
-
-        def listen_inside():
-            with self.namespace.open() as namespace:
-                linux.setns(namespace.fileno(), linux.CLONE_NEWNET)
-            return socket.create_server(address)
-
         address = "127.0.0.1", self._registry_port
-        with ThreadPoolExecutor(1) as thread:
-            return [thread.submit(listen_inside).result(), socket.create_server(address)]
+        return [inside(self.namespace, lambda: socket.create_server(address)), socket.create_server(address)]
 
     def execute(self, argv):
         argv = ["nsenter", f"--net={self.namespace}", *argv]
         return subprocess.run(argv, env=self.environment, capture_output=True, text=True)
 
     def start_agent(self):
-        # The socket goes in as standard input, since a plain shell can name no descriptor above 9.
-        activate = "exec 3<&0 </dev/null; LISTEN_PID=$$ LISTEN_FDS=1 exec agentenv serve"
-        with (self.folder / "agent.log").open("a") as log:
+        # The sockets go in as standard input and output, since a plain shell can name no descriptor above 9.
+        activate = "exec 3<&0 4<&1 </dev/null >&2; LISTEN_PID=$$ LISTEN_FDS=$0 exec agentenv serve"
+        with ExitStack() as files:
+            log = second = files.enter_context((self.folder / "agent.log").open("a"))
+            if self.inner_port:
+                second = files.enter_context(
+                    inside(self.namespace, lambda: socket.create_server(("", self.inner_port)))
+                )
             self._agent = subprocess.Popen(
-                ["nsenter", f"--net={self.namespace}", "sh", "-c", activate],
+                ["nsenter", f"--net={self.namespace}", "sh", "-c", activate, "2" if self.inner_port else "1"],
                 env=self.environment,
                 stdin=self._listener,
-                stdout=log,
+                stdout=second,
                 stderr=log,
             )
         self.wait(lambda: self._agent.poll() is not None or self.is_healthy(), 60)
@@ -146,9 +178,7 @@ def local_host(folder, *, production=False, small_disk=True):
     """With `small_disk` the home is a filesystem of its own, which a test may fill."""
     with ExitStack() as undo:
         host = LocalHost(folder, undo.enter_context(socket.create_server(("127.0.0.1", 0))), production=production)
-        host.namespace.touch()
-        subprocess.run(["unshare", f"--net={host.namespace}", "ip", "link", "set", "lo", "up"], check=True)
-        undo.callback(subprocess.run, ["umount", host.namespace], check=True)
+        undo.enter_context(network_namespace(host.namespace))
         host.home.mkdir()
         if small_disk:
             image = folder / "home.ext4"

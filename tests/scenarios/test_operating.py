@@ -33,7 +33,7 @@ def test_drain_pauses_all_and_admits_nothing_until_it_is_undone(host, sandbox, k
 def test_a_drain_that_cannot_pause_says_so_and_loses_nothing(host, sandbox, keeper):
     host.run("chattr", "+i", host.home / "layers")
     try:
-        assert f"1 of 1 sandboxes run on; {sandbox.sandbox_id}" in host.refusal("drain")
+        assert f"1 of 1 sandboxes are not drained; {sandbox.sandbox_id} runs on" in host.refusal("drain")
     finally:
         host.run("chattr", "-i", host.home / "layers")
         host.agentenv("drain", "--undo")

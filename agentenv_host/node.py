@@ -1,0 +1,160 @@
+"""This agent, as its cluster provider sees it."""
+
+import asyncio
+from collections.abc import Collection, Coroutine, Sequence
+from contextlib import suppress
+from dataclasses import dataclass
+from typing import Any
+
+from aiohttp import web
+
+from agentenv_host import logs, metrics
+from agentenv_host.capacity.admission import Admission
+from agentenv_host.capacity.balance import Claim
+from agentenv_host.config import Config
+from agentenv_host.depot.depot import Depot
+from agentenv_host.home import write_durably
+from agentenv_host.plugin.cluster import Names, Node, Parcel, Resident
+from agentenv_host.plugin.errors import MovedError, NotFoundError, host_failure
+from agentenv_host.plugin.host import Host
+from agentenv_host.plugin.manager import PluginManager
+from agentenv_host.plugin.placement import Candidate, Placing
+from agentenv_host.plugin.proxy import Peer, Router
+from agentenv_host.plugin.sandboxes import Ending
+from agentenv_host.providers import Providers
+from agentenv_host.sandboxes.custody import Consignment, platform_name, resident
+from agentenv_host.sandboxes.endings import EndedError, Obituary
+from agentenv_host.sandboxes.lifecycle import State
+from agentenv_host.sandboxes.registry import Registry
+from agentenv_host.sandboxes.sandbox import Machinery, Sandbox
+from agentenv_host.templates import sharing
+from agentenv_host.templates.names import TemplateNames
+
+CLUSTER_ID = "cluster_id"
+"""The file in the home that says whose templates and released sandboxes this node has."""
+
+
+async def stand_alone(host: Host, registry: Registry) -> None:
+    """From here it is a stranger to every cluster, so joining one shares what it has rather than replace that."""
+    (host.home / CLUSTER_ID).unlink(missing_ok=True)
+    for sandbox_id in [sandbox.record.id for sandbox in registry if sandbox.record.released]:
+        with suppress(NotFoundError, MovedError):
+            async with registry.turn(sandbox_id) as sandbox:
+                await sandbox.take_back()
+
+
+@dataclass
+class ThisNode(Node):
+    id: str
+    host: Host
+    config: Config
+    plugins: PluginManager
+    providers: Providers
+    machinery: Machinery
+    registry: Registry
+    router: Router
+    admission: Admission
+    names: TemplateNames
+    depot: Depot
+
+    def __post_init__(self) -> None:
+        self.platform = platform_name(self.providers.vmm.identity())
+
+    @property
+    def drained(self) -> bool:
+        return self.admission.drained
+
+    # Sandboxes.
+
+    def sandbox_ids(self) -> Collection[str]:
+        return [sandbox.record.id for sandbox in self.registry]
+
+    def resident(self, sandbox_id: str) -> Resident | None:
+        sandbox = self.registry.find(sandbox_id)
+        return resident(sandbox.record, sandbox.state) if sandbox else None
+
+    async def can_release(self, sandbox_id: str) -> bool:
+        sandbox = self.registry.find(sandbox_id)
+        return bool(sandbox and await self.machinery.custody.can_release(sandbox.record))
+
+    async def release(self, sandbox_id: str) -> None:
+        async def work() -> None:
+            async with self.registry.turn(sandbox_id) as sandbox:
+                await sandbox.release()
+
+        await self._unless_gone(work())
+
+    async def adopt(self, parcel: Parcel) -> None:
+        async def work() -> None:
+            await self.give_up(theirs.record.id, None)
+            with logs.about(theirs.record.id), metrics.operation("adopt"):
+                async with self.machinery.catalog.hold() as hold:
+                    snapshot = await self.depot.take(theirs.stored_as, hold)
+                    record = theirs.record.changed(snapshot_id=snapshot.id)
+                    await self.machinery.records.save(record, durable=True)
+                self.registry.add(sandbox := Sandbox(self.machinery, record, State.PAUSED))
+                self.machinery.events.publish(sandbox.summary(), None)
+
+        theirs = Consignment.model_validate_json(parcel.record)
+        await self.registry.detach(work())
+
+    async def give_up(self, sandbox_id: str, ending: Ending | None) -> None:
+        async def work() -> None:
+            async with self.registry.turn(sandbox_id) as sandbox:
+                await (sandbox.end(ending) if ending else sandbox.forget())
+
+        await self._unless_gone(work())
+
+    async def ending_of(self, sandbox_id: str) -> Ending | None:
+        error = await self.machinery.endings.absence(sandbox_id)
+        return error.obituary.ending if isinstance(error, EndedError) else None
+
+    async def remember(self, sandbox_id: str, template: str, started_at: float, ending: Ending) -> None:
+        with logs.about(sandbox_id):
+            obituary = Obituary(id=sandbox_id, template=template, started_at=started_at, ending=ending)
+            await self.machinery.endings.add(obituary, durable=False)
+
+    async def _unless_gone(self, work: Coroutine[Any, Any, None]) -> None:
+        with suppress(NotFoundError):
+            await self.registry.detach(work)
+
+    # Templates.
+
+    async def introduce(self, cluster_id: str) -> Names | None:
+        with suppress(FileNotFoundError):
+            if (self.host.home / CLUSTER_ID).read_text().strip() == cluster_id:
+                return None
+        await stand_alone(self.host, self.registry)
+        return await sharing.encode({each.reference: each for each in await self.names.shareable()}, self.depot)
+
+    async def joined(self, cluster_id: str) -> None:
+        with host_failure("note the cluster's id"):
+            await asyncio.to_thread(write_durably, self.host.home / CLUSTER_ID, cluster_id)
+
+    async def mirror(self, names: Names, *, complete: bool) -> None:
+        await self.names.mirror(sharing.decode(names), complete=complete)
+
+    # Placement.
+
+    async def candidacy(self, placing: Placing) -> Candidate:
+        held = await (self.depot.share_held(placing.layers) if placing.layers else self._share_of(placing.template))
+        balance = self.admission.balance()
+        lack = balance.lack(Claim(self.config.sandboxes.memory_mib << 20, 0), returning=False)
+        count = balance.vm_count + self.admission.waiting_count
+        return Candidate(self.id, count, balance.free, held, "it has been drained" if self.drained else lack)
+
+    async def _share_of(self, reference: str) -> float:
+        template = await self.names.find(self.config.templates.aliases.get(reference, reference))
+        manifest = await self.machinery.catalog.peek(template.snapshot_id, template.source) if template else None
+        return 0 if not manifest else 0.5 if any(layer.remote for layer in manifest.layers()) else 1
+
+    def rank(self, placing: Placing, candidates: Sequence[Candidate]) -> Sequence[Candidate]:
+        return self.plugins.place(self.host, placing, candidates)
+
+    # Traffic.
+
+    def sandbox_of(self, request: web.Request) -> str | None:
+        return self.providers.proxy.sandbox_of(request, self.router)
+
+    async def forward(self, request: web.Request, peer: Peer) -> web.StreamResponse:
+        return await self.providers.proxy.forward(request, peer)

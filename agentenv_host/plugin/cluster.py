@@ -1,0 +1,171 @@
+"""The cluster provider, and this agent as it sees it.
+
+Each sandbox belongs to one node. Only one that its node has *released* can go to another: it is paused, its snapshot
+is in the store, and its node asks the cluster before it changes anything about it. So a VM never runs in two places.
+"""
+
+from abc import ABC, abstractmethod
+from collections.abc import Collection, Mapping, Sequence
+from dataclasses import dataclass
+from typing import Literal
+
+from aiohttp import web
+from aiohttp.typedefs import Handler
+
+from agentenv_host.plugin.placement import Candidate, Placing
+from agentenv_host.plugin.provider import Provider
+from agentenv_host.plugin.proxy import Peer
+from agentenv_host.plugin.sandboxes import Ending
+
+
+@dataclass(frozen=True)
+class Resident:
+    """A sandbox of which this node has a record."""
+
+    sandbox_id: str
+    template: str
+    started_at: float
+    state: Literal["passing", "running", "paused"]
+    """A hibernated one is running."""
+    released: bool
+
+
+@dataclass(frozen=True)
+class Parcel:
+    """All that another node needs to take a released sandbox."""
+
+    record: str
+    """Only an agent reads this. It holds the sandbox's tokens."""
+    layers: Sequence[str]
+    platform: str | None
+    """That of the nodes that can restore its memory, if it has any."""
+
+
+Names = Mapping[str, str | None]
+"""From a template's NAME:TAG to a text that only an agent reads. None deletes it."""
+
+
+class Node(ABC):
+    id: str
+    """Eight hex digits. The id of each of its builds, pulls, imports and pushes starts with them."""
+    platform: str
+
+    @property
+    @abstractmethod
+    def drained(self) -> bool: ...
+
+    # Sandboxes.
+
+    @abstractmethod
+    def sandbox_ids(self) -> Collection[str]: ...
+
+    @abstractmethod
+    def resident(self, sandbox_id: str) -> Resident | None: ...
+
+    @abstractmethod
+    async def can_release(self, sandbox_id: str) -> bool: ...
+
+    @abstractmethod
+    async def release(self, sandbox_id: str) -> None:
+        """If it still can be. It ends in a call of `Cluster.offer`."""
+
+    @abstractmethod
+    async def adopt(self, parcel: Parcel) -> None:
+        """Durably, as a released sandbox, in place of any older copy. Call before the cluster is told."""
+
+    @abstractmethod
+    async def give_up(self, sandbox_id: str, ending: Ending | None) -> None:
+        """It is no longer this node's: it has moved or, with `ending`, has been reported as ended."""
+
+    @abstractmethod
+    async def ending_of(self, sandbox_id: str) -> Ending | None: ...
+
+    @abstractmethod
+    async def remember(self, sandbox_id: str, template: str, started_at: float, ending: Ending) -> None:
+        """The end of a sandbox whose own node cannot tell of it."""
+
+    # Templates.
+
+    @abstractmethod
+    async def introduce(self, cluster_id: str) -> Names | None:
+        """None if it has joined that cluster before. Otherwise it takes back what it had released to any other, and
+        gives its templates. Once those are shared, call `joined`.
+        """
+
+    @abstractmethod
+    async def joined(self, cluster_id: str) -> None: ...
+
+    @abstractmethod
+    async def mirror(self, names: Names, *, complete: bool) -> None:
+        """Bring its templates into line. If `complete`, there are no others."""
+
+    # Placement.
+
+    @abstractmethod
+    async def candidacy(self, placing: Placing) -> Candidate: ...
+
+    @abstractmethod
+    def rank(self, placing: Placing, candidates: Sequence[Candidate]) -> Sequence[Candidate]:
+        """By the hook `agentenv_place`."""
+
+    # Traffic.
+
+    @abstractmethod
+    def sandbox_of(self, request: web.Request) -> str | None:
+        """Of a request for a guest. None if it is a signed URL that none of this node's sandboxes has signed."""
+
+    @abstractmethod
+    async def forward(self, request: web.Request, peer: Peer) -> web.StreamResponse:
+        """Stream a request whose body is unread, WebSockets included."""
+
+
+class Cluster(Provider, ABC):
+    """A call that needs the cluster raises UnavailableError while that is out of reach, or MovedError."""
+
+    @abstractmethod
+    async def join(self, node: Node) -> None:
+        """Start the work of a member. It must succeed even while the cluster is out of reach."""
+
+    @abstractmethod
+    async def leave(self) -> None:
+        """The agent is exiting. Its sandboxes run on, so it stays a member for long enough to be restarted."""
+
+    @abstractmethod
+    def is_from_a_peer(self, request: web.Request) -> bool:
+        """Such a request needs no API key."""
+
+    @abstractmethod
+    async def handle(self, request: web.Request, here: Handler, *, for_guest: bool) -> web.StreamResponse:
+        """Every request that may be served passes through this. `here` serves it on this node."""
+
+    @abstractmethod
+    def notice(self, sandbox_id: str) -> None:
+        """Something about it has changed on this node."""
+
+    @abstractmethod
+    async def admit(self, sandboxes: Sequence[Resident]) -> None:
+        """They are new, and about to start here."""
+
+    @abstractmethod
+    async def offer(self, sandbox_id: str, parcel: Parcel) -> None:
+        """It is released, or the record of a released one is about to change."""
+
+    @abstractmethod
+    def is_offered(self, sandbox_id: str) -> bool:
+        """Whether it would outlive this node."""
+
+    @abstractmethod
+    async def lock(self, sandbox_id: str) -> None:
+        """A released one is about to get a VM. Others may now take it only if this node dies."""
+
+    @abstractmethod
+    async def claim(self, sandbox_id: str) -> None:
+        """A released one is about to be served, rolled back or killed, and so its parcel is void."""
+
+    @abstractmethod
+    async def rename(self, names: Names) -> None:
+        """All or none. Returns once this node has been told to mirror them."""
+
+    @abstractmethod
+    async def evacuate(self, timeouts_s: Mapping[str, int | None]) -> list[str]:
+        """Move these paused sandboxes, and resume those that have a timeout. Returns a line for each failure."""

@@ -1,0 +1,1 @@
+"""Many hosts as one, with etcd for membership, routing and ownership."""

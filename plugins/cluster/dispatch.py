@@ -1,0 +1,182 @@
+"""Starting a sandbox on some node: a create, a resume, or a move off a drained node."""
+
+import asyncio
+import dataclasses
+import json
+import time
+from collections.abc import Awaitable, Callable, Mapping
+from contextlib import aclosing
+
+from aiohttp import web
+from aiohttp.typedefs import Handler
+from pydantic import TypeAdapter
+
+from agentenv_host.plugin.cluster import Node
+from agentenv_host.plugin.errors import (
+    HOST_IS_FULL,
+    AgentenvError,
+    CapacityError,
+    ConflictError,
+    InvalidError,
+    MovedError,
+    UnavailableError,
+)
+from agentenv_host.plugin.placement import Candidate, Placing
+from agentenv_plugins.cluster.ledger import Ledger, Reading
+from agentenv_plugins.cluster.ownership import Ownership
+from agentenv_plugins.cluster.peers import Peers, json_of
+from agentenv_plugins.cluster.placement import Placer
+from agentenv_plugins.cluster.schema import Member
+from agentenv_plugins.cluster.session import Session
+from agentenv_plugins.cluster.settings import ClusterSettings
+
+NODE_HEADER = "Agentenv-Node"
+"""Names the node on which to create or resume: its id, or `self`."""
+CANDIDACY, TAKE = "/cluster/candidacy", "/cluster/take/"
+PARALLEL_MOVES = 8
+POLL_S = 0.05
+
+_THERE = {NODE_HEADER: "self"}
+_REFUSALS = (409, 429, 503)
+_PLACING, _CANDIDATE = TypeAdapter(Placing), TypeAdapter(Candidate)
+
+Attempt = Callable[[Member], Awaitable[web.StreamResponse]]
+
+
+class Dispatcher:
+    def __init__(
+        self,
+        settings: ClusterSettings,
+        timeout_scale: float,
+        session: Session,
+        ledger: Ledger,
+        ownership: Ownership,
+        peers: Peers,
+        node: Node,
+    ) -> None:
+        self._session = session
+        self._ledger = ledger
+        self._ownership = ownership
+        self._peers = peers
+        self._node = node
+        self._store_timeout_s = settings.store_timeout_s * timeout_scale
+        self._placer = Placer(settings.candidates, self._ask, node.rank, timeout_scale)
+
+    async def answer_candidacy(self, request: web.Request) -> web.Response:
+        candidate = await self._node.candidacy(_PLACING.validate_json(await request.read()))
+        return web.json_response(dataclasses.asdict(candidate))
+
+    async def answer_take(self, sandbox_id: str) -> web.Response:
+        async with self._ownership.taking(sandbox_id):
+            return web.Response(status=204)
+
+    async def create(self, request: web.Request, here: Handler) -> web.StreamResponse:
+        async def attempt(member: Member) -> web.StreamResponse:
+            if member.id != self._node.id:
+                return await self._peers.relay(member, request, _THERE)
+            await self._session.catch_up()
+            return await here(request)
+
+        self._session.require()
+        if member := self.named_in(request):
+            return await attempt(member)
+        body = await fields_of(request)
+        metadata = body.get("metadata") or {}
+        try:
+            template = body.get("templateID", body.get("image"))
+            placing = _PLACING.validate_python({"action": "create", "template": template, "metadata": metadata})
+        except ValueError:
+            return await here(request)  # which says what is wrong with it
+        return await self._place(placing, None, self._node.id, attempt)
+
+    async def resume(self, reading: Reading, request: web.Request, here: Handler) -> web.StreamResponse:
+        """Of a stored sandbox."""
+
+        async def attempt(member: Member) -> web.StreamResponse:
+            if member.id != self._node.id:
+                return await self._peers.relay(member, request, _THERE)
+            async with self._ownership.taking(reading.sandbox_id):
+                return await here(request)
+
+        if member := self.named_in(request):
+            return await attempt(member)
+        return await self._place_stored(reading, attempt, anywhere=(await fields_of(request)).get("memory") is False)
+
+    async def evacuate(self, timeouts_s: Mapping[str, int | None]) -> list[str]:
+        lanes, deadline = asyncio.Semaphore(PARALLEL_MOVES), time.monotonic() + self._store_timeout_s
+
+        async def move(sandbox_id: str, timeout_s: int | None) -> str | None:
+            async def attempt(member: Member) -> web.Response:
+                path = f"/sandboxes/{sandbox_id}/resume" if timeout_s else TAKE + sandbox_id
+                return await self._peers.send(member, "POST", path, json.dumps({"timeout": timeout_s}).encode(), _THERE)
+
+            try:
+                while self._node.resident(sandbox_id) and sandbox_id not in self._ownership.offered:
+                    self._session.require()
+                    if time.monotonic() > deadline:
+                        raise UnavailableError("it has not reached the snapshot store")
+                    await asyncio.sleep(POLL_S)
+                async with lanes:
+                    reading = await self._ledger.read(sandbox_id)
+                    if not reading.entry or reading.entry.node != self._node.id:
+                        return None
+                    if (reply := await self._place_stored(reading, attempt, anywhere=not timeout_s)).status < 300:
+                        return None
+                    return f"{sandbox_id} stays paused: {json_of(reply)['message']}"
+            except AgentenvError as error:
+                return f"{sandbox_id} stays paused: {error}"
+
+        return list(filter(None, await asyncio.gather(*(move(*pair) for pair in timeouts_s.items()))))
+
+    def named_in(self, request: web.Request) -> Member | None:
+        if (name := request.headers.get(NODE_HEADER)) is None:
+            return None
+        if not (member := self._session.view.members.get(self._node.id if name == "self" else name)):
+            raise InvalidError(f"{NODE_HEADER} names no node of the cluster: {name[:64]!r}")
+        return member
+
+    async def _place_stored(self, reading: Reading, attempt: Attempt, *, anywhere: bool) -> web.StreamResponse:
+        assert reading.entry
+        parcel = await self._ledger.parcel(reading.sandbox_id)
+        placing = Placing("resume", reading.entry.template, layers=parcel.layers)
+        return await self._place(placing, None if anywhere else parcel.platform, reading.entry.node, attempt)
+
+    async def _place(self, placing: Placing, platform: str | None, likely: str, attempt: Attempt) -> web.StreamResponse:
+        """A refusal has changed nothing, so the next node is tried. The last refusal is the answer."""
+        me, everyone = self._node.id, self._session.view.members.values()
+        if not (able := [member for member in everyone if platform in (None, member.platform)]):
+            hint = 'send "memory": false to boot from its disk, as after a power cut'
+            raise ConflictError(f"no node of the cluster runs {platform}, which made the snapshot", hint=hint)
+        open_ones = [member for member in able if not (self._node.drained if member.id == me else member.drained)]
+        refusal: web.StreamResponse | AgentenvError = CapacityError(f"{HOST_IS_FULL}: no node will take it")
+        async with aclosing(self._placer.choices(placing, open_ones, likely)) as choices:
+            async for member in choices:
+                try:
+                    with self._placer.sending_to(member):
+                        refusal = await attempt(member)
+                    if refusal.status not in _REFUSALS:
+                        break
+                except MovedError:
+                    raise
+                except (CapacityError, ConflictError, UnavailableError) as error:
+                    refusal = error
+        if isinstance(refusal, AgentenvError):
+            raise refusal
+        return refusal
+
+    async def _ask(self, member: Member, placing: Placing) -> Candidate:
+        if member.id == self._node.id:
+            return await self._node.candidacy(placing)
+        reply = await self._peers.ask(member, "POST", CANDIDACY, dataclasses.asdict(placing))
+        if reply.status != 200:
+            raise UnavailableError(f"node {member.id} answered {reply.status}")
+        return _CANDIDATE.validate_python(json_of(reply))
+
+
+async def fields_of(request: web.Request) -> dict[str, object]:
+    """None of a body that is not a JSON object. The node that serves it says so."""
+    try:
+        body = json.loads(await request.read())
+    except (ValueError, RecursionError):
+        return {}
+    return body if isinstance(body, dict) else {}

@@ -1,0 +1,187 @@
+"""Which node serves a request."""
+
+import asyncio
+import re
+import time
+from collections.abc import Awaitable, Callable
+from contextlib import suppress
+from dataclasses import dataclass
+
+from aiohttp import web
+from aiohttp.typedefs import Handler
+
+from agentenv_host.plugin.cluster import Node
+from agentenv_host.plugin.errors import MovedError, UnavailableError
+from agentenv_plugins.cluster.dispatch import CANDIDACY, NODE_HEADER, TAKE, Dispatcher, fields_of
+from agentenv_plugins.cluster.estate import Estate
+from agentenv_plugins.cluster.ledger import Ledger, Reading
+from agentenv_plugins.cluster.lists import Lists
+from agentenv_plugins.cluster.peers import Peers, json_of
+from agentenv_plugins.cluster.placement import home_of
+from agentenv_plugins.cluster.schema import Member
+from agentenv_plugins.cluster.session import Session
+
+ATTEMPTS = 3
+STORED_WITHIN_S = 45
+POLL_S = 0.1
+_PROBE = "Agentenv-Probe"
+
+_SANDBOX_ID = re.compile(r"[a-z0-9]{20}")
+_SANDBOX = re.compile(rf"(?:/v2)?/sandboxes/({_SANDBOX_ID.pattern})(?:/(.+))?")
+_CREATES = ("/sandboxes", "/v2/sandboxes", "/sandboxes-cold")
+_BY_NODE = re.compile(r"/nodes/(\w{8})(?:/.+)?|(?:/v2)?/templates/.+/builds/(\w{8})-[\w-]{27}(?:/status)?")
+_FILES, _BUILDS = re.compile(r"/templates/(.+)/files/\w+"), re.compile(r"/templates/(?!aliases/).+/builds")
+_TEMPLATES = re.compile(r"(?:/v\d)?/(?:templates|snapshots)(?:/.*)?")
+
+
+@dataclass
+class FrontDoor:
+    node: Node
+    session: Session
+    ledger: Ledger
+    estate: Estate
+    dispatcher: Dispatcher
+    peers: Peers
+    lists: Lists
+    timeout_scale: float
+
+    async def for_guest(self, request: web.Request, here: Handler) -> web.StreamResponse:
+        sandbox_id, is_relayed = self.node.sandbox_of(request), self.peers.hops(request)
+        if is_relayed and _PROBE in request.headers:
+            return web.Response(status=204 if sandbox_id else 404)
+        if not sandbox_id:
+            owner = None if is_relayed else await self._signer(request)
+        else:
+            owner = await self._owner(sandbox_id, request) if _SANDBOX_ID.fullmatch(sandbox_id) else None
+        return await (self.node.forward(request, self.peers.way_to(owner, request)) if owner else here(request))
+
+    async def for_api(self, request: web.Request, here: Handler) -> web.StreamResponse:
+        path, is_relayed = request.path, self.peers.hops(request)
+        if named := _SANDBOX.fullmatch(path):
+            for _ in range(ATTEMPTS - 1):
+                with suppress(MovedError):
+                    return await self._for_sandbox(named[1], named[2], request, here)
+            return await self._for_sandbox(named[1], named[2], request, here)
+        if request.method == "POST" and path in _CREATES:
+            return await self.dispatcher.create(request, here)
+        if is_relayed and path == CANDIDACY:
+            return await self.dispatcher.answer_candidacy(request)
+        if is_relayed and path.startswith(TAKE):
+            return await self.dispatcher.answer_take(path.removeprefix(TAKE))
+        if not is_relayed:
+            if request.method == "GET" and (merged := self._list_at(path)):
+                return await merged(request, here)
+            if path.startswith("/uploads/") and (member := self._other(request.query.get("node"))):
+                return await self.node.forward(request, self.peers.way_to(member, request))
+            if member := await self._keeper(request):
+                return await self.peers.relay(member, request)
+        if _TEMPLATES.fullmatch(path) and not path.endswith("/status"):
+            await self.session.catch_up()
+        return await here(request)
+
+    async def _for_sandbox(
+        self, sandbox_id: str, action: str | None, request: web.Request, here: Handler
+    ) -> web.StreamResponse:
+        is_placed = NODE_HEADER in request.headers or not self.peers.hops(request)
+        may_resume = request.method == "POST" and action in ("connect", "resume")
+        if may_resume and is_placed and (reading := await self._if_stored(sandbox_id, request)):
+            return await self.dispatcher.resume(reading, request, here)
+        if owner := await self._owner(sandbox_id, request, killing=request.method == "DELETE" and not action):
+            return await self.peers.relay(owner, request)
+        if action in ("rollback", "snapshots"):
+            await self.session.catch_up()
+        return await here(request)
+
+    async def _if_stored(self, sandbox_id: str, request: web.Request) -> Reading | None:
+        """One that is to resume on another node than its own is given time to be stored."""
+        resident = self.node.resident(sandbox_id)
+        if not self.session.connected.is_set() or (
+            resident and not resident.released and NODE_HEADER not in request.headers
+        ):
+            return None
+        wanted, deadline = self.dispatcher.named_in(request), time.monotonic() + STORED_WITHIN_S * self.timeout_scale
+        while entry := (reading := await self.ledger.read(sandbox_id)).entry:
+            if entry.state == "stored":
+                return reading
+            if not wanted or wanted.id == entry.node or not await self._is_paused(sandbox_id, entry.node):
+                break
+            if time.monotonic() > deadline:
+                raise UnavailableError(f"sandbox {sandbox_id} is not in the snapshot store yet", hint="try again")
+            await asyncio.sleep(POLL_S)
+        return None
+
+    async def _is_paused(self, sandbox_id: str, node_id: str) -> bool:
+        """By its node's word, since a pause does not wait for the ledger."""
+        if member := self._other(node_id):
+            reply = await self.peers.ask(member, "GET", f"/sandboxes/{sandbox_id}")
+            return reply.status == 200 and json_of(reply)["state"] == "paused"
+        return bool((resident := self.node.resident(sandbox_id)) and resident.state == "paused")
+
+    async def _owner(self, sandbox_id: str, request: web.Request, *, killing: bool = False) -> Member | None:
+        """None for this node, which also answers for an id that no node has."""
+        resident = self.node.resident(sandbox_id)
+        if resident and not resident.released:
+            return None
+        # A node that is sent what it does not have asks etcd, since its own table may be just as stale.
+        route = None if resident or self.peers.hops(request) else self.session.view.routes.get(sandbox_id)
+        if route and (member := self._other(route.node)):
+            return member
+        try:
+            reading = await self.ledger.read(sandbox_id)
+        except UnavailableError:
+            if resident or await self.node.ending_of(sandbox_id):
+                return None
+            raise
+        if entry := reading.entry:
+            if entry.node != self.node.id and not self._other(entry.node):
+                await self.estate.settle(reading, killing=killing)
+                if killing and entry.state == "paused":
+                    raise web.HTTPNoContent
+            return self._other(entry.node)
+        if resident:  # it ended elsewhere while we were away
+            await self.node.give_up(sandbox_id, reading.grave.ending if reading.grave else None)
+        if (grave := reading.grave) and not await self.node.ending_of(sandbox_id):
+            if not self.peers.hops(request) and (member := self._other(grave.node)):
+                return member
+            await self.node.remember(sandbox_id, grave.template, grave.started_at, grave.ending)
+        return None
+
+    async def _signer(self, request: web.Request) -> Member | None:
+        """Only the node that has a sandbox's token can tell that a URL was signed with it."""
+        others = [member for member in self.session.view.members.values() if member.id != self.node.id]
+        path, failure = request.rel_url.raw_path_qs, None
+        probes = (self.peers.ask(member, request.method, path, **{_PROBE: "1"}) for member in others)
+        for member, reply in zip(others, await asyncio.gather(*probes, return_exceptions=True), strict=True):
+            if isinstance(reply, BaseException):
+                failure = reply
+            elif reply.status == 204:
+                return member
+        if failure:
+            raise failure
+        return None
+
+    async def _keeper(self, request: web.Request) -> Member | None:
+        """Of a node's own routes, a job, or the steps before a build. Those go by name, so they share a cache."""
+        if named := _BY_NODE.fullmatch(request.path):
+            return self._other(named[1] or named[2])
+        if named := _FILES.fullmatch(request.path):
+            name = named[1]
+        elif request.path == "/v3/templates":
+            name = str((await fields_of(request)).get("name")).partition(":")[0]
+        else:
+            return None
+        builders = [member for member in self.session.view.members.values() if not member.drained]
+        return self._other(home_of(name, builders).id) if builders else None
+
+    def _list_at(self, path: str) -> Callable[[web.Request, Handler], Awaitable[web.StreamResponse]] | None:
+        lists = self.lists
+        fixed = {
+            "/v2/sandboxes": lists.sandboxes,
+            "/endings": lists.endings,
+            "/events": lists.events,
+            "/nodes": lists.nodes,
+        }
+        return lists.builds if _BUILDS.fullmatch(path) else fixed.get(path)
+
+    def _other(self, node_id: str | None) -> Member | None:
+        return self.session.view.members.get(node_id or "") if node_id != self.node.id else None

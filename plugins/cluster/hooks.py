@@ -1,0 +1,27 @@
+"""The plugin's entry point."""
+
+from collections.abc import Sequence
+
+from agentenv_host.plugin.cluster import Cluster
+from agentenv_host.plugin.hooks import hookimpl
+from agentenv_host.plugin.host import Host, Settings
+from agentenv_host.plugin.placement import Candidate
+from agentenv_plugins.cluster.placement import by_load_and_layers
+from agentenv_plugins.cluster.provider import EtcdCluster
+from agentenv_plugins.cluster.settings import ClusterSettings
+
+
+@hookimpl
+def agentenv_settings() -> type[Settings]:
+    return ClusterSettings
+
+
+@hookimpl
+def agentenv_cluster(host: Host) -> Sequence[Cluster]:
+    settings = host.settings(ClusterSettings)
+    return [EtcdCluster(settings, host.timeout_scale)] if settings.etcd else []
+
+
+@hookimpl(trylast=True)
+def agentenv_place(candidates: Sequence[Candidate]) -> Sequence[Candidate]:
+    return by_load_and_layers(candidates)

@@ -1,0 +1,91 @@
+"""Lists for the whole cluster, merged from those of its nodes."""
+
+import asyncio
+from collections.abc import Callable
+from datetime import datetime
+from typing import Any
+
+from aiohttp import web
+from aiohttp.typedefs import Handler
+
+from agentenv_host.plugin.errors import NotFoundError, UnavailableError
+from agentenv_host.plugin.pages import DEFAULT_PAGE, MAX_PAGE, NEXT_TOKEN, token_after
+from agentenv_plugins.cluster.peers import Peers, json_of
+from agentenv_plugins.cluster.schema import Member
+from agentenv_plugins.cluster.view import View
+
+
+def _time(field: str) -> Callable[[Any], float]:
+    return lambda item: datetime.fromisoformat(item[field]).timestamp()
+
+
+class Lists:
+    """A list with one node's part missing would pass for whole, so it fails instead. Only /nodes can say so."""
+
+    def __init__(self, view: View, peers: Peers, node_id: str) -> None:
+        self._view = view
+        self._peers = peers
+        self._me = node_id
+
+    async def sandboxes(self, request: web.Request, here: Handler) -> web.Response:
+        return await self._paged(request, here, "startedAt", newest_first=request.query.get("order") != "asc")
+
+    async def endings(self, request: web.Request, here: Handler) -> web.Response:
+        return await self._paged(request, here, "endedAt", newest_first=True)
+
+    async def events(self, request: web.Request, here: Handler) -> web.Response:
+        items = [item for reply in await self._from_all(request, here) for item in json_of(reply)]
+        return web.json_response(sorted(items, key=_time("timestamp"))[: _limit(request, MAX_PAGE)])
+
+    async def builds(self, request: web.Request, here: Handler) -> web.StreamResponse:
+        theirs = [reply for reply in await self._from_others(request) if reply.status == 200]
+        try:
+            replies = [await here(request), *theirs]
+        except NotFoundError:
+            if not (replies := list(theirs)):
+                raise
+        items = [item for reply in replies for item in json_of(reply)]
+        return web.json_response(sorted(items, key=_time("createdAt"), reverse=True))
+
+    async def nodes(self, request: web.Request, here: Handler) -> web.Response:
+        async def described(member: Member) -> Any:
+            try:
+                reply = await (here(request) if member.id == self._me else self._peers.ask(member, "GET", "/nodes"))
+            except UnavailableError:
+                reply = None
+            found = json_of(reply)[0] if reply is not None and reply.status == 200 else {"status": "unreachable"}
+            return {"id": member.id, **found, "url": member.url, "labels": member.labels}
+
+        members = sorted(self._members(), key=lambda member: member.id)
+        return web.json_response(await asyncio.gather(*map(described, members)))
+
+    async def _paged(self, request: web.Request, here: Handler, field: str, *, newest_first: bool) -> web.Response:
+        replies, at = await self._from_all(request, here), _time(field)
+        items = [item for reply in replies for item in json_of(reply)]
+        # One that has just moved may still be listed, as paused, by the node that it left.
+        by_id = {item["sandboxID"]: item for item in sorted(items, key=lambda item: item.get("state") != "paused")}
+        ordered = sorted(by_id.values(), key=lambda item: (at(item), item["sandboxID"]), reverse=newest_first)
+        response = web.json_response(page := ordered[: _limit(request, DEFAULT_PAGE)])
+        if len(ordered) > len(page) or any(NEXT_TOKEN in reply.headers for reply in replies):
+            response.headers[NEXT_TOKEN] = token_after(at(page[-1]), page[-1]["sandboxID"])
+        return response
+
+    async def _from_all(self, request: web.Request, here: Handler) -> list[web.StreamResponse]:
+        replies = [await here(request), *await self._from_others(request)]  # ours first, which checks the query
+        if any(reply.status != 200 for reply in replies):
+            raise UnavailableError("a node failed to give its part of the list")
+        return replies
+
+    async def _from_others(self, request: web.Request) -> list[web.StreamResponse]:
+        others = [member for member in self._members() if member.id != self._me]
+        return await asyncio.gather(*(self._peers.ask(each, "GET", request.rel_url.raw_path_qs) for each in others))
+
+    def _members(self) -> list[Member]:
+        if not self._view.is_loaded:
+            raise UnavailableError("this node has not reached etcd yet, and so knows no others")
+        return list(self._view.members.values())
+
+
+def _limit(request: web.Request, default: int) -> int:
+    """This node's own list has checked it."""
+    return int(float(request.query.get("limit") or default))

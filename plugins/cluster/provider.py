@@ -1,0 +1,90 @@
+"""Puts the plugin's parts together."""
+
+import asyncio
+from collections.abc import Mapping, Sequence
+from contextlib import AsyncExitStack, suppress
+
+from aiohttp import web
+from aiohttp.typedefs import Handler
+
+from agentenv_host.plugin.cluster import Cluster, Names, Node, Parcel, Resident
+from agentenv_host.plugin.errors import UnavailableError
+from agentenv_plugins.cluster.dispatch import Dispatcher
+from agentenv_plugins.cluster.estate import Estate
+from agentenv_plugins.cluster.front_door import FrontDoor
+from agentenv_plugins.cluster.ledger import Ledger
+from agentenv_plugins.cluster.lists import Lists
+from agentenv_plugins.cluster.ownership import Ownership
+from agentenv_plugins.cluster.peers import Peers
+from agentenv_plugins.cluster.session import Session
+from agentenv_plugins.cluster.settings import ClusterSettings
+
+
+class EtcdCluster(Cluster):
+    name = "etcd"
+
+    def __init__(self, settings: ClusterSettings, timeout_scale: float) -> None:
+        self._settings = settings
+        self._scale = timeout_scale
+        self._exit = AsyncExitStack()
+        self._ownership: Ownership | None = None
+
+    async def join(self, node: Node) -> None:
+        settings, scale = self._settings, self._scale
+        session = self._session = Session(settings, scale, node)
+        self._exit.push_async_callback(session.etcd.close)
+        peers = self._peers = Peers(settings, scale, session.view, node.id)
+        self._exit.push_async_callback(peers.close)
+        ledger = self._ledger = Ledger(session, node.id, settings.endings_kept_s)
+        ownership = self._ownership = Ownership(session, ledger, node)
+        estate, lists = Estate(session, ledger, ownership, node), Lists(session.view, peers, node.id)
+        dispatcher = self._dispatcher = Dispatcher(settings, scale, session, ledger, ownership, peers, node)
+        self._door = FrontDoor(node, session, ledger, estate, dispatcher, peers, lists, scale)
+
+        work = asyncio.gather(session.run_forever(), ownership.run_forever(), estate.run_forever())
+        self._exit.push_async_callback(asyncio.wait, [work])
+        self._exit.callback(work.cancel)
+        with suppress(TimeoutError):  # so that its first requests are not refused
+            await asyncio.wait_for(session.connected.wait(), settings.timeout_s * scale)
+
+    async def leave(self) -> None:
+        self._ownership = None
+        await self._exit.aclose()
+
+    def is_from_a_peer(self, request: web.Request) -> bool:
+        return bool(self._peers.hops(request))
+
+    async def handle(self, request: web.Request, here: Handler, *, for_guest: bool) -> web.StreamResponse:
+        return await (self._door.for_guest if for_guest else self._door.for_api)(request, here)
+
+    def notice(self, sandbox_id: str) -> None:
+        if self._ownership:  # otherwise the next to join looks at them all
+            self._ownership.notice(sandbox_id)
+
+    async def admit(self, sandboxes: Sequence[Resident]) -> None:
+        self._as_member()
+        await self._ledger.admit(sandboxes)
+
+    async def offer(self, sandbox_id: str, parcel: Parcel) -> None:
+        await self._as_member().mark(sandbox_id, "stored", parcel)
+
+    def is_offered(self, sandbox_id: str) -> bool:
+        return bool(self._ownership and sandbox_id in self._ownership.offered)
+
+    async def lock(self, sandbox_id: str) -> None:
+        await self._as_member().mark(sandbox_id, "locked")
+
+    async def claim(self, sandbox_id: str) -> None:
+        await self._as_member().mark(sandbox_id, "running")
+
+    async def rename(self, names: Names) -> None:
+        self._as_member()
+        await self._session.rename(names)
+
+    async def evacuate(self, timeouts_s: Mapping[str, int | None]) -> list[str]:
+        return await self._dispatcher.evacuate(timeouts_s)
+
+    def _as_member(self) -> Ownership:
+        if not self._ownership:
+            raise UnavailableError("this node is starting or stopping")
+        return self._ownership

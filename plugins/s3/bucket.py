@@ -1,0 +1,173 @@
+"""A snapshot store in an S3 bucket. The block server loads this module."""
+
+import functools
+import json
+import os
+import time
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager, suppress
+from datetime import timedelta
+from itertools import chain
+from pathlib import Path
+from typing import TYPE_CHECKING
+
+from obstore.exceptions import BaseError, PermissionDeniedError, UnauthenticatedError
+from obstore.store import S3Store
+
+from agentenv_host.plugin.blobs import Blob, BlobAddress
+from agentenv_host.plugin.errors import SourceError, UnavailableError, host_failure
+from agentenv_host.plugin.store import SnapshotStore
+
+if TYPE_CHECKING:
+    from agentenv_plugins.s3.settings import S3Settings
+
+PART_BYTES = 16 << 20
+"""S3 allows 10,000 parts, which makes 156 GiB."""
+PARALLEL_PARTS = 4
+SLOWEST_PART_S = 120
+RETRY_S = 0.5
+
+
+class BucketStore(SnapshotStore):
+    name = "s3"
+    rank = 10
+
+    def __init__(self, settings: "S3Settings", access_file: Path, timeout_scale: float) -> None:
+        """Lazy layers name `access_file` rather than hold the keys, so that those can be changed."""
+        config = {"bucket": settings.bucket, "region": settings.region, "endpoint": settings.endpoint}
+        if settings.secret_access_key:
+            config["access_key_id"] = settings.access_key_id
+            config["secret_access_key"] = settings.secret_access_key.get_secret_value()
+        self._access_file = access_file
+        self._server = f"s3 {settings.endpoint} {settings.bucket}"
+        self._access = json.dumps(
+            {
+                "format": 1,
+                "config": {name: value for name, value in config.items() if value},
+                "prefix": settings.prefix,
+                "timeout_s": settings.timeout_s * timeout_scale,
+                "guest_patience_s": settings.guest_patience_s * timeout_scale,
+            }
+        )
+
+    async def start(self) -> None:
+        draft = self._access_file.with_suffix(".draft")
+        with open(os.open(draft, os.O_WRONLY | os.O_CREAT | os.O_TRUNC, 0o600), "w") as file:  # noqa: ASYNC230
+            file.write(self._access)
+        draft.replace(self._access_file)
+
+    def put(self, key: str, chunks: Iterable[bytes]) -> None:
+        rest, start = iter(chunks), bytearray()
+        while len(start) < PART_BYTES and (chunk := next(rest, None)) is not None:
+            start += chunk
+        with _reaching(), _raising_what_they_raise(chain([bytes(start)], rest)) as whole:
+            if len(start) < PART_BYTES:
+                _client(self._access).put(key, bytes(start), use_multipart=False)
+            else:
+                uploader = _client(self._access, SLOWEST_PART_S)
+                uploader.put(key, whole, chunk_size=PART_BYTES, max_concurrency=PARALLEL_PARTS)
+
+    def get(self, key: str) -> bytes | None:
+        with _reaching(), suppress(FileNotFoundError):
+            return bytes(_client(self._access).get(key).bytes())
+        return None
+
+    def has(self, key: str) -> bool:
+        with _reaching(), suppress(FileNotFoundError):
+            return bool(_client(self._access).head(key))
+        return False
+
+    def keys(self, folder: str) -> list[str]:
+        with _reaching():
+            return [item["path"] for page in _client(self._access).list(folder, chunk_size=1000) for item in page]
+
+    def delete(self, key: str) -> None:
+        with _reaching(), suppress(FileNotFoundError):
+            _client(self._access).delete(key)
+
+    def blob(self, key: str, digest: str, size: int) -> Blob:
+        location = {"access_file": str(self._access_file), "key": key}
+        return _Object(BlobAddress("s3", self._server, location, digest, size), is_for_a_guest=False)
+
+
+class _Object(Blob):
+    def __init__(self, address: BlobAddress, *, is_for_a_guest: bool) -> None:
+        self.address, self.digest, self.size = address, address.digest, address.size
+        self._access_file, self._key = Path(address.location["access_file"]), address.location["key"]
+        self._is_for_a_guest = is_for_a_guest
+
+    def read(self, offset: int, length: int) -> bytes:
+        """A failed read can be the end of a guest, so one for a guest sits out a short outage."""
+        started = time.monotonic()
+        while True:
+            with host_failure("read the keys of the snapshot store"):
+                access = self._access_file.read_text()
+            try:
+                return self._read_once(access, offset, length)
+            except UnavailableError:
+                if not self._is_for_a_guest or time.monotonic() > started + json.loads(access)["guest_patience_s"]:
+                    raise
+            time.sleep(RETRY_S)
+
+    def _read_once(self, access: str, offset: int, length: int) -> bytes:
+        with _reaching():
+            try:
+                data = bytes(_client(access).get_range(self._key, start=offset, length=length)) if length else b""
+            except FileNotFoundError:
+                raise SourceError(f"{self._key} is missing from the snapshot store") from None
+        if len(data) != length:
+            raise SourceError(f"{self._key} in the snapshot store is cut short")
+        return data
+
+    def unchecked_chunks(self) -> Iterator[bytes]:
+        for offset in range(0, self.size, PART_BYTES):
+            yield self.read(offset, min(PART_BYTES, self.size - offset))
+
+
+def open_blob(address: BlobAddress) -> Blob:
+    return _Object(address, is_for_a_guest=True)
+
+
+@functools.lru_cache(maxsize=4)
+def _client(access: str, more_time_s: float = 0) -> S3Store:
+    fields = json.loads(access)
+    timeout = timedelta(seconds=fields["timeout_s"])
+    return S3Store(
+        prefix=fields["prefix"],
+        config=fields["config"],
+        client_options={
+            "allow_http": fields["config"].get("endpoint", "").startswith("http:"),
+            "connect_timeout": timeout,
+            "timeout": timeout + timedelta(seconds=more_time_s),
+        },
+        retry_config={"max_retries": 3, "retry_timeout": timeout},
+    )
+
+
+@contextmanager
+def _reaching() -> Iterator[None]:
+    try:
+        yield
+    except (PermissionDeniedError, UnauthenticatedError) as error:
+        raise UnavailableError("the snapshot store refused its keys", hint="see the table [s3]") from error
+    except (BaseError, OSError) as error:
+        raise UnavailableError(f"the snapshot store failed: {str(error).splitlines()[0][:300]}") from error
+
+
+@contextmanager
+def _raising_what_they_raise(chunks: Iterator[bytes]) -> Iterator[Iterator[bytes]]:
+    """The library would report the failure of their source as its own."""
+    failures: list[Exception] = []
+
+    def watched() -> Iterator[bytes]:
+        try:
+            yield from chunks
+        except Exception as error:
+            failures.append(error)
+            raise
+
+    try:
+        yield watched()
+    finally:
+        if failures:
+            raise failures[0]

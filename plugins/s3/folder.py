@@ -1,0 +1,116 @@
+"""A snapshot store in a folder that every node has mounted. The block server loads this module."""
+
+import os
+import uuid
+from collections.abc import Iterable, Iterator, Sequence
+from contextlib import contextmanager, suppress
+from pathlib import Path
+
+from agentenv_host.plugin.blobs import Blob, BlobAddress, FileBlob
+from agentenv_host.plugin.errors import SourceError, UnavailableError
+from agentenv_host.plugin.provider import Check
+from agentenv_host.plugin.store import SnapshotStore
+
+_DRAFTS = "drafts"
+
+
+class FolderStore(SnapshotStore):
+    name = "folder"
+
+    def __init__(self, root: Path) -> None:
+        self._root = root
+
+    def checks(self) -> Sequence[Check]:
+        return [Check(f"the folder {self._root}", self._root.is_dir(), "mount it, or correct folder.path")]
+
+    async def start(self) -> None:
+        (self._root / _DRAFTS).mkdir(mode=0o700, exist_ok=True)
+
+    def put(self, key: str, chunks: Iterable[bytes]) -> None:
+        draft, path = self._root / _DRAFTS / str(uuid.uuid4()), self._root / key
+        with self._reaching():
+            try:
+                with open(os.open(draft, os.O_WRONLY | os.O_CREAT | os.O_EXCL, 0o600), "wb") as file:
+                    file.writelines(chunks)
+                    file.flush()
+                    os.fsync(file.fileno())
+                while draft.exists():
+                    with suppress(FileNotFoundError):  # another node has just removed the folder, which was empty
+                        path.parent.mkdir(mode=0o700, parents=True, exist_ok=True)
+                        draft.replace(path)
+            finally:
+                draft.unlink(missing_ok=True)
+            for folder in Path(key).parents:
+                _sync_folder(self._root / folder)
+
+    def get(self, key: str) -> bytes | None:
+        with self._reaching(), suppress(FileNotFoundError):
+            return (self._root / key).read_bytes()
+        return None
+
+    def has(self, key: str) -> bool:
+        with self._reaching():
+            return (self._root / key).exists()
+
+    def keys(self, folder: str) -> list[str]:
+        def unless_missing(error: OSError) -> None:
+            if not isinstance(error, FileNotFoundError):
+                raise error
+
+        with self._reaching():
+            walk = os.walk(self._root / folder, onerror=unless_missing)
+            return [str(Path(parent, name).relative_to(self._root)) for parent, _, names in walk for name in names]
+
+    def delete(self, key: str) -> None:
+        with self._reaching():
+            (self._root / key).unlink(missing_ok=True)
+        with suppress(OSError):
+            (self._root / key).parent.rmdir()
+
+    def blob(self, key: str, digest: str, size: int) -> Blob:
+        return _StoredFile(BlobAddress("folder", str(self._root), {"path": str(self._root / key)}, digest, size))
+
+    @contextmanager
+    def _reaching(self) -> Iterator[None]:
+        """A mount point with nothing on it must not pass for an empty store."""
+        try:
+            (self._root / _DRAFTS).stat()
+            yield
+        except OSError as error:
+            raise UnavailableError(f"the snapshot store in {self._root} failed: {error.strerror}") from error
+
+
+class _StoredFile(Blob):
+    """Opened for each read, since a network filesystem's handles go stale."""
+
+    def __init__(self, address: BlobAddress) -> None:
+        self.address, self.digest, self.size = address, address.digest, address.size
+        self._path = address.location["path"]
+
+    def read(self, offset: int, length: int) -> bytes:
+        with self._opened() as blob:
+            return blob.read(offset, length)
+
+    def unchecked_chunks(self) -> Iterator[bytes]:
+        with self._opened() as blob:
+            yield from blob.unchecked_chunks()
+
+    @contextmanager
+    def _opened(self) -> Iterator[Blob]:
+        try:
+            with open(self._path, "rb") as file:
+                yield FileBlob(file.fileno(), 0, self.size, self.digest)
+        except OSError as error:
+            raise SourceError(f"cannot read {self._path}: {error.strerror}") from error
+
+
+def open_blob(address: BlobAddress) -> Blob:
+    return _StoredFile(address)
+
+
+def _sync_folder(folder: Path) -> None:
+    fd = os.open(folder, os.O_RDONLY | os.O_DIRECTORY)
+    try:
+        os.fsync(fd)
+    finally:
+        os.close(fd)

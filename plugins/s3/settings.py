@@ -1,0 +1,41 @@
+"""The tables [s3] and [folder]."""
+
+from pathlib import Path
+from typing import Self
+
+from pydantic import Field, SecretStr, model_validator
+
+from agentenv_host.plugin.host import Settings
+
+
+class S3Settings(Settings):
+    table = "s3"
+    bucket: str | None = Field(default=None, pattern=r"^[A-Za-z0-9._-]+$")
+    prefix: str = Field(default="agentenv", pattern=r"^[A-Za-z0-9_-]+(/[A-Za-z0-9_-]+)*$")
+    endpoint: str | None = Field(default=None, pattern=r"^https?://\S+$")
+    region: str = "us-east-1"
+    access_key_id: str | None = None
+    secret_access_key: SecretStr | None = None
+    """Without these two, the instance's role is used."""
+    timeout_s: float = Field(default=10, gt=0)
+    guest_patience_s: float = Field(default=60, ge=0)
+    """How long a guest waits for data that only the store has, before its read fails."""
+
+    @model_validator(mode="after")
+    def _is_whole(self) -> Self:
+        if self.model_fields_set and not self.bucket:
+            raise ValueError("it names no bucket")
+        if bool(self.access_key_id) != bool(self.secret_access_key):
+            raise ValueError("give both access_key_id and secret_access_key, or neither")
+        return self
+
+
+class FolderSettings(Settings):
+    table = "folder"
+    path: Path | None = None
+
+    @model_validator(mode="after")
+    def _is_absolute(self) -> Self:
+        if self.path and not self.path.is_absolute():
+            raise ValueError("its path must be absolute")
+        return self
