@@ -67,8 +67,7 @@ def install(settings: AgentSettings, programs: Path, report: Report, *, start: b
                 _write(path, text, 0o600 if path == ENVIRONMENT else 0o644)
                 changed.append(path)
     _apply_kernel_settings(files, report)
-    _systemctl("daemon-reload")
-    _systemctl("enable", "--quiet", "--no-reload", AGENT)
+    _systemctl("enable", "--quiet", AGENT)  # which also has systemd read the files again
     if start:
         _systemctl("restart", *([SOCKET] if TARGETS[SOCKET] in changed else []), AGENT)
     return list(files)

@@ -135,7 +135,8 @@ class Session:
         self._announced = member
 
     async def _load(self) -> None:
-        revision, fresh, templates = await self.etcd.revision(self.keys.identity), View(self.keys), {}
+        revision, fresh = await self.etcd.revision(self.keys.identity), View(self.keys)
+        templates: dict[str, str | None] = {}
         async for item in self.etcd.scan(self.keys.live, revision):
             templates |= fresh.apply([item]).templates
         await self._node.mirror(templates, complete=True)

@@ -49,7 +49,8 @@ def test_streams_websockets_signed_urls_and_tokens_cross_a_second_node(nodes):
     assert httpx.get(by_b.download_url("big").replace("big", "other"), trust_env=False).status_code == 401
 
     headers = guest_request(b, sandbox.sandbox_id)["headers"]
-    with connect(b.url.replace("http", "ws"), additional_headers=headers, proxy=None) as socket:
+    with connect(b.url.replace("http", "ws") + "/websocket", additional_headers=headers, proxy=None) as socket:
+        assert socket.recv() == "hi"
         socket.send("there and back")
         assert socket.recv() == "there and back"
     seen = httpx.get(f"{b.url}/echo", **guest_request(b, sandbox.sandbox_id, **{"X-API-Key": API_KEY, "X-Own": "1"}))

@@ -50,10 +50,10 @@ def statuses(node):
 
 
 @contextmanager
-def firewalled(node, *rules):
-    """They apply to all that crosses its link to the others, either way."""
+def firewalled(node, rule):
+    """It applies to all that crosses its link to the others, either way."""
     chains = [
-        f"chain {hook} {{ type filter hook {hook} priority -300; {'; '.join(f'{side} lan {rule}' for rule in rules)}; }}"
+        f"chain {hook} {{ type filter hook {hook} priority -300; {side} lan {rule}; }}"
         for hook, side in (("input", "iifname"), ("output", "oifname"))
     ]
     node.run("nft", f"table inet trouble {{ {'; '.join(chains)}; }}")
