@@ -1,0 +1,113 @@
+"""The suite for VMM providers. It boots real guests, so it has few tests, and each is a story."""
+
+import asyncio
+import os
+from collections.abc import AsyncIterator, Awaitable, Callable
+from pathlib import Path
+
+import pytest
+import pytest_asyncio
+
+from agentenv_host.config import load_agent_settings
+from agentenv_host.plugin import network
+from agentenv_host.plugin.host import Host
+from agentenv_host.plugin.vmm import MAX_STATE_BYTES, Vmm
+from agentenv_host.testing.hosts import TIMEOUT_SCALE
+from agentenv_host.testing.machines import MACHINE, Guest, Machines, Saved, machines_on
+from agentenv_host.testing.provider import ProviderSuite
+
+SILENCE_S = 0.5
+BALLOON_MIB = 16
+_BALLOONED_PAGES = "awk '/^balloon_inflate/ {n += $2} /^balloon_deflate/ {n -= $2} END {print n}' /proc/vmstat"
+
+
+class VmmSuite(ProviderSuite[Vmm]):
+    patience_s = 120
+
+    @pytest.fixture
+    def prepared_home(self) -> Path:
+        """A home that `agentenv setup` has made, whose guest kernel is borrowed. By default, this machine's."""
+        return load_agent_settings().home
+
+    @pytest_asyncio.fixture
+    async def machines(self, plugin_host: Host, provider: Vmm, prepared_home: Path) -> AsyncIterator[Machines]:
+        kernels = await asyncio.to_thread(lambda: list(prepared_home.glob("guest/*/kernel")))
+        assert kernels, f"{prepared_home} has no guest kernel: run agentenv setup, or set AGENTENV_HOME"
+        async with machines_on(plugin_host, kernels[0].parent) as self._machines:
+            yield self._machines
+
+    async def start(self, saved: Saved | None = None) -> Guest:
+        return await self.in_time(self._machines.start(self._latest, saved), "the VM starts")
+
+    async def run(self, guest: Guest, script: str) -> str:
+        try:
+            return await self.in_time(self._machines.run(guest, script), "the guest answers")
+        except AssertionError as error:
+            error.add_note(f"The VMM's last output:\n{await self._machines.console(guest)}")
+            raise
+
+    async def save(self, guest: Guest, *, previous_lost: bool = False) -> Saved:
+        await guest.vm.freeze()
+        capture = await guest.vm.capture(previous_lost=previous_lost)
+        assert len(capture.state) <= MAX_STATE_BYTES
+        assert os.fstat(capture.pages.fileno()).st_size == MACHINE.memory_mib << 20
+        await guest.vm.thaw()
+        return await self._machines.keep(guest, capture)
+
+    async def test_a_guest_has_its_machine_and_outlives_the_agent(
+        self, machines: Machines, provider: Vmm, start_agent: Callable[[], Awaitable[Vmm]]
+    ) -> None:
+        guest = await self.start()
+        assert "conformance=yes" in (await self.run(guest, "cat /proc/cmdline")).split()
+        hardware = await self.run(guest, "nproc; cat /sys/class/net/eth0/address")
+        assert hardware.split() == [str(MACHINE.cpu_count), network.GUEST_MAC]
+        disks = await self.run(guest, "for d in /dev/vd?; do head -n1 $d; cat /sys/block/${d#/dev/}/ro; done")
+        assert disks == "".join(f"{path}\n{read_only:d}\n" for path, read_only in MACHINE.disks())
+
+        await guest.vm.thaw()
+        await self.run(guest, "echo written | dd of=/dev/vda conv=fsync")
+        await guest.vm.freeze()
+        assert (await asyncio.to_thread(guest.disks[0].read_bytes)).startswith(b"written\n")
+        with pytest.raises(TimeoutError):
+            await asyncio.wait_for(machines.run(guest, "true"), SILENCE_S * TIMEOUT_SCALE)
+
+        await guest.vm.disconnect()
+        later = await start_agent()
+        assert later.identity() == provider.identity()
+        assert later.identity().name == later.name
+        guest.vm = await self.in_time(later.attach(guest.jail, MACHINE), "a later agent attaches")
+        await guest.vm.thaw()
+        await self._check_balloon(guest)
+
+        await self.run(guest, "(sleep 0.1; reboot -f) </dev/null >/dev/null 2>&1 & true")
+        await self.in_time(guest.jail.process.wait(), "the VMM ends when its guest reboots")
+        assert await guest.vm.ended_by_guest() in (True, None)
+
+    async def test_clones_continue_from_their_captures(self, machines: Machines) -> None:
+        original = await self.start()
+        await self.run(original, "echo booted >/story")
+        first = await self.save(original)
+        await self.run(original, "echo original >>/story")
+
+        clone = await self.start(first)
+        assert await self.run(clone, "cat /story; echo clone >>/story") == "booted\n"
+        assert await self.run(original, "cat /story") == "booted\noriginal\n"
+        second = await self.save(clone)
+        assert await self.run(await self.start(second), "cat /story") == "booted\nclone\n"
+
+        digest = await self.run(clone, "head -c 65536 /dev/urandom >/noise; md5sum /noise")
+        await clone.vm.freeze()
+        (await clone.vm.capture(previous_lost=False)).pages.close()
+        await clone.vm.thaw()
+        third = await self.start(await self.save(clone, previous_lost=True))
+        assert await self.run(third, "md5sum /noise") == digest, "the pages of a lost capture are missing"
+        await self._check_balloon(third)
+
+    async def _check_balloon(self, guest: Guest) -> None:
+        async def holds(size_mib: int) -> bool:
+            return int(await self.run(guest, _BALLOONED_PAGES)) == size_mib << 8
+
+        await guest.vm.resize_balloon(BALLOON_MIB << 20)
+        await self.until(lambda: holds(BALLOON_MIB), "the balloon fills")
+        await guest.vm.resize_balloon(0)
+        await self.until(lambda: holds(0), "the balloon empties")

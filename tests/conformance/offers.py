@@ -1,0 +1,29 @@
+"""How the suites come by the built-in providers, and by a registry."""
+
+import pytest
+
+from agentenv_host.plugin.manager import PluginManager
+from agentenv_host.testing.images import ImagesSuite
+from agentenv_plugins.oci.source import OciSettings
+from tests.images.registry import docker_config
+
+
+def offered(kind, name):
+    """Through its plugin's hook."""
+    return lambda host: next(offer for offer in getattr(PluginManager(), kind)(host) if offer.name == name)
+
+
+class OciSuite(ImagesSuite):
+    @pytest.fixture
+    def door(self, bare_registry):
+        with bare_registry.on_loopback() as door:
+            yield door
+
+    @pytest.fixture
+    def settings(self, door, tmp_path):
+        (tmp_path / "docker.json").write_text(docker_config(door.address))
+        return [OciSettings(docker_config=tmp_path / "docker.json")]
+
+    @pytest.fixture
+    def repository(self, door):
+        return f"{door.address}/conformance"

@@ -1,0 +1,35 @@
+"""Firecracker and ublk pass their suites. tests/scenarios/test_conformance.py runs this on the production host.
+
+Nothing else of the tests is there, so it imports none of them.
+"""
+
+import pytest
+
+from agentenv_host.config import load_config
+from agentenv_host.plugin.manager import PluginManager
+from agentenv_host.supervisor.transient import SystemdSupervisor
+from agentenv_host.testing.hosts import TIMEOUT_SCALE
+from agentenv_host.testing.storage import StorageSuite
+from agentenv_host.testing.vmm import VmmSuite
+from agentenv_plugins import firecracker
+from agentenv_plugins.ublk_overlaybd.storage import UblkStorage
+
+
+class TestUblk(StorageSuite):
+    @pytest.fixture
+    def make_provider(self):
+        return UblkStorage
+
+
+class TestFirecracker(VmmSuite):
+    @pytest.fixture
+    def make_provider(self):
+        return lambda host: firecracker.agentenv_vmm(host)[0]
+
+    @pytest.fixture
+    def settings(self):
+        return [load_config(PluginManager().settings()).plugins["firecracker"]]
+
+    @pytest.fixture
+    def supervisor(self):
+        return SystemdSupervisor(TIMEOUT_SCALE)
