@@ -7,6 +7,7 @@ import pytest
 
 from agentenv_host.config import load_config
 from agentenv_host.plugin.manager import PluginManager
+from agentenv_host.providers import Survey
 from agentenv_host.supervisor.transient import SystemdSupervisor
 from agentenv_host.testing.hosts import TIMEOUT_SCALE
 from agentenv_host.testing.storage import StorageSuite
@@ -28,7 +29,9 @@ class TestFirecracker(VmmSuite):
 
     @pytest.fixture
     def settings(self):
-        return [load_config(PluginManager().settings()).plugins["firecracker"]]
+        """The host's own Firecracker."""
+        plugins = PluginManager()
+        return [Survey(load_config(plugins.settings()), plugins).host.settings(firecracker.agentenv_settings())]
 
     @pytest.fixture
     def supervisor(self):

@@ -48,29 +48,27 @@ def test_its_quota_route_command_and_provider_work(host, installed):
         return done.stdout
 
     with host.with_plugins(installed, team_quota={"limits": {"red": 1, "blue": 1}}, providers={"network": "offline"}):
-        try:
-            with pytest.raises(SandboxException, match=r"400.*no way out"):
-                host.create(metadata={"team": "red"})
-            with pytest.raises(SandboxException, match=r"403.*no known team"):
-                create("green")
+        with pytest.raises(SandboxException, match=r"400.*no way out"):
+            host.create(metadata={"team": "red"})
+        with pytest.raises(SandboxException, match=r"403.*no known team"):
+            create("green")
 
-            red = create("red")
-            assert run(red, "echo $((6 * 7))") == "42\n"
-            with pytest.raises(CommandExitException, match="Network is unreachable"):
-                run(red, f"echo >/dev/tcp/{internet.FIRST}/{internet.PORT}")
-            with pytest.raises(RateLimitException, match="team red is at its limit of 1"):
-                create("red")
-            assert host.api("POST", f"/sandboxes/{red.sandbox_id}/fork", {}).status_code == 429
-
-            usage = [{"team": "blue", "used": 0, "limit": 1}, {"team": "red", "used": 1, "limit": 1}]
-            assert host.api("GET", "/plugins/team_quota/usage").json() == usage
-            assert json.loads(agentenv("quota", "--json")) == usage
-            assert agentenv("quota").splitlines()[-1].split() == ["red", "1", "1"]
-
-            create("blue")
-            red.pause()
+        red = create("red")
+        assert run(red, "echo $((6 * 7))") == "42\n"
+        with pytest.raises(CommandExitException, match="Network is unreachable"):
+            run(red, f"echo >/dev/tcp/{internet.FIRST}/{internet.PORT}")
+        with pytest.raises(RateLimitException, match="team red is at its limit of 1"):
             create("red")
-            with pytest.raises(RateLimitException, match="team red"):
-                red.connect()
-        finally:
-            host.clear()  # no agent takes over VMs from another provider
+        (child,) = host.api("POST", f"/sandboxes/{red.sandbox_id}/fork", {}).json()
+        assert child["error"]["code"] == 429
+
+        usage = [{"team": "blue", "used": 0, "limit": 1}, {"team": "red", "used": 1, "limit": 1}]
+        assert host.api("GET", "/plugins/team_quota/usage").json() == usage
+        assert json.loads(agentenv("quota", "--json")) == usage
+        assert agentenv("quota").splitlines()[-1].split() == ["red", "1", "1"]
+
+        create("blue")
+        red.pause()
+        create("red")
+        with pytest.raises(RateLimitException, match="team red"):
+            red.connect()
