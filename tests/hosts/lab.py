@@ -7,6 +7,8 @@ reach nothing but the tests' registry.
 import json
 import socket
 import subprocess
+import threading
+import time
 from contextlib import contextmanager
 
 from agentenv_host.plugin import cpu
@@ -41,6 +43,7 @@ class Lab(Host):
     def power_on(self):
         forwards = f"hostfwd=tcp:127.0.0.1:{self._api_port}-:7480,hostfwd=tcp:127.0.0.1:{self._command_port}-:7481"
         forwards += f",guestfwd=tcp:{self.registry}-cmd:busybox nc 127.0.0.1 {self._registry_port}"
+        forwards += f",hostfwd=udp:127.0.0.1:{self._command_port}-:9"
         clock = f"tsc_early_khz={cpu.timestamp_counter_khz()} tsc=reliable"
         self._qemu = subprocess.Popen(
             [
@@ -55,7 +58,15 @@ class Lab(Host):
             ],
             stdin=subprocess.DEVNULL,
         )
+        threading.Thread(target=self._prod, args=[self._qemu], daemon=True).start()
         self.wait(self._answers, 30, "the lab's boot")
+
+    def _prod(self, qemu):
+        """With a nested guest running, the lab can miss its timer's interrupt and stand still until any other."""
+        with socket.socket(type=socket.SOCK_DGRAM) as prod:
+            while qemu.poll() is None:
+                prod.sendto(b".", ("127.0.0.1", self._command_port))
+                time.sleep(1)
 
     def power_off(self):
         """Like pulling the plug: what the lab's kernel had not written is lost."""
@@ -85,14 +96,37 @@ class Lab(Host):
         self.run("systemctl", "start", "agentenv-host")
 
     def stop_agent(self, *, crash=False):
+        """With its socket, or the next request would start it."""
         if crash:
             self.run("systemctl", "kill", "--signal=KILL", "agentenv-host")
-        self.run("systemctl", "stop", "agentenv-host")
+        self.run("systemctl", "stop", "agentenv-host.socket", "agentenv-host")
 
     def restart_machine(self):
         self.power_off()
+        self._boot()
+
+    def reboot(self):
+        """In good order. The emulator exits when the lab does."""
+        self.run("systemd-run", "--quiet", "--on-active=1", "--timer-property=AccuracySec=1", "systemctl", "reboot")
+        self._qemu.wait(60 * self.scale)
+        self._boot()
+
+    def _boot(self):
         self.power_on()
-        self.start_agent()
+        self.wait(self.is_healthy, 60, "the start of the enabled units")
+
+    @contextmanager
+    def with_plugins(self, folder):
+        self.sh('echo "PYTHONPATH=$1" >/etc/agentenv/environment', folder)
+        try:
+            self.restart_agent()
+            yield
+        finally:
+            self.run("rm", "/etc/agentenv/environment")
+            self.restart_agent()
+
+    def replace_dead_agent(self):
+        self.start_agent()  # waits for the one that systemd is starting
 
     def agent_pid(self):
         return int(self.run("systemctl", "show", "--property=MainPID", "--value", "agentenv-host"))
@@ -110,7 +144,8 @@ def lab(folder):
     try:
         host.power_on()
         host.run("agentenv", "setup")  # the disk came from QEMU; its memory is made again for Firecracker
-        host.start_agent()
+        host.run("agentenv", "install")
+        host.run("sync")
         yield host
     finally:
         host.power_off()
