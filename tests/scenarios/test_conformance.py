@@ -20,6 +20,7 @@ FIRECRACKER_TESTS = [f"TestFirecracker::{name}" for name in dir(VmmSuite) if nam
 
 
 @pytest.mark.portable
+@pytest.mark.full
 class TestQemu(VmmSuite):
     @pytest.fixture
     def make_provider(self):
