@@ -8,7 +8,10 @@ from importlib.metadata import distribution
 
 import pytest
 
+from agentenv_host.plugin.vmm import Capture
 from agentenv_host.testing.vmm import VmmSuite
+from agentenv_plugins.qemu.vmm import Qemu, QemuSettings
+from tests.conformance.faults import caught_by
 from tests.conformance.offers import offered
 from tests.hosts.host import REPOSITORY
 
@@ -21,14 +24,41 @@ FIRECRACKER_TESTS = [f"TestFirecracker::{name}" for name in dir(VmmSuite) if nam
 
 @pytest.mark.portable
 @pytest.mark.full
-class TestQemu(VmmSuite):
+class PortableSuite(VmmSuite):
+    @pytest.fixture
+    def prepared_home(self, host):
+        return host.home
+
+
+class TestQemu(PortableSuite):
     @pytest.fixture
     def make_provider(self):
         return offered("vmm", "qemu")
 
-    @pytest.fixture
-    def prepared_home(self, host):
-        return host.home
+
+class FaultyQemu(Qemu):
+    def __init__(self, host):
+        super().__init__(host.settings(QemuSettings))
+
+
+@caught_by(PortableSuite, "test_a_guest_has_its_machine_and_outlives_the_agent")
+class TestFreezeThatDoesNothing(FaultyQemu):
+    async def attach(self, jail, machine):
+        vm = await super().attach(jail, machine)
+        vm.freeze = vm.thaw
+        return vm
+
+
+@caught_by(PortableSuite, "test_clones_continue_from_their_captures")
+class TestCaptureOfACloneThatIsItsOrigin(FaultyQemu):
+    async def restore(self, jail, machine, state):
+        async def capture(*, previous_lost):
+            (pages := jail.scratch_file()).truncate(machine.memory_mib << 20)
+            return Capture(state, pages)
+
+        vm = await super().restore(jail, machine, state)
+        vm.capture = capture
+        return vm
 
 
 @pytest.fixture(scope="module")
