@@ -40,7 +40,7 @@ def test_its_own_tests_pass_with_the_conformance_suite_among_them(source, instal
 
 def test_its_quota_route_command_and_provider_work(host, installed):
     def create(team):
-        return host.create(metadata={"team": team}, allow_internet_access=False)
+        return host.create(metadata={"team": team}, allow_internet_access=False, retries=0)
 
     def agentenv(*arguments):
         done = host.cli(*arguments, PYTHONPATH=str(installed))
@@ -71,4 +71,4 @@ def test_its_quota_route_command_and_provider_work(host, installed):
         red.pause()
         create("red")
         with pytest.raises(RateLimitException, match="team red"):
-            red.connect()
+            red.connect(retries=0)
