@@ -8,7 +8,7 @@ from pathlib import Path
 import click
 
 from agentenv_host.cli.output import print_table
-from benchmarks import create, density, snapshot
+from benchmarks import cluster, create, density, snapshot
 from tests.hosts import STACKS, open_host
 
 BENCHMARKS = {"create": create.measure, "snapshot": snapshot.measure, "density": density.measure}
@@ -26,23 +26,29 @@ def stdout_to_stderr():
         os.dup2(kept, 1)
 
 
+def on_a_host(names, stack, folder):
+    with open_host(stack, folder, small_disk=False) as host:
+        for name in names:
+            if name == "density" and host.emulated_twice:
+                click.echo("The lab is too small for the density benchmark, which is left out.")
+                continue
+            yield from BENCHMARKS[name](host)
+            host.clear()
+
+
 @click.command()
-@click.argument("name", required=False, type=click.Choice(list(BENCHMARKS)))
+@click.argument("name", required=False, type=click.Choice([*BENCHMARKS, "cluster"]))
 @click.option("--stack", type=click.Choice(STACKS), default="portable", show_default=True)
 @click.option("--json", "as_json", is_flag=True, help="Print JSON.")
 def main(name, stack, as_json):
     """Run one benchmark, or all. Figures are medians; keep the machine quiet meanwhile."""
-    rows = []
-    with (
-        stdout_to_stderr(),
-        tempfile.TemporaryDirectory(dir="/var/tmp") as folder,
-        open_host(stack, Path(folder), small_disk=False) as host,
-    ):
-        if host.emulated_twice and not name:
-            click.echo("The lab is too small for the density benchmark, which is left out.")
-        for chosen in [name] if name else [each for each in BENCHMARKS if each != "density" or not host.emulated_twice]:
-            rows += [row.as_json() for row in BENCHMARKS[chosen](host)]
-            host.clear()
+    found = []
+    with stdout_to_stderr(), tempfile.TemporaryDirectory(dir="/var/tmp") as folder:
+        if name != "cluster":
+            found += on_a_host([name] if name else list(BENCHMARKS), stack, Path(folder))
+        if name in (None, "cluster"):
+            found += cluster.measure(Path(folder))
+    rows = [row.as_json() for row in found]
     if as_json:
         click.echo(json.dumps(rows, indent=2))
         return

@@ -102,8 +102,6 @@ def _without_reclaim(host):
 
 
 def measure(host):
-    if host.emulated_twice:
-        sys.exit("The lab is too small for this benchmark. Its figures come from tests/scenarios/test_density.py.")
     rows = []
     for part in (_with_reclaim, _cost_of_resuming, _without_reclaim):
         rows += part(host)

@@ -37,6 +37,8 @@ def test_the_environment_overrides_the_file(load):
     [
         ("[agent]\nlisen = 1", r"agent\.lisen is not a setting \(did you mean listen\?\)"),
         ("[agent.tls]\ncertificat = 'a'", r"did you mean tls\.certificate\?"),
+        ("[cluster]\nurl = 'http://a'", "cluster: .*needs etcd, url and secret"),
+        ("[s3]\nregion = 'a'", "s3: .*names no bucket"),
         ("[baloon]", r"unknown table \[baloon\] \(did you mean balloon\?\)"),
         ("home = '/srv'", "home is outside any table"),
         ("[agent]\nlisten = '7480'", "is not HOST:PORT"),

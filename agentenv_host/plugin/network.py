@@ -71,6 +71,7 @@ class Networking(Provider, ABC):
         """Let the guest out as far as `policy` says. On return it holds for open connections too.
 
         Also called for each VM that an agent adopts, and must then disturb nothing that the policy allows.
+        A policy that it cannot enforce raises InvalidError.
         """
 
     @abstractmethod

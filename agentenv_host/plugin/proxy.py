@@ -69,7 +69,11 @@ class Proxy(Provider, ABC):
         """Whether the request is for a guest. Those skip the API and its key."""
 
     @abstractmethod
-    async def relay(self, request: web.Request, router: Router) -> web.StreamResponse: ...
+    async def relay(self, request: web.Request, router: Router) -> web.StreamResponse:
+        """Answers 403 without a needed traffic token, and 502 for an absent sandbox or a closed port.
+
+        No guest may see the API key.
+        """
 
     @abstractmethod
     def sandbox_of(self, request: web.Request, router: Router) -> str | None:

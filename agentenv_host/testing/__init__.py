@@ -5,6 +5,6 @@ Subclass one under a name that starts with Test, and give it the fixture `make_p
 
 import pytest
 
-pytest.register_assert_rewrite(
-    *(f"{__name__}.{module}" for module in ("provider", "density", "images", "network", "proxy", "storage", "vmm"))
-)
+_SUITES = "provider", "cluster", "density", "images", "network", "proxy", "storage", "store", "vmm"
+
+pytest.register_assert_rewrite(*(f"{__name__}.{module}" for module in _SUITES))

@@ -10,11 +10,11 @@ from typing import Any
 import pytest
 import pytest_asyncio
 from aiohttp import ClientError, ClientResponse, ClientSession, ClientTimeout, web
-from aiohttp.test_utils import TestServer
+from aiohttp.test_utils import RawTestServer, TestServer
 from yarl import URL
 
 from agentenv_host.plugin import envd
-from agentenv_host.plugin.proxy import Ingress, Proxy
+from agentenv_host.plugin.proxy import PEER_HEADER, Ingress, Peer, Proxy, Route
 from agentenv_host.testing.hosts import TIMEOUT_SCALE
 from agentenv_host.testing.provider import ProviderSuite
 from agentenv_host.testing.web_guests import PORT, WebGuest, WebGuestRouter
@@ -81,7 +81,7 @@ class ProxySuite(ProviderSuite[Proxy]):
         assert (seen["headers"].get("x-mine"), reply.headers.get("X-From-Guest")) == ("1", "yes")
 
     async def test_no_guest_sees_the_control_header_or_the_api_key(self, client: ClientSession) -> None:
-        secrets = {envd.CONTROL_HEADER: "1", "X-API-Key": "key"}
+        secrets = {envd.CONTROL_HEADER: "1", "X-API-Key": "key", PEER_HEADER: "proof"}
         for port in (PORT, envd.PORT):
             seen = await _seen(await client.get("/", headers=to(FIRST, port) | secrets))
             assert not seen["headers"].keys() & {name.lower() for name in secrets}
@@ -131,6 +131,24 @@ class ProxySuite(ProviderSuite[Proxy]):
         async with client.ws_connect("/socket", headers=to(FIRST)) as websocket:
             await websocket.send_str("there and back")
             assert await self.in_time(websocket.receive_str(), "an echo") == "there and back"
+
+    async def test_it_forwards_to_a_peer_all_but_the_api_key(self, provider: Proxy, guests: Guests) -> None:
+        async def as_the_peer(request: Any) -> web.StreamResponse:
+            sandbox_id = provider.sandbox_of(request, WebGuestRouter(guests))
+            seen = [request.headers.get(name) for name in (PEER_HEADER, TRAFFIC_TOKEN, "X-API-Key")]
+            return web.json_response([sandbox_id, request.raw_path, await request.text(), *seen])
+
+        async def as_the_front(request: Any) -> web.StreamResponse:
+            return await provider.forward(request, Peer(Route(session, asyncio.Future()), url, "proof"))
+
+        headers = to(FIRST) | {TRAFFIC_TOKEN: "token", "X-API-Key": "key", PEER_HEADER: "forged"}
+        async with RawTestServer(as_the_front) as front, ClientSession() as session:
+            async with RawTestServer(as_the_peer) as peer:
+                url = str(peer.make_url("")).removesuffix("/")
+                reply = await session.put(front.make_url("/a?b=c"), data="body", headers=headers)
+                assert await reply.json() == [FIRST, "/a?b=c", "body", "proof", "token", None]
+            async with session.get(front.make_url("/"), headers=headers) as reply:
+                assert reply.status == 503
 
     async def _open_echo(self, client: ClientSession, more: asyncio.Queue[bytes]) -> ClientResponse:
         """A request whose body has begun, and has come back that far. An empty chunk in `more` ends it."""

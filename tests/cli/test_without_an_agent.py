@@ -115,3 +115,9 @@ def test_plugins_lists_each_with_its_hooks(agentenv):
     found = {plugin["name"]: plugin for plugin in json.loads(agentenv("plugins", "--json").stdout)}
     assert sorted(found["qemu"]["hooks"]) == ["agentenv_settings", "agentenv_vmm"]
     assert "agentenv-host" in agentenv("plugins").stdout.splitlines()[1]
+
+
+def test_a_cluster_needs_a_store_and_its_secret_is_not_printed(agentenv):
+    config = '[cluster]\netcd = ["http://127.0.0.1:1"]\nurl = "http://127.0.0.1:2"\nsecret = "sixteen letters!"\n'
+    assert "Hint: add the table [s3] or [folder]" in agentenv("serve", config=config).stderr
+    assert "sixteen" not in agentenv("config", config=config).stdout

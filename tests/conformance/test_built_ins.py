@@ -2,11 +2,19 @@
 
 import pytest
 
+from agentenv_host.ids import new_id
+from agentenv_host.testing.cluster import ClusterSuite
 from agentenv_host.testing.density import DensitySuite
 from agentenv_host.testing.network import NetworkingSuite
 from agentenv_host.testing.proxy import ProxySuite
 from agentenv_host.testing.storage import StorageSuite
+from agentenv_host.testing.store import StoreSuite
+from agentenv_plugins.cluster.provider import EtcdCluster
+from agentenv_plugins.cluster.settings import ClusterSettings
+from agentenv_plugins.s3.settings import FolderSettings
 from tests.conformance.offers import OciSuite, offered
+from tests.hosts.host import TIMEOUT_SCALE
+from tests.hosts.services import etcd_on_loopback
 
 
 class TestFuse(StorageSuite):
@@ -37,3 +45,27 @@ class TestOci(OciSuite):
     @pytest.fixture
     def make_provider(self):
         return offered("images", "oci")
+
+
+class TestFolder(StoreSuite):
+    @pytest.fixture
+    def settings(self, tmp_path):
+        return [FolderSettings(path=tmp_path)]
+
+    @pytest.fixture
+    def make_provider(self):
+        return offered("store", "folder")
+
+
+@pytest.fixture(scope="module")
+def etcd(tmp_path_factory):
+    with etcd_on_loopback(tmp_path_factory.mktemp("etcd")) as etcd:
+        yield etcd
+
+
+@pytest.mark.slow
+class TestEtcd(ClusterSuite):
+    @pytest.fixture
+    def make_member(self, etcd):
+        common = {"name": new_id(), "secret": "known to all the nodes", "lost_after_s": round(2 * TIMEOUT_SCALE)}
+        return lambda host, url: EtcdCluster(ClusterSettings(url=url, **common, **etcd.settings), host.timeout_scale)

@@ -1,18 +1,19 @@
 """A real etcd and a real S3 server, each on an address that the caller has made."""
 
 import json
+import os
 import shutil
 import ssl
 import subprocess
 import sys
 import warnings
-from contextlib import suppress
+from contextlib import contextmanager, suppress
 
 import httpx
 
 from agentenv_host.templates.build_cache import cached
 from tests.hosts.binaries import pip
-from tests.hosts.host import CACHE, TIMEOUT_SCALE, eventually
+from tests.hosts.host import CACHE, TIMEOUT_SCALE, eventually, free_ports
 from tests.hosts.local import inside
 
 SEAWEEDFS, MOTO = "seaweedfs=4.18", "moto[server]~=5.2"
@@ -50,10 +51,11 @@ class _Server:
 class Etcd(_Server):
     """If `guarded`, it wants TLS, a client's certificate, and the password of a user who has only our keys."""
 
-    def __init__(self, folder, namespace, address, *, guarded=True):
+    def __init__(self, folder, namespace, address, *, guarded=True, ports=(2379, 2380)):
         super().__init__(folder, namespace, address)
-        self.url = f"http{'s' * guarded}://{address}:2379"
+        self.url = f"http{'s' * guarded}://{address}:{ports[0]}"
         self.argv = ["etcd", f"--listen-client-urls={self.url}", f"--advertise-client-urls={self.url}"]
+        self.argv.append(f"--listen-peer-urls=http://127.0.0.1:{ports[1]}")
         self.settings, self._tls = {"etcd": [self.url]}, True
         if guarded:
             self._guard()
@@ -95,6 +97,16 @@ class Etcd(_Server):
 
     def _is_ready(self):
         return httpx.get(f"{self.url}/health", verify=self._tls, trust_env=False).is_success
+
+
+@contextmanager
+def etcd_on_loopback(folder):
+    etcd = Etcd(folder / "etcd", f"/proc/{os.getpid()}/ns/net", "127.0.0.1", guarded=False, ports=free_ports(2))
+    try:
+        etcd.start()
+        yield etcd
+    finally:
+        etcd.kill()
 
 
 class _S3(_Server):

@@ -84,3 +84,11 @@ def test_hook_density_offers_a_provider_to_pick(offer_and_pick):
 
 def test_hook_proxy_offers_a_provider_to_pick(offer_and_pick):
     assert offer_and_pick("proxy") == {"proxy": "proxy"}
+
+
+def test_hook_store_offers_a_provider_to_pick(offer_and_pick):
+    assert offer_and_pick("store") == {"store": "store"}
+
+
+def test_hook_cluster_offers_a_provider_to_pick(offer_and_pick):
+    assert offer_and_pick("cluster") == {"cluster": "cluster"}
