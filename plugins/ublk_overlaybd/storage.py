@@ -3,6 +3,7 @@
 import asyncio
 import errno
 import os
+import re
 from collections.abc import Callable, Collection, Mapping, Sequence
 from pathlib import Path
 from typing import BinaryIO, TypeVar
@@ -29,6 +30,9 @@ _FAULTS = {
     Fault.WRITE: DiskFault("the host failed to write to its disk, most likely for lack of space", fatal=False),
     Fault.LOST: DiskFault("the block server died, and the next could not take over its disks", fatal=True),
 }
+_CRASHING_KERNELS = re.compile(r"6\.18\.[45](?!\d)|6\.17\.0-101[5-8]-(aws|azure)")
+_UBUNTUS_6_17 = re.compile(r"6\.17\.0-\d+-[a-z]")
+"""Some builds have the backport that causes the crash, and their names do not say which."""
 
 
 class OverlaybdSettings(Settings):
@@ -151,15 +155,21 @@ class UblkStorage(FuseStorage):
 
 
 def ublk_checks(kernel_release: str) -> list[Check]:
-    version = linux.kernel_version(kernel_release)
+    version, crashes = linux.kernel_version(kernel_release), bool(_CRASHING_KERNELS.match(kernel_release))
     switch = Path("/proc/sys/kernel/io_uring_disabled")
     return [
         Check(f"the ublk driver ({UBLK_CONTROL})", UBLK_CONTROL.exists(), "modprobe ublk_drv"),
         Check("Linux 6.5, for ublk's user copy", version >= (6, 5), "upgrade the kernel"),
         Check(
-            "a kernel on which adding a ublk device does not crash (6.18.4 and 6.18.5 do)",
-            version[:3] not in ((6, 18, 4), (6, 18, 5)),
+            "a kernel on which adding a ublk device does not crash (6.18.4, 6.18.5 and some of Ubuntu's 6.17 do)",
+            not crashes,
             "upgrade the kernel",
+        ),
+        Check(
+            "a kernel other than Ubuntu's 6.17, some builds of which crash when a ublk device is added",
+            crashes or not _UBUNTUS_6_17.match(kernel_release),
+            "upgrade the kernel",
+            optional=True,
         ),
         Check(
             "io_uring",
