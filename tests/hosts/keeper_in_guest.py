@@ -55,7 +55,7 @@ def announce(text):
 
 
 def websocket(connection, request):
-    """Echoes every frame, closing ones included, but takes `close CODE` and `drop` as orders."""
+    """Echoes every frame, closing ones included, but takes `close [CODE]` and `drop` as orders."""
     key = request.partition(b"Sec-WebSocket-Key: ")[2].split()[0] + b"258EAFA5-E914-47DA-95CA-C5AB0DC85B11"
     head = b"HTTP/1.1 101 Switching Protocols\r\nUpgrade: websocket\r\nConnection: Upgrade\r\nSec-WebSocket-Accept: "
     # The greeting shares a packet with the handshake, where a proxy can easily lose it.
@@ -70,7 +70,8 @@ def websocket(connection, request):
             if payload == b"drop":
                 return
             if payload.startswith(b"close "):
-                kind, short, payload = b"\x88", 2, int(payload[6:]).to_bytes(2)
+                payload = payload[6:] and int(payload[6:]).to_bytes(2)
+                kind, short = b"\x88", len(payload)
             connection.sendall(kind + bytes([short]) + extended + payload)
             if kind == b"\x88":
                 return

@@ -8,8 +8,8 @@ from tests.scenarios.shell import run
 
 pytestmark = pytest.mark.portable
 
-# One child in a session of its own and one orphan. Both have left the shell by the time it prints.
-ESCAPES = "setsid -f sleep 901; (sleep 901 &); echo ready; sleep 901"
+# A child in a session of its own and an orphan, which have left the shell by the time it prints. Then a pipeline.
+ESCAPES = "setsid -f sleep 901; (sleep 901 &); echo ready; sleep 901 | sleep 901"
 
 
 def groups(sandbox):

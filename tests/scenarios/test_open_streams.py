@@ -1,6 +1,6 @@
 """A stopped VM closes no connection, so the proxy has to."""
 
-from concurrent.futures import ThreadPoolExecutor
+from concurrent.futures import ThreadPoolExecutor, wait
 
 import httpx
 import pytest
@@ -8,6 +8,7 @@ from e2b import SandboxNotRunningException
 
 from tests.hosts.host import TIMEOUT_SCALE
 from tests.hosts.keeper import guest_request
+from tests.scenarios.websocket import close_code, websocket
 
 DEADLINE_S = 2 * TIMEOUT_SCALE
 
@@ -25,13 +26,17 @@ def test_streams_end_promptly_with_the_error_that_the_sdk_expects(host, sandbox,
     with (
         ThreadPoolExecutor() as pool,
         httpx.stream("GET", f"{host.url}/stream", **guest_request(host, keeper.sandbox_id)) as plain,
+        websocket(host, keeper.sandbox_id) as upgraded,
     ):
         waiting, reading = pool.submit(command.wait), pool.submit(plain.read)
+        listening = pool.submit(upgraded.recv)
         assert host.api(method, f"/sandboxes/{sandbox.sandbox_id}{path}", {"snapshotID": "base"}).status_code == 204
+        assert not wait([waiting, reading, listening], DEADLINE_S).not_done
         with pytest.raises(SandboxNotRunningException, match=reason):
-            waiting.result(DEADLINE_S)
+            waiting.result()
         with pytest.raises(httpx.TransportError):
-            reading.result(DEADLINE_S)
+            reading.result()
+        assert close_code(upgraded) is None
 
 
 @pytest.mark.portable

@@ -4,7 +4,7 @@ import time
 from datetime import timedelta
 
 import pytest
-from e2b import SandboxException, SandboxState
+from e2b import SandboxException, SandboxNotRunningException, SandboxState
 
 from tests.hosts.keeper import Keeper
 from tests.scenarios.shell import boot_mark, run
@@ -80,8 +80,9 @@ def test_a_paused_sandbox_is_deleted_when_its_retention_ends(host):
 @pytest.mark.portable
 def test_a_command_can_be_attached_to_again_after_a_resume(sandbox):
     command = sandbox.commands.run("read line; echo got $line", background=True, stdin=True, timeout=0)
-    command.disconnect()
     sandbox.pause()
+    with pytest.raises(SandboxNotRunningException):
+        command.wait()
     sandbox.connect()
     again = sandbox.commands.connect(command.pid)
     sandbox.commands.send_stdin(command.pid, "it\n")

@@ -3,36 +3,17 @@
 import os
 import re
 import zlib
-from contextlib import contextmanager
+from contextlib import nullcontext
 from pathlib import Path
 
 import httpx
 import pytest
-from websockets.exceptions import ConnectionClosed
-from websockets.sync.client import connect
 
-from tests.hosts.host import TIMEOUT_SCALE
 from tests.hosts.keeper import Keeper, guest_request
 from tests.scenarios.shell import run
+from tests.scenarios.websocket import close_code, websocket
 
 portable = pytest.mark.portable
-
-
-@contextmanager
-def websocket(host, sandbox_id, port=8000):
-    headers = guest_request(host, sandbox_id, port)["headers"]
-    url = f"{host.url.replace('http', 'ws')}/websocket"
-    options = {"max_size": None, "proxy": None, "ping_interval": None, "open_timeout": None}
-    with connect(url, additional_headers=headers, **options) as connection:
-        assert connection.recv() == "hi"
-        yield connection
-
-
-def close_code(connection, timeout=None):
-    """None if the connection ended without a closing frame."""
-    with pytest.raises(ConnectionClosed) as closed:
-        connection.recv(timeout)
-    return closed.value.rcvd and closed.value.rcvd.code
 
 
 def test_events_arrive_one_by_one_and_a_websocket_echoes(host, keeper, amount):
@@ -51,11 +32,11 @@ def test_events_arrive_one_by_one_and_a_websocket_echoes(host, keeper, amount):
 
 @portable
 def test_a_websocket_closes_as_its_peers_closed_it(host, sandbox, keeper):
-    for order, code in (("close 4001", 4001), ("drop", None)):
+    for order, code in (("close 4001", 4001), ("close ", 1005), ("drop", None)):
         with websocket(host, sandbox.sandbox_id) as connection:
             connection.send(order)
             assert close_code(connection) == code
-    for code, echoed in ((4002, 4002), (None, 1005)):
+    for code, echoed in ((4001, 4001), (None, 1005)):
         with websocket(host, sandbox.sandbox_id) as connection:
             connection.close(code)
             assert close_code(connection) == echoed
@@ -63,9 +44,6 @@ def test_a_websocket_closes_as_its_peers_closed_it(host, sandbox, keeper):
     with websocket(host, sandbox.sandbox_id) as connection:
         connection.socket.shutdown(2)
         host.wait(lambda: run(sandbox, "ss -Ht state established 'sport = 8000'") == "")
-    with websocket(host, sandbox.sandbox_id) as connection:
-        sandbox.pause()
-        assert close_code(connection, 2 * TIMEOUT_SCALE) is None
 
 
 @portable
@@ -149,9 +127,16 @@ def test_what_cannot_be_reached_says_why(host, sandbox, keeper):
     assert "was not found" in message
 
 
+@pytest.fixture
+def small_sandbox(host, baseline, amount):
+    memory_mib = amount(host.memory_mib, 256, lab=None)
+    with nullcontext("base") if memory_mib == host.memory_mib else baseline.template_of_its_own() as template:
+        yield host.create(template, memory_mb=memory_mib)
+
+
 @portable
-def test_large_transfers_keep_their_checksum_and_the_agents_memory_flat(host, sandbox, amount, record_property):
-    file_mib, stdout_mib = amount((96, 8), (1024, 100), lab=None)
+def test_large_transfers_keep_their_checksum_and_the_agents_memory_flat(host, small_sandbox, amount, record_property):
+    sandbox, (file_mib, stdout_mib) = small_sandbox, amount((96, 8), (2048, 100), lab=None)
     status, sent = Path(f"/proc/{host.agent_pid()}/status"), 0
 
     def peak_mib():
