@@ -5,6 +5,7 @@ from contextlib import contextmanager
 import pytest
 from e2b import SandboxException, SandboxState
 
+from tests.hosts.census import running_vms
 from tests.scenarios.shell import run
 
 
@@ -64,6 +65,7 @@ def test_the_guest_runs_on_and_the_next_capture_is_whole(host, sandbox, keeper, 
         assert sandbox.get_info().state == SandboxState.RUNNING
         assert host.api("GET", "/snapshots").json() == []
 
+    assert run(sandbox, "echo alive") == "alive\n"
     keeper.grow(256, 256)
     assert sandbox.pause()
     sandbox.connect()
@@ -76,3 +78,28 @@ def test_a_paused_sandbox_can_be_killed_on_a_full_disk(host, baseline, sandbox):
     with full_disk(host):
         assert sandbox.kill()
         baseline.wait_for_return()
+
+
+@pytest.mark.portable
+@pytest.mark.full
+def test_killing_paused_sandboxes_needs_neither_room_for_a_vm_nor_their_layers(host, baseline):
+    def layers():
+        return set(host.sh('find "$1/layers" -perm 400', host.home).split())
+
+    def paused():
+        sandbox = host.create()
+        sandbox.pause()
+        return sandbox
+
+    with host.configured(capacity={"max_vms": 1, "max_wait_s": 0}):
+        whole = [paused() for _ in range(3)]
+        before, damaged = layers(), paused()
+        host.run("rm", *layers() - before)
+        occupant = host.create()
+        assert host.api("POST", f"/sandboxes/{whole[0].sandbox_id}/resume", {}).status_code == 429
+        with full_disk(host):
+            assert [sandbox.kill() for sandbox in (damaged, *whole)] == [True] * 4
+            assert [item["sandboxID"] for item in host.api("GET", "/v2/sandboxes").json()] == [occupant.sandbox_id]
+            assert running_vms(host) == 1
+            occupant.kill()
+            baseline.wait_for_return()

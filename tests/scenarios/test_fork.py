@@ -38,10 +38,11 @@ def test_forks_share_the_past_and_nothing_after_it(host, sandbox, keeper, amount
 
 
 @pytest.mark.portable
-def test_one_child_fails_alone(host, sandbox):
+def test_one_child_fails_alone(host, sandbox, amount):
+    count = amount(2, 8, lab=None)
     host.run("touch", host.runtime / "netns/2")
-    children = sandbox.fork(count=2)
-    assert sorted(type(child).__name__ for child in children) == ["Sandbox", "SandboxException"]
+    children = sandbox.fork(count=count)
+    assert sorted(type(child).__name__ for child in children) == ["Sandbox"] * (count - 1) + ["SandboxException"]
     assert all(each.is_running() for each in (sandbox, *children) if not isinstance(each, SandboxException))
 
 

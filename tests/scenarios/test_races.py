@@ -15,8 +15,8 @@ from e2b import Sandbox
 from tests.hosts.census import running_vms
 from tests.scenarios.shell import at_once
 
-OPERATIONS = ("pause", "resume", "fork", "rollback", "expire", "kill")
-WEIGHTS = (4, 4, 2, 2, 2, 1)
+OPERATIONS = ("pause", "resume", "connect", "fork", "rollback", "expire", "kill")
+WEIGHTS = (4, 3, 2, 2, 2, 2, 1)
 MARKED_PATHS = ("/dev/shm/mark", "/home/user/mark")
 
 
@@ -37,8 +37,10 @@ def step(model, operation, on_timeout):
     match operation:
         case "pause" if running:
             return Model("paused", model.mark), 204
-        case "resume" if not running:
+        case "resume" | "connect" if not running:
             return Model("running", model.mark), 201
+        case "connect":
+            return model._replace(due=False), 200
         case "expire" if running:
             return model._replace(due=True), 204
         case "fork":
@@ -87,6 +89,7 @@ def _send(host, sandbox, operation):
     method, path, body = {
         "pause": ("POST", "/pause", {}),
         "resume": ("POST", "/resume", {"timeout": 3600}),
+        "connect": ("POST", "/connect", {"timeout": 3600}),
         "fork": ("POST", "/fork", {"timeout": 3600}),
         "rollback": ("POST", "/rollback", {"snapshotID": "origin"}),
         "expire": ("POST", "/timeout", {"timeout": 0}),
@@ -126,7 +129,7 @@ def test_batches_of_operations_are_serialisable(host, sandbox, amount, seed):
             _write_mark(sandbox, str(number))
             models = {Model("running", str(number))}
 
-        batch = rng.choices(OPERATIONS, WEIGHTS, k=rng.randint(2, 5)) if number else rng.sample(OPERATIONS, 6)
+        batch = rng.choices(OPERATIONS, WEIGHTS, k=rng.randint(2, 5)) if number else rng.sample(OPERATIONS, 7)
         replies = at_once(lambda operation, target=sandbox: _send(host, target, operation), batch)
         state = host.wait(lambda target=sandbox: _settled_state(host, target))
         before, models = models, {model for model in explanations(models, replies, on_timeout) if model.state == state}

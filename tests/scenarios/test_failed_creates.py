@@ -1,0 +1,156 @@
+"""Whichever step of a create fails, the steps before it are undone.
+
+Each obstacle is a block in which one step fails for the first slot. It gives the template to ask for.
+"""
+
+from contextlib import contextmanager, suppress
+
+import httpx
+import pytest
+
+from agentenv_host.plugin.runtime import tag_of
+from agentenv_plugins.netns.host_rules import link_name
+from agentenv_plugins.netns.protocol import Places
+from tests.hosts.keeper import guest_request
+from tests.scenarios.shell import run
+
+pytestmark = pytest.mark.full
+
+
+@contextmanager
+def _refusing_rows(host, table):
+    host.sql(f"CREATE TRIGGER obstacle BEFORE INSERT ON {table} BEGIN SELECT json('malformed'); END")
+    try:
+        yield "base"
+    finally:
+        host.sql("DROP TRIGGER obstacle")
+
+
+@contextmanager
+def _dead_link_at(host, path):
+    """The slot's folders are the agent's to clear, so the link is too."""
+    host.sh('mkdir -p "$(dirname "$1")"; ln -s /absent/folder "$1"', host.runtime / path)
+    yield "base"
+
+
+def _snapshot(host):
+    with host.create() as sandbox:
+        return sandbox.create_snapshot().snapshot_id
+
+
+def slot(host):
+    return _refusing_rows(host, "slots")
+
+
+def namespace(host):
+    return _dead_link_at(host, "netns/0")
+
+
+def jail(host):
+    return _dead_link_at(host, "jails/0/work")
+
+
+@contextmanager
+def firewall(host):
+    """The rules are in place by then, and only their record fails."""
+    draft = Places(host.runtime).state(0).with_suffix(".draft")
+    host.run("mkdir", draft)
+    try:
+        yield "base"
+    finally:
+        host.run("rmdir", draft)
+
+
+@contextmanager
+def route(host):
+    with host.create():
+        address = host.run("ip", "-4", "route", "show", "dev", link_name(tag_of(host.home), 0)).split()[0]
+    host.run("ip", "route", "add", "blackhole", address)
+    try:
+        yield "base"
+    finally:
+        host.run("ip", "route", "delete", "blackhole", address)
+
+
+@contextmanager
+def root_disk(host):
+    host.run("chattr", "+i", host.home / "layers")
+    try:
+        yield "base"
+    finally:
+        host.run("chattr", "-i", host.home / "layers")
+
+
+def tools_disk(host):
+    return _dead_link_at(host, "jails/0/vm/tools.disk")
+
+
+@contextmanager
+def memory_image(host):
+    snapshot = _snapshot(host)
+    layer = host.api("GET", f"/snapshots/{snapshot}").json()["memoryLayers"][-1]
+    host.run("truncate", "--size=-8K", host.home / f"layers/{layer}.lsmt")
+    yield snapshot
+
+
+@contextmanager
+def vmm_process(host):
+    """A file cannot be mounted on a folder."""
+    host.run("mkdir", "-p", host.runtime / "jails/0/vm/memory")
+    yield "base"
+
+
+@contextmanager
+def restore(host):
+    snapshot = _snapshot(host)
+    captured = "SELECT snapshot_id FROM templates WHERE sandbox_id IS NOT NULL"
+    host.sql(f"UPDATE snapshots SET vmm_state = substr(vmm_state, 1, 100) WHERE id IN ({captured})")
+    yield snapshot
+
+
+@contextmanager
+def greeting(host):
+    def is_deaf():
+        with suppress(httpx.TimeoutException):
+            return not httpx.get(f"{host.url}/health", **asking).is_success
+        return True
+
+    with host.create() as sandbox:
+        asking = guest_request(host, sandbox.sandbox_id, 49983) | {"timeout": 3 * host.scale}
+        run(sandbox, f"(sleep {host.scale}; ip link set eth0 down) &", user="root")
+        host.wait(is_deaf)
+        snapshot = sandbox.create_snapshot().snapshot_id
+    yield snapshot
+
+
+def record(host):
+    return _refusing_rows(host, "sandboxes")
+
+
+@pytest.mark.parametrize(
+    ("obstacle", "reason"),
+    [
+        (slot, "the database failed"),
+        (namespace, "cannot make the sandbox's network"),
+        (jail, "jails/0/work"),
+        (firewall, "cannot apply the sandbox's network policy"),
+        (route, "cannot give the sandbox a way out"),
+        (root_disk, "Operation not permitted"),
+        (tools_disk, "tools.disk"),
+        (memory_image, "is damaged"),
+        (vmm_process, "XXX"),
+        (restore, "XXX"),
+        pytest.param(greeting, "take its identity", marks=pytest.mark.portable),
+        (record, "the database failed"),
+    ],
+    ids=lambda value: getattr(value, "__name__", ""),
+)
+def test_it_leaves_nothing_and_its_slot_serves_the_next(host, baseline, obstacle, reason):
+    with obstacle(host) as template:
+        reply = host.api("POST", "/sandboxes", {"templateID": template})
+    assert (reply.is_server_error, reason in reply.text) == (True, True), reply.text
+    assert host.api("GET", "/v2/sandboxes").json() == []
+    host.clear()
+    baseline.wait_for_return()
+    assert run(host.create(), "echo alive") == "alive\n"
+    assert host.sql("SELECT number FROM slots") == [[0]]
