@@ -146,16 +146,26 @@ def test_firecracker_gives_back_what_its_guest_frees(host, sandbox, record_prope
     assert (counter(sandbox, "balloon_inflate") == 0) == reports
 
 
+def _fork(sandbox):
+    return sandbox.fork(timeout=3600)[0]
+
+
+def _pause_and_resume(sandbox):
+    sandbox.pause()
+    return sandbox.connect(timeout=3600)
+
+
 @pytest.mark.portable
-def test_a_capture_in_the_middle_of_an_inflation_leaves_no_balloon_in_its_clones(host, baseline):
+@pytest.mark.parametrize("clone", [_fork, pytest.param(_pause_and_resume, marks=pytest.mark.full)])
+def test_a_capture_in_the_middle_of_an_inflation_leaves_no_balloon_in_its_clones(host, baseline, clone):
     with host.configured(balloon={"free_page_reporting": False, "idle_s": 1}), baseline.template_of_its_own() as name:
         sandbox = host.create(name)
         run(sandbox, "dd if=/dev/zero of=/dev/null bs=300M count=1")
         full = guest_bytes(host)
         host.wait(lambda: guest_bytes(host) < full - 20 * MIB, 30)
-        (child,) = sandbox.fork(timeout=3600)
+        child = clone(sandbox)
         host.wait(lambda: counter(child, "balloon_inflate") == counter(child, "balloon_deflate") > 0)
-        run(child, "dd if=/dev/zero of=/dev/null bs=350M count=1")
+        run(child, f"dd if=/dev/zero of=/dev/null bs={host.memory_mib * 7 // 10}M count=1")
 
 
 @pytest.mark.production
