@@ -138,3 +138,13 @@ def test_a_forced_build_pulls_what_its_base_came_from_even_with_the_queue_full(h
     with host.configured(templates={"max_jobs": 1}):
         host.agentenv("template", "build", tmp_path, "--name", "built", "--no-cache")
     assert {path for _, path, *_ in registry.passed if "/manifests/" in path} == {"/v2/real/manifests/1"}
+
+
+@pytest.mark.portable
+@pytest.mark.full
+def test_folders_and_copies_need_no_program_of_the_image(host, registry, tmp_path):
+    (tmp_path / "note").write_text("copied")
+    base = registry.publish("static:1", stock.static())
+    (tmp_path / "Dockerfile").write_text(f"FROM {base}\nUSER 7\nWORKDIR /deep/folder\nCOPY note deeper/")
+    host.agentenv("template", "build", tmp_path, "--name", "bare")
+    assert host.create("bare").files.read("/deep/folder/deeper/note") == "copied"

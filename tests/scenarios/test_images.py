@@ -5,7 +5,7 @@ from e2b import CommandExitException, SandboxException
 
 from tests.images import stock
 from tests.images.oci import Image, layer
-from tests.images.tars import directory, member, symlink
+from tests.images.tars import directory, hard_link, member, symlink
 from tests.scenarios.shell import run
 
 
@@ -79,3 +79,37 @@ def test_a_create_may_ask_for_another_size(host, registry):
 @pytest.mark.portable
 def test_an_image_with_nothing_in_it(host, registry):
     use_the_file_api(host.create(registry.publish("empty:1", Image((layer(),)))))
+
+
+@pytest.mark.portable
+@pytest.mark.full
+@pytest.mark.parametrize(
+    "accounts", [b"", b"nonroot:x:65532:65532::/home/nonroot:/sbin/nologin\n"], ids=["none", "one"]
+)
+def test_a_numeric_user_needs_neither_an_account_nor_a_shell(host, registry, accounts):
+    """As images that are built from scratch are, and distroless ones."""
+    files = layer(member("etc/passwd", accounts)) if accounts else layer()
+    sandbox = host.create(registry.publish("bare:1", stock.static().plus(files, User="65532")))
+    use_the_file_api(sandbox)
+    assert sandbox.files.get_info("/new/folder/file").owner == ("nonroot" if accounts else "65532")
+    assert host.agentenv("exec", sandbox.sandbox_id, "/echo", "alone") == "alone\n"
+    with pytest.raises(SandboxException, match="the image has no shell"):
+        run(sandbox, "true")
+
+
+@pytest.mark.portable
+@pytest.mark.full
+def test_whiteouts_of_every_kind_hide_and_a_link_reaches_a_lower_layer(host, registry):
+    names = "file", "linked", "folder/inner", "opaque/old"
+    lower = layer(member("top/kept", b"content"), *(member(f"top/{name}", b"gone") for name in names))
+    upper = layer(
+        member("top/.wh.file"),
+        hard_link("top/.wh.linked", "top/.wh.file"),  # as tools that join equal files store a second whiteout
+        member("top/.wh.folder"),
+        hard_link("top/opaque/.wh..wh..opq", "top/.wh.file"),
+        member("top/opaque/new"),
+        hard_link("top/link", "top/kept"),
+    )
+    sandbox = host.create(registry.publish("whiteouts:1", stock.busybox().plus(lower).plus(upper)))
+    assert run(sandbox, "cd /top; find . | sort").split() == [".", "./kept", "./link", "./opaque", "./opaque/new"]
+    assert run(sandbox, "cat /top/link; stat -c ' %h' /top/kept") == "content 2\n"

@@ -1,8 +1,10 @@
 """What images become, how much room they take, and what is evicted."""
 
+import hashlib
 import random
 
 import pytest
+from e2b import CommandExitException, SandboxException
 
 from tests.images import stock
 from tests.images.oci import layer
@@ -88,3 +90,24 @@ def test_what_exists_nowhere_else_is_never_evicted(host, registry, sandbox, tmp_
         host.wait_for_collection()
         assert run(host.create("imported"), "cat /number") == "1"
         assert run(paused.connect(), "echo 3 >/proc/sys/vm/drop_caches; cat /number /written") == "2 and written"
+
+
+@pytest.mark.full
+def test_a_layer_that_is_cut_short_fails_its_own_readers_and_never_gives_zeros(host, registry):
+    size = 16 * MIB
+    damaged, spared = (registry.publish(f"cut:{number}", variant(stock.busybox(), number, size)) for number in (1, 2))
+    bystander, before = host.create(spared), set(host.sh('ls "$1"/layers/*', host.home).split())
+    host.agentenv("template", "pull", damaged)
+    (own_layer,) = set(host.sh('find "$1/layers" -size +16M', host.home).split()) - before
+    reader = host.create(damaged)
+    host.run("truncate", f"--size={size // 2}", own_layer)
+
+    with pytest.raises(CommandExitException, match="Input/output error"):
+        run(reader, "cat /own >/copy")
+    copy = reader.files.read("/copy", format="bytes")
+    assert random.Random(1).randbytes(size).startswith(copy)
+    with pytest.raises(SandboxException, match="is damaged"):
+        host.create(damaged)
+    digest = hashlib.md5(random.Random(2).randbytes(size)).hexdigest()
+    for sandbox in (bystander, host.create(spared)):
+        assert run(sandbox, "md5sum /own").split()[0] == digest
