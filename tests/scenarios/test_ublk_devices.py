@@ -1,0 +1,114 @@
+"""ublk devices are the kernel's: they outlive their server, their numbers come round again, and they run out."""
+
+import hashlib
+import json
+import os
+import time
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import closing, contextmanager
+from http.client import HTTPConnection
+from pathlib import Path
+
+import pytest
+
+from tests.hosts.host import API_KEY
+from tests.scenarios.shell import run
+
+pytestmark = [pytest.mark.production, pytest.mark.full]
+
+_SCRIPT = Path(__file__).with_name("ublk_on_host.py").read_text()
+CREATE = {"templateID": "base", "timeout": 3600}
+FIRST_BLOCK = "import fcntl, sys; print(int.from_bytes(fcntl.ioctl(0, 1, bytes(4)), sys.byteorder))"  # FIBMAP
+
+
+def on_host(host, *order):
+    return host.run("python3", "-P", "-c", _SCRIPT, *order).split()
+
+
+@contextmanager
+def until_a_disk_appears(host, *doomed_pids):
+    ready = host.runtime / "watching"
+    with ThreadPoolExecutor(1) as background:
+        watching = background.submit(on_host, host, "await_disk", ready, host.scale, *doomed_pids)
+        host.wait(lambda: watching.done() or host.execute(["test", "-e", str(ready)]).returncode == 0)
+        yield
+        watching.result()
+
+
+def check_that_nothing_is_stuck(host, baseline):
+    baseline.wait_for_return()
+    host.wait(lambda: "D" not in host.run("ps", "-eLo", "state="), what="no task in uninterruptible sleep")
+    assert run(host.create(), "echo alive") == "alive\n"
+
+
+def test_clients_that_leave_as_their_disks_appear_leave_nothing_stuck(host, baseline):
+    for _ in range(100):
+        with closing(HTTPConnection(host.url.removeprefix("http://"))) as client, until_a_disk_appears(host):
+            client.request("POST", "/sandboxes", json.dumps(CREATE), {"X-API-Key": API_KEY})
+        (created,) = host.wait(lambda: host.api("GET", "/v2/sandboxes").json(), 60)
+        assert host.api("DELETE", f"/sandboxes/{created['sandboxID']}").status_code == 204
+    check_that_nothing_is_stuck(host, baseline)
+
+
+def test_a_block_server_that_is_killed_as_a_disk_appears_leaves_nothing_stuck(host, baseline, amount):
+    def server_pid():
+        return int(host.run("systemctl", "show", "--property=MainPID", "--value", host.block_server_unit))
+
+    for _ in range(amount(None, 100, lab=(None, 3))):
+        host.run("systemctl", "reset-failed", host.block_server_unit)  # or systemd would tire of restarting it
+        with until_a_disk_appears(host, killed := server_pid()):
+            reply = host.api("POST", "/sandboxes", CREATE)
+        assert reply.status_code == 201 or "block server" in reply.json()["message"]
+        host.wait(lambda killed=killed: server_pid() not in (0, killed))
+        host.wait_for_collection()  # which needs the new server
+        host.clear()
+        baseline.wait_for_return()
+    check_that_nothing_is_stuck(host, baseline)
+
+
+def test_a_device_whose_number_is_used_again_shows_nothing_of_its_last_disk(host, sandbox):
+    content = os.urandom(4096)
+    sandbox.files.write("/marked", content, user="root")
+    block = int(run(sandbox, f"sync; python3 -IS -c '{FIRST_BLOCK}' </marked", user="root"))
+    marked = sandbox.create_snapshot().snapshot_id
+    sandbox.kill()
+
+    script = """
+        device=/dev/$(basename "$(readlink "/sys/dev/block/$(stat -c %Hr:%Lr "$1/jails/0/vm/root.disk")")")
+        echo "$device"
+        for flag in fullblock direct; do dd if="$device" bs=4096 skip="$2" count=1 iflag=$flag | sha256sum; done
+    """
+    devices = set()
+    for template in ("base", marked, "base"):
+        with host.create(template):
+            device, buffered, _, direct, _ = host.sh(script, host.runtime, block).split()
+        devices.add(device)
+        assert buffered == direct
+        assert (direct == hashlib.sha256(content).hexdigest()) == (template == marked)
+    assert len(devices) == 1
+
+
+def test_at_the_kernels_limit_a_create_is_refused_at_once_and_quietly(host, sandbox):
+    def complaints():
+        return [line for line in host.log().splitlines() if "ublk devices" in line]
+
+    answer, *taken = on_host(host, "take_all")
+    try:
+        if answer == "unlimited":
+            pytest.skip("this kernel's ublks_max binds only unprivileged users")
+        assert answer == "EACCES"
+        for _ in range(3):
+            refusal = host.api("POST", "/sandboxes", CREATE, timeout=5 * host.scale)
+            assert (refusal.status_code, "ublks_max" in refusal.text) == (429, True), refusal.text
+        logged = complaints()
+        time.sleep(10)
+        assert len(logged) <= 3
+        assert set(complaints()) <= set(logged)
+        sandbox.kill()
+        assert run(host.create(), "echo alive") == "alive\n"
+    finally:
+        on_host(host, "give_back", *taken)
+
+
+def test_a_control_call_that_the_kernel_never_answers_times_out(host):
+    assert on_host(host, "start_unserved", host.scale) == ["ETIME"]
