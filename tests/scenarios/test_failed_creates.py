@@ -3,6 +3,7 @@
 Each obstacle is a block in which one step fails for the first slot. It gives the template to ask for.
 """
 
+import re
 from contextlib import contextmanager, suppress
 
 import httpx
@@ -127,28 +128,31 @@ def record(host):
     return _refusing_rows(host, "sandboxes")
 
 
+REASONS = {
+    slot: "the database failed",
+    namespace: "cannot make the sandbox's network",
+    jail: "jails/0/work",
+    firewall: "cannot apply the sandbox's network policy",
+    route: "cannot give the sandbox a way out",
+    root_disk: "Operation not permitted",
+    tools_disk: "tools.disk",
+    memory_image: "is damaged",
+    vmm_process: "cannot start agentenv-vm-|service did not start",
+    restore: "load of migration failed|snapshot/load",
+    greeting: "take its identity",
+    record: "the database failed",
+}
+
+
+# A guest that does not answer is waited for, which in the lab takes minutes.
 @pytest.mark.parametrize(
-    ("obstacle", "reason"),
-    [
-        (slot, "the database failed"),
-        (namespace, "cannot make the sandbox's network"),
-        (jail, "jails/0/work"),
-        (firewall, "cannot apply the sandbox's network policy"),
-        (route, "cannot give the sandbox a way out"),
-        (root_disk, "Operation not permitted"),
-        (tools_disk, "tools.disk"),
-        (memory_image, "is damaged"),
-        (vmm_process, "XXX"),
-        (restore, "XXX"),
-        pytest.param(greeting, "take its identity", marks=pytest.mark.portable),
-        (record, "the database failed"),
-    ],
-    ids=lambda value: getattr(value, "__name__", ""),
+    "obstacle", [pytest.param(each, marks=pytest.mark.portable if each is greeting else ()) for each in REASONS]
 )
-def test_it_leaves_nothing_and_its_slot_serves_the_next(host, baseline, obstacle, reason):
+def test_it_leaves_nothing_and_its_slot_serves_the_next(host, baseline, obstacle):
     with obstacle(host) as template:
         reply = host.api("POST", "/sandboxes", {"templateID": template})
-    assert (reply.is_server_error, reason in reply.text) == (True, True), reply.text
+    assert reply.is_server_error
+    assert re.search(REASONS[obstacle], reply.json()["message"])
     assert host.api("GET", "/v2/sandboxes").json() == []
     host.clear()
     baseline.wait_for_return()

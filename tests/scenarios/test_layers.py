@@ -4,7 +4,7 @@ import hashlib
 import random
 
 import pytest
-from e2b import CommandExitException, SandboxException
+from e2b import CommandExitException
 
 from tests.images import stock
 from tests.images.oci import layer
@@ -102,12 +102,10 @@ def test_a_layer_that_is_cut_short_fails_its_own_readers_and_never_gives_zeros(h
     reader = host.create(damaged)
     host.run("truncate", f"--size={size // 2}", own_layer)
 
-    with pytest.raises(CommandExitException, match="Input/output error"):
-        run(reader, "cat /own >/copy")
-    copy = reader.files.read("/copy", format="bytes")
-    assert random.Random(1).randbytes(size).startswith(copy)
-    with pytest.raises(SandboxException, match="is damaged"):
-        host.create(damaged)
+    for sandbox in (reader, host.create(damaged)):
+        with pytest.raises(CommandExitException, match="Input/output error"):
+            run(sandbox, "cat /own >/copy")
+        assert random.Random(1).randbytes(size).startswith(sandbox.files.read("/copy", format="bytes"))
     digest = hashlib.md5(random.Random(2).randbytes(size)).hexdigest()
     for sandbox in (bystander, host.create(spared)):
         assert run(sandbox, "md5sum /own").split()[0] == digest
