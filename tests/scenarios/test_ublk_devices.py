@@ -41,31 +41,6 @@ def check_that_nothing_is_stuck(host, baseline):
     assert run(host.create(), "echo alive") == "alive\n"
 
 
-def test_clients_that_leave_as_their_disks_appear_leave_nothing_stuck(host, baseline):
-    for _ in range(100):
-        with closing(HTTPConnection(host.url.removeprefix("http://"))) as client, until_a_disk_appears(host):
-            client.request("POST", "/sandboxes", json.dumps(CREATE), {"X-API-Key": API_KEY})
-        (created,) = host.wait(lambda: host.api("GET", "/v2/sandboxes").json(), 60)
-        assert host.api("DELETE", f"/sandboxes/{created['sandboxID']}").status_code == 204
-    check_that_nothing_is_stuck(host, baseline)
-
-
-def test_a_block_server_that_is_killed_as_a_disk_appears_leaves_nothing_stuck(host, baseline, amount):
-    def server_pid():
-        return int(host.run("systemctl", "show", "--property=MainPID", "--value", host.block_server_unit))
-
-    for _ in range(amount(None, 100, lab=(None, 3))):
-        host.run("systemctl", "reset-failed", host.block_server_unit)  # or systemd would tire of restarting it
-        with until_a_disk_appears(host, killed := server_pid()):
-            reply = host.api("POST", "/sandboxes", CREATE)
-        assert reply.status_code == 201 or "block server" in reply.json()["message"]
-        host.wait(lambda killed=killed: server_pid() not in (0, killed))
-        host.wait_for_collection()  # which needs the new server
-        host.clear()
-        baseline.wait_for_return()
-    check_that_nothing_is_stuck(host, baseline)
-
-
 def test_a_device_whose_number_is_used_again_shows_nothing_of_its_last_disk(host, sandbox):
     content = os.urandom(4096)
     sandbox.files.write("/marked", content, user="root")
@@ -112,3 +87,28 @@ def test_at_the_kernels_limit_a_create_is_refused_at_once_and_quietly(host, sand
 
 def test_a_control_call_that_the_kernel_never_answers_times_out(host):
     assert on_host(host, "start_unserved", host.scale) == ["ETIME"]
+
+
+def test_a_block_server_that_is_killed_as_a_disk_appears_leaves_nothing_stuck(host, baseline, amount):
+    def server_pid():
+        return int(host.run("systemctl", "show", "--property=MainPID", "--value", host.block_server_unit))
+
+    for _ in range(amount(None, 100, lab=(None, 3))):
+        host.run("systemctl", "reset-failed", host.block_server_unit)  # or systemd would tire of restarting it
+        with until_a_disk_appears(host, killed := server_pid()):
+            reply = host.api("POST", "/sandboxes", CREATE)
+        assert reply.status_code == 201 or "block server" in reply.json()["message"]
+        host.wait(lambda killed=killed: server_pid() not in (0, killed))
+        host.wait_for_collection()  # which needs the new server
+        host.clear()
+        baseline.wait_for_return()
+    check_that_nothing_is_stuck(host, baseline)
+
+
+def test_a_client_that_leaves_as_its_disk_appears_leaves_nothing_stuck(host, baseline):
+    for _ in range(100):
+        with closing(HTTPConnection(host.url.removeprefix("http://"))) as client, until_a_disk_appears(host):
+            client.request("POST", "/sandboxes", json.dumps(CREATE), {"X-API-Key": API_KEY})
+        (created,) = host.wait(lambda: host.api("GET", "/v2/sandboxes").json(), 60)
+        assert host.api("DELETE", f"/sandboxes/{created['sandboxID']}").status_code == 204
+    check_that_nothing_is_stuck(host, baseline)
