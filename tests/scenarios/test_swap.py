@@ -29,7 +29,7 @@ with open("image", "w+b") as image, open("pages", "w+b") as pages:
 
 @pytest.mark.portable
 def test_a_capture_of_qemu_includes_pages_that_are_in_swap(sandbox):
-    """A guest plays the host, since no test may turn on swap for the machine that it runs on."""
+    """A guest plays the host, since no test may turn on swap for a real machine."""
     sandbox.files.write("changed_pages.py", Path(changed_pages.__file__).read_text())
     sandbox.files.write("capture.py", CAPTURE_FROM_SWAP)
     run(sandbox, ADD_SWAP.format(mib=32), user="root")
@@ -39,16 +39,12 @@ def test_a_capture_of_qemu_includes_pages_that_are_in_swap(sandbox):
 
 @pytest.fixture
 def swap(host):
-    if host.emulated_twice:
-        host.sh(ADD_SWAP.format(mib=256))
-    elif not host.run("swapon", "--show"):
-        pytest.skip("this machine has no swap, and only the lab is given any by a test")
+    host.sh(ADD_SWAP.format(mib=256))
     yield
-    if host.emulated_twice:
-        host.sh("swapoff /swap; rm /swap")
+    host.sh("swapoff /swap; rm /swap")
 
 
-@pytest.mark.production
+@pytest.mark.lab
 @pytest.mark.usefixtures("swap")
 def test_a_guest_that_a_tight_limit_pushed_into_swap_is_paused_whole(host, sandbox, keeper):
     held_mib, unit = 32, f"agentenv-vm-{sandbox.sandbox_id}.service"

@@ -1,11 +1,14 @@
-"""ublk devices are the kernel's: they outlive their server, their numbers come round again, and they run out."""
+"""ublk devices are the kernel's: they outlive their server, their numbers come round again, and they run out.
+
+What could wedge the driver is done only in the lab.
+"""
 
 import hashlib
 import json
 import os
 import time
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import closing, contextmanager
+from contextlib import ExitStack, closing, contextmanager
 from http.client import HTTPConnection
 from pathlib import Path
 
@@ -17,6 +20,7 @@ from tests.scenarios.shell import run
 pytestmark = [pytest.mark.production, pytest.mark.full]
 
 _SCRIPT = Path(__file__).with_name("ublk_on_host.py").read_text()
+_LIMITED_SERVER = Path(__file__).with_name("limited_blockd_on_host.py").read_text()
 CREATE = {"templateID": "base", "timeout": 3600}
 FIRST_BLOCK = "import fcntl, sys; print(int.from_bytes(fcntl.ioctl(0, 1, bytes(4)), sys.byteorder))"  # FIBMAP
 
@@ -63,38 +67,49 @@ def test_a_device_whose_number_is_used_again_shows_nothing_of_its_last_disk(host
     assert len(devices) == 1
 
 
-def test_at_the_kernels_limit_a_create_is_refused_at_once_and_quietly(host, sandbox):
-    def complaints():
-        return [line for line in host.log().splitlines() if "ublk devices" in line]
+@contextmanager
+def all_devices_taken(host, limit):
+    """Gives the file that has a line for each device that the driver has refused."""
+    folder = Path(f"/run/systemd/system/{host.block_server_unit}.service.d")
+    server = f"/usr/bin/python3 {folder}/server.py {limit} --home {host.home} --timeout-scale {host.scale}"
+    install = 'mkdir "$1"; printf %s "$2" >"$1/server.py"; printf %s "$3" >"$1/limit.conf"'
+    restart = 'systemctl daemon-reload; systemctl restart "$1"'
+    with ExitStack() as undo:
+        undo.callback(host.sh, restart, host.block_server_unit)
+        undo.callback(host.run, "rm", "-r", folder)
+        host.sh(install, folder, _LIMITED_SERVER, f"[Service]\nExecStart=\nExecStart={server}\n")
+        host.sh(restart, host.block_server_unit)
+        undo.callback(on_host, host, "give_back", *on_host(host, "take_up_to", limit))
+        yield folder / "refusals"
 
-    answer, *taken = on_host(host, "take_all")
-    try:
-        if answer == "unlimited":
-            pytest.skip("this kernel's ublks_max binds only unprivileged users")
-        assert answer == "EACCES"
-        for _ in range(3):
+
+@pytest.mark.lab
+def test_at_the_kernels_limit_a_create_is_refused_at_once_and_quietly(host, sandbox):
+    def logged_count():
+        return len(host.run("journalctl", "--quiet", "--unit=agentenv-host", "--unit=agentenv-blockd").splitlines())
+
+    with all_devices_taken(host, 64) as refusals:
+        before, attempts = logged_count(), 3
+        for _ in range(attempts):
             refusal = host.api("POST", "/sandboxes", CREATE, timeout=5 * host.scale)
             assert (refusal.status_code, "ublks_max" in refusal.text) == (429, True), refusal.text
-        logged = complaints()
-        time.sleep(10)
-        assert len(logged) <= 3
-        assert set(complaints()) <= set(logged)
+        time.sleep(host.scale)  # for any retries to show
+        assert len(host.run("cat", refusals).split()) == attempts
+        assert logged_count() - before <= 2 * attempts
         sandbox.kill()
         assert run(host.create(), "echo alive") == "alive\n"
-    finally:
-        on_host(host, "give_back", *taken)
 
 
 def test_a_control_call_that_the_kernel_never_answers_times_out(host):
     assert on_host(host, "start_unserved", host.scale) == ["ETIME"]
 
 
-def test_a_block_server_that_is_killed_as_a_disk_appears_leaves_nothing_stuck(host, baseline, amount):
+@pytest.mark.lab
+def test_a_block_server_that_is_killed_as_a_disk_appears_leaves_nothing_stuck(host, baseline):
     def server_pid():
-        return int(host.run("systemctl", "show", "--property=MainPID", "--value", host.block_server_unit))
+        return host.pid_of(host.block_server_unit)
 
-    for _ in range(amount(None, 100, lab=(None, 3))):
-        host.run("systemctl", "reset-failed", host.block_server_unit)  # or systemd would tire of restarting it
+    for _ in range(3):
         with until_a_disk_appears(host, killed := server_pid()):
             reply = host.api("POST", "/sandboxes", CREATE)
         assert reply.status_code == 201 or "block server" in reply.json()["message"]
@@ -105,6 +120,7 @@ def test_a_block_server_that_is_killed_as_a_disk_appears_leaves_nothing_stuck(ho
     check_that_nothing_is_stuck(host, baseline)
 
 
+@pytest.mark.lab
 def test_a_client_that_leaves_as_its_disk_appears_leaves_nothing_stuck(host, baseline):
     for _ in range(100):
         with closing(HTTPConnection(host.url.removeprefix("http://"))) as client, until_a_disk_appears(host):

@@ -14,13 +14,13 @@ def _driver(timeout_s):
     return lib, ffi.new("struct ublk_control *", (os.open("/dev/ublk-control", os.O_RDWR), int(timeout_s * 1000)))
 
 
-def take_all():
-    """Prints the kernel's last answer, and the numbers of the devices that were added before it."""
+def take_up_to(total):
+    """Prints the numbers of the devices that it adds."""
     lib, control = _driver(60)
-    limit, numbers = int(Path("/sys/module/ublk_drv/parameters/ublks_max").read_text()), []
-    while len(numbers) <= limit and (result := lib.ublk_add(control, 0)) >= 0:
-        numbers.append(result)
-    print(errno.errorcode.get(-result, "unlimited"), *numbers)
+    for _ in range(int(total) - len(list(Path("/dev").glob("ublkc*")))):
+        number = lib.ublk_add(control, 0)
+        assert number >= 0
+        print(number)
 
 
 def give_back(*numbers):
