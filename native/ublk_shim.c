@@ -6,6 +6,7 @@
 
 #include <errno.h>
 #include <liburing.h>
+#include <linux/capability.h>
 #include <pthread.h>
 #include <stdio.h>
 #include <stdlib.h>
@@ -13,6 +14,7 @@
 #include <sys/eventfd.h>
 #include <sys/mman.h>
 #include <sys/queue.h>
+#include <sys/syscall.h>
 #include <unistd.h>
 
 #define RING_ENTRIES 256
@@ -170,8 +172,24 @@ static void receive(struct tag *tag, int status)
         pthread_cond_broadcast(&shim.tag_ended);
 }
 
+/* The kernel scans a new device for partitions under a lock that recovery needs, so a server that dies in the
+ * scan can never be reaped. Kernels without FEATURE_NO_PARTITION_SCAN still skip it if the thread that
+ * fetches requests lacks CAP_SYS_ADMIN. Other threads keep theirs. */
+static void forgo_partition_scans(void)
+{
+    struct __user_cap_header_struct this_thread = {.version = _LINUX_CAPABILITY_VERSION_3};
+    struct __user_cap_data_struct sets[_LINUX_CAPABILITY_U32S_3];
+    if (syscall(SYS_capget, &this_thread, sets) == 0) {
+        sets[CAP_TO_INDEX(CAP_SYS_ADMIN)].effective &= ~CAP_TO_MASK(CAP_SYS_ADMIN);
+        if (syscall(SYS_capset, &this_thread, sets) == 0)
+            return;
+    }
+    perror("new ublk devices will be scanned for partitions");
+}
+
 static void *run_ring(void *unused)
 {
+    forgo_partition_scans();
     for (bool woken = true;;) {
         if (woken)
             queue_handed_tags();

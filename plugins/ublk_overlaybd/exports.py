@@ -21,7 +21,6 @@ log = logging.getLogger(__name__)
 
 MAX_IDLE_EXPORTS = 16
 """Shared exports stay after their last slot leaves, so that the next clone finds their page cache warm."""
-_PROBED_BYTES = 16384
 
 
 class Exports:
@@ -45,8 +44,6 @@ class Exports:
         """Slots that ask for the same kind and key get the same export."""
         name = hashlib.sha256(f"{kind} {ublk} {key}".encode()).hexdigest()[:32]
         sealed = None if name in self._exports else self._store.stack(layers)  # slow, so outside the lock
-        if sealed and ublk:  # the kernel looks for partitions as it adds a device, and that must not wait for a fetch
-            Disk(sealed).read(0, min(sealed.size, _PROBED_BYTES))
         with self._lock:
             if name not in self._exports:
                 self._create(ExportRecord(name, Kind(kind), ublk, 0, layers, [], [slot], drive))
