@@ -160,6 +160,7 @@ class Etcd:
         try:
             yield endpoint
         except (aiohttp.ClientError, OSError, ValueError) as error:
+            self._token = None  # one that is newer than a restored etcd makes it wait, rather than refuse
             if self._endpoints[0] == endpoint:
                 self._endpoints.append(self._endpoints.pop(0))
             raise UnavailableError(f"etcd at {endpoint} is not answering: {str(error) or 'timed out'}") from error
