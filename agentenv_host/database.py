@@ -54,8 +54,9 @@ MIGRATIONS = (
         PRIMARY KEY (snapshot_id, key)
     ) WITHOUT ROWID;
     CREATE INDEX stored_objects_by_key ON stored_objects (key);
-    -- The objects on which this node may have put a pin.
-    CREATE TABLE pins (key TEXT PRIMARY KEY) WITHOUT ROWID;
+    -- The pins that this node may have put on objects there.
+    CREATE TABLE pins (name TEXT PRIMARY KEY, key TEXT NOT NULL, doomed INTEGER NOT NULL) WITHOUT ROWID;
+    CREATE INDEX pins_by_key ON pins (key);
 
     CREATE TABLE templates (
         name TEXT NOT NULL,

@@ -32,8 +32,8 @@ NODE_GIB, VM_MIB = 256, 64
 
 
 @asynccontextmanager
-async def _watching(settings, node_id):
-    session = Session(settings, 1, ModelNode(node_id))
+async def _watching(settings, node_id, home):
+    session = Session(settings, 1, ModelNode(node_id), home)
     async with AsyncExitStack() as undo:
         undo.push_async_callback(session.etcd.close)
         undo.callback(asyncio.create_task(session.run_forever()).cancel)
@@ -96,7 +96,7 @@ class _Simulation:
 async def _measure(server, node_count, sandbox_count):
     own = {"url": "http://watcher.invalid", "secret": "never used at all", "timeout_s": 120, "lost_after_s": 3600}
     settings, size = ClusterSettings(**server.settings, **own), f"{node_count:,} nodes, {sandbox_count:,} sandboxes"
-    async with _watching(settings, "00000000") as session:
+    async with _watching(settings, "00000000", server.folder) as session:
         client, keys, simulation = session.etcd, session.keys, _Simulation(session, node_count)
         await simulation.join()
         await simulation.fill(sandbox_count - TIMED)
@@ -127,7 +127,7 @@ async def _measure(server, node_count, sandbox_count):
         )
 
     tracemalloc.start()
-    async with _watching(settings, "00000001") as newcomer:
+    async with _watching(settings, "00000001", server.folder) as newcomer:
         assert len(newcomer.view.routes) == sandbox_count
         held_bytes = tracemalloc.get_traced_memory()[0]
     tracemalloc.stop()

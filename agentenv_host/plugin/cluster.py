@@ -132,7 +132,7 @@ class Cluster(Provider, ABC):
 
     @abstractmethod
     def is_from_a_peer(self, request: web.Request) -> bool:
-        """Such a request needs no API key."""
+        """Whether another node vouches for its API key. It does not for what it relays to a guest."""
 
     @abstractmethod
     async def handle(self, request: web.Request, here: Handler, *, for_guest: bool) -> web.StreamResponse:

@@ -148,6 +148,8 @@ class TemplateNames:
             stale: Changes = {reference: None for (reference,) in db.execute(query)} if complete else {}
             wanted = {reference: template and as_held(db, template) for reference, template in changes.items()}
             _apply(db, {**stale, **wanted})
+            arrived = [(template.snapshot_id,) for template in wanted.values() if template]
+            db.executemany("DELETE FROM cached_snapshots WHERE key = 'naming ' || ?", arrived)
 
         await self._database.run(apply)
         self._catalog.changed.set()
@@ -157,8 +159,14 @@ class TemplateNames:
             check(db)
             _apply(db, changes)
 
+        def check_and_keep(db: Connection) -> None:
+            """Should the agent die now, the name may still come back from the cluster."""
+            check(db)
+            named = [(each.snapshot_id, time.time()) for each in changes.values() if each and each.snapshot_id]
+            db.executemany("REPLACE INTO cached_snapshots VALUES ('naming ' || ?1, ?1, NULL, ?2)", named)
+
         if self._share and not is_own:
-            await self._database.run(check)
+            await self._database.run(check_and_keep)
             await self._share(changes)
         else:
             await self._database.run(check_and_apply)

@@ -54,7 +54,7 @@ class ClusterSuite(ProviderSuite[Cluster]):
                 member.cluster = await agent.enter_async_context(running(make_member(plugin_host, member.url)))
                 await member.cluster.join(member)
                 agent.push_async_callback(member.cluster.leave)
-                await (runner := web.AppRunner(member.app())).setup()
+                await (runner := web.AppRunner(member.app(), handler_cancellation=True)).setup()
                 agent.push_async_callback(runner.cleanup)
                 await web.SockSite(runner, member.listener).start()
             yield members
@@ -85,6 +85,28 @@ class ClusterSuite(ProviderSuite[Cluster]):
             assert [status for status, _ in replies].count(201) == 1
             assert sum(member.resume_count for member in members) == number
             (owner,) = (each for each in members if (it := each.resident(sandbox_id)) and it.state == "running")
+
+    async def test_a_slow_adoption_whose_client_has_left_is_not_overtaken(self, members: list[Member]) -> None:
+        async def is_adopting() -> bool:
+            return any(member.adoption_count for member in members)
+
+        sandbox_id, owner = await self.create(members)
+        owner.drained = True
+        await self.pause(sandbox_id, owner)
+        for member in members:
+            member.may_adopt.clear()
+        first = asyncio.create_task(owner.call("POST", f"/sandboxes/{sandbox_id}/resume"))
+        await self.until(is_adopting, "a node begins to adopt it")
+        first.cancel()
+        (heir,) = (member for member in members if member.adoption_count)
+        for member in members:
+            member.drained = member is not heir
+        await asyncio.sleep(1)
+        second = asyncio.create_task(heir.call("POST", f"/sandboxes/{sandbox_id}/resume"))
+        await asyncio.wait([second], timeout=0.5)
+        for member in members:
+            member.may_adopt.set()
+        assert ((await second)[0], heir.adoption_count) == (201, 1)
 
     async def test_a_node_cannot_use_what_has_moved(self, members: list[Member]) -> None:
         async def is_given_up() -> bool:

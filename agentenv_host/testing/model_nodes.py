@@ -30,7 +30,9 @@ class ModelNode(Node):
         self.sandboxes: dict[str, Resident] = {}
         self.endings: dict[str, Ending] = {}
         self.templates: dict[str, str] = {}
-        self.resume_count = 0
+        self.resume_count = self.adoption_count = 0
+        self.may_adopt = asyncio.Event()
+        self.may_adopt.set()
         self._cluster_id = ""
         self._turn = asyncio.Lock()
 
@@ -55,6 +57,8 @@ class ModelNode(Node):
                 await self.cluster.offer(sandbox_id, Parcel(record, (), self.platform))
 
     async def adopt(self, parcel: Parcel) -> None:
+        self.adoption_count += 1
+        await self.may_adopt.wait()
         async with self._turn:
             sandbox = Resident(**json.loads(parcel.record))
             self.sandboxes[sandbox.sandbox_id] = sandbox

@@ -84,7 +84,9 @@ class Dispatcher:
         metadata = body.get("metadata") or {}
         try:
             template = body.get("templateID", body.get("image"))
-            placing = _PLACING.validate_python({"action": "create", "template": template, "metadata": metadata})
+            placing = _PLACING.validate_json(
+                json.dumps({"action": "create", "template": template, "metadata": metadata})
+            )
         except ValueError:
             return await here(request)  # which says what is wrong with it
         return await self._place(placing, None, self._node.id, attempt)

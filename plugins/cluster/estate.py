@@ -47,11 +47,11 @@ class Estate:
         view = self._session.view
         while True:
             view.members_changed.clear()
-            if orphans := self._our_share():
-                if self._session.may_judge:
-                    await asyncio.gather(*map(self._see_to, orphans))
-            else:
+            if not ((orphans := self._our_share()) or view.missing()):
                 await view.members_changed.wait()
+            elif self._session.may_judge:
+                view.give_up_on_the_missing()
+                await asyncio.gather(*map(self._see_to, orphans))
             await asyncio.sleep(RETRY_S)
 
     def _our_share(self) -> list[str]:

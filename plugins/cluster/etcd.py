@@ -13,6 +13,7 @@ from typing import Any
 import aiohttp
 
 from agentenv_host.plugin.errors import UnavailableError
+from agentenv_plugins.cluster.connections import watchful_connector
 from agentenv_plugins.cluster.settings import ClusterSettings
 
 MAX_OPERATIONS = 128
@@ -76,7 +77,7 @@ class Etcd:
         self._timeout_s = settings.timeout_s * timeout_scale
         self._token: str | None = None
         self._session = aiohttp.ClientSession(
-            connector=aiohttp.TCPConnector(ssl=settings.tls(for_etcd=True)),
+            connector=watchful_connector(settings.tls(for_etcd=True), self._timeout_s),
             # A member that is cut off from the others then ends our watch, rather than leave it silent.
             headers={"Grpc-Metadata-Hasleader": "true"},
         )

@@ -46,13 +46,13 @@ class FrontDoor:
     timeout_scale: float
 
     async def for_guest(self, request: web.Request, here: Handler) -> web.StreamResponse:
-        sandbox_id, is_relayed = self.node.sandbox_of(request), self.peers.hops(request)
+        sandbox_id, is_relayed = self.node.sandbox_of(request), self.peers.hops(request, "open")
         if is_relayed and _PROBE in request.headers:
             return web.Response(status=204 if sandbox_id else 404)
         if not sandbox_id:
             owner = None if is_relayed else await self._signer(request)
         else:
-            owner = await self._owner(sandbox_id, request) if _SANDBOX_ID.fullmatch(sandbox_id) else None
+            owner = await self._owner(sandbox_id, is_relayed) if _SANDBOX_ID.fullmatch(sandbox_id) else None
         return await (self.node.forward(request, self.peers.way_to(owner, request)) if owner else here(request))
 
     async def for_api(self, request: web.Request, here: Handler) -> web.StreamResponse:
@@ -86,7 +86,9 @@ class FrontDoor:
         may_resume = request.method == "POST" and action in ("connect", "resume")
         if may_resume and is_placed and (reading := await self._if_stored(sandbox_id, request)):
             return await self.dispatcher.resume(reading, request, here)
-        if owner := await self._owner(sandbox_id, request, killing=request.method == "DELETE" and not action):
+        if owner := await self._owner(
+            sandbox_id, self.peers.hops(request), killing=request.method == "DELETE" and not action
+        ):
             return await self.peers.relay(owner, request)
         if action in ("rollback", "snapshots"):
             await self.session.catch_up()
@@ -117,13 +119,13 @@ class FrontDoor:
             return reply.status == 200 and json_of(reply)["state"] == "paused"
         return bool((resident := self.node.resident(sandbox_id)) and resident.state == "paused")
 
-    async def _owner(self, sandbox_id: str, request: web.Request, *, killing: bool = False) -> Member | None:
+    async def _owner(self, sandbox_id: str, hops: int, *, killing: bool = False) -> Member | None:
         """None for this node, which also answers for an id that no node has."""
         resident = self.node.resident(sandbox_id)
         if resident and not resident.released:
             return None
         # A node that is sent what it does not have asks etcd, since its own table may be just as stale.
-        route = None if resident or self.peers.hops(request) else self.session.view.routes.get(sandbox_id)
+        route = None if resident or hops else self.session.view.routes.get(sandbox_id)
         if route and (member := self._other(route.node)):
             return member
         try:
@@ -141,7 +143,7 @@ class FrontDoor:
         if resident:  # it ended elsewhere while we were away
             await self.node.give_up(sandbox_id, reading.grave.ending if reading.grave else None)
         if (grave := reading.grave) and not await self.node.ending_of(sandbox_id):
-            if not self.peers.hops(request) and (member := self._other(grave.node)):
+            if not hops and (member := self._other(grave.node)):
                 return member
             await self.node.remember(sandbox_id, grave.template, grave.started_at, grave.ending)
         return None
@@ -150,7 +152,7 @@ class FrontDoor:
         """Only the node that has a sandbox's token can tell that a URL was signed with it."""
         others = [member for member in self.session.view.members.values() if member.id != self.node.id]
         path, failure = request.rel_url.raw_path_qs, None
-        probes = (self.peers.ask(member, request.method, path, **{_PROBE: "1"}) for member in others)
+        probes = (self.peers.ask(member, request.method, path, headers={_PROBE: "1"}, kind="open") for member in others)
         for member, reply in zip(others, await asyncio.gather(*probes, return_exceptions=True), strict=True):
             if isinstance(reply, BaseException):
                 failure = reply

@@ -19,7 +19,7 @@ def agentenv_settings() -> type[Settings]:
 @hookimpl
 def agentenv_cluster(host: Host) -> Sequence[Cluster]:
     settings = host.settings(ClusterSettings)
-    return [EtcdCluster(settings, host.timeout_scale)] if settings.etcd else []
+    return [EtcdCluster(settings, host)] if settings.etcd else []
 
 
 @hookimpl(trylast=True)

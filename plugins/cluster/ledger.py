@@ -9,7 +9,7 @@ from agentenv_host.plugin.errors import MovedError, UnavailableError
 from agentenv_host.plugin.sandboxes import Ending, Reason
 from agentenv_plugins.cluster import etcd
 from agentenv_plugins.cluster.schema import Entry, Grave, Package, State
-from agentenv_plugins.cluster.session import Session
+from agentenv_plugins.cluster.session import EMPTIED, Session
 
 LOST_KEPT_S = 30 * 86400
 """For the node to learn of it, should that come back."""
@@ -33,9 +33,12 @@ class Ledger:
         self._leases: dict[int, tuple[object, int]] = {}
 
     async def read(self, sandbox_id: str) -> Reading:
-        entry, grave = await self._session.require().get(
-            self._keys.entries + sandbox_id, self._keys.graves + sandbox_id
+        keys = self._keys
+        entry, grave, identity = await self._session.require().get(
+            keys.entries + sandbox_id, keys.graves + sandbox_id, keys.identity
         )
+        if not (identity and identity.value and identity.value.decode() == self._session.cluster_id):
+            raise UnavailableError(EMPTIED)
         return Reading(
             sandbox_id,
             Entry.model_validate_json(entry.value) if entry and entry.value else None,

@@ -2,12 +2,13 @@
 
 import asyncio
 import logging
+import time
 import weakref
 from collections.abc import AsyncIterator, Iterable
 from contextlib import asynccontextmanager
 
 from agentenv_host.plugin.cluster import Node, Parcel, Resident
-from agentenv_host.plugin.errors import AgentenvError, MovedError, UnavailableError
+from agentenv_host.plugin.errors import AgentenvError, MovedError
 from agentenv_plugins.cluster.ledger import Ledger, Reading, moved
 from agentenv_plugins.cluster.schema import State
 from agentenv_plugins.cluster.session import Session
@@ -26,6 +27,7 @@ class Ownership:
         self._node = node
         self.offered: set[str] = set()
         self._doubtful: set[str] = set()
+        self._failures: dict[str, tuple[float, str]] = {}
         self._queue = asyncio.Queue[str]()
         self._turns = weakref.WeakValueDictionary[str, asyncio.Lock]()
         session.on_change = self._on_change
@@ -59,23 +61,34 @@ class Ownership:
     @asynccontextmanager
     async def taking(self, sandbox_id: str) -> AsyncIterator[None]:
         """Makes a stored sandbox this node's. No other can take it before the block ends."""
-        async with self._turn(sandbox_id):
-            try:
-                reading = await self._ledger.read(sandbox_id)
-                if not (entry := reading.entry):
-                    raise moved(sandbox_id)
-                if entry.node != self._node.id or not self._node.resident(sandbox_id):
-                    is_orphaned = entry.state == "locked" and entry.node not in self._session.view.members
-                    if entry.state != "stored" and not is_orphaned:
-                        raise moved(sandbox_id)
-                    # In this order, so that our pins are on its layers before its old node lets go of them.
-                    await self._node.adopt(await self._ledger.parcel(sandbox_id))
-                    self.offered.discard(sandbox_id)
-                    await self._ledger.set(reading, "locked")
-                    log.info("sandbox %s has come from node %s", sandbox_id, entry.node)
-                yield
-            finally:
-                self.notice(sandbox_id)
+
+        def let_go(_: object) -> None:
+            turn.release()
+            self.notice(sandbox_id)
+
+        await (turn := self._turn(sandbox_id)).acquire()
+        taking = asyncio.create_task(self._take(sandbox_id))
+        try:
+            await asyncio.shield(taking)
+            yield
+        finally:
+            # If the client has left it goes on, and a second one must not overtake it.
+            taking.add_done_callback(let_go)
+
+    async def _take(self, sandbox_id: str) -> None:
+        reading = await self._ledger.read(sandbox_id)
+        if not (entry := reading.entry):
+            raise moved(sandbox_id)
+        if entry.node == self._node.id and self._node.resident(sandbox_id):
+            return
+        is_orphaned = entry.state == "locked" and entry.node not in self._session.view.members
+        if entry.state != "stored" and not is_orphaned:
+            raise moved(sandbox_id)
+        # In this order, so that our pins are on its layers before its old node lets go of them.
+        await self._node.adopt(await self._ledger.parcel(sandbox_id))
+        self.offered.discard(sandbox_id)
+        await self._ledger.set(reading, "locked")
+        log.info("sandbox %s has come from node %s", sandbox_id, entry.node)
 
     def _on_change(self, sandbox_ids: Iterable[str] | None) -> None:
         routes, me = self._session.view.routes, self._node.id
@@ -91,18 +104,21 @@ class Ownership:
         while True:
             sandbox_id = await self._queue.get()
             await self._session.connected.wait()
-            self._doubtful.discard(sandbox_id)
-            if (turn := self._turn(sandbox_id)).locked():  # a resume may hold it for long
-                asyncio.get_running_loop().call_later(RETRY_S / 10, self.notice, sandbox_id)
+            turn, (failed_at, problem) = self._turn(sandbox_id), self._failures.get(sandbox_id, (0, ""))
+            if turn.locked() or time.monotonic() < failed_at + RETRY_S:  # a resume may hold its turn for long
+                asyncio.get_running_loop().call_later(RETRY_S / 10, self._queue.put_nowait, sandbox_id)
                 continue
+            self._doubtful.discard(sandbox_id)
             try:
                 async with turn:
                     await self._settle(sandbox_id)
+                self._failures.pop(sandbox_id, None)
             except Exception as error:
-                if not isinstance(error, UnavailableError):
+                if str(error) != problem and self._session.connected.is_set() and not isinstance(error, MovedError):
                     is_a_bug = not isinstance(error, AgentenvError)
                     log.error("cannot tell the cluster of sandbox %s: %s", sandbox_id, error, exc_info=is_a_bug)
-                asyncio.get_running_loop().call_later(RETRY_S, self.notice, sandbox_id)
+                self._failures[sandbox_id] = time.monotonic(), str(error)
+                self.notice(sandbox_id)
 
     async def _settle(self, sandbox_id: str) -> None:
         """Each change of the sandbox or its entry leads here again, so only the end state must be right."""

@@ -1,4 +1,7 @@
-"""Calls between nodes. Each is signed with the cluster's secret, which never travels, for one node and one URL."""
+"""Calls between nodes. Each is signed with the cluster's secret, which never travels, for one node and one URL.
+
+Anyone can have a node relay a request to a guest, so the proof of such a request is no good for the API.
+"""
 
 import asyncio
 import hmac
@@ -6,7 +9,7 @@ import json
 import re
 import time
 from collections.abc import Mapping
-from typing import Any
+from typing import Any, Literal
 
 import aiohttp
 from aiohttp import web
@@ -16,6 +19,7 @@ from agentenv_host.plugin.envd import MAX_HEADER_BYTES
 from agentenv_host.plugin.errors import HostError, UnavailableError
 from agentenv_host.plugin.pages import NEXT_TOKEN
 from agentenv_host.plugin.proxy import PEER_HEADER, Peer, Route
+from agentenv_plugins.cluster.connections import watchful_connector
 from agentenv_plugins.cluster.schema import Member
 from agentenv_plugins.cluster.settings import ClusterSettings
 from agentenv_plugins.cluster.view import View
@@ -25,6 +29,8 @@ MAX_HOPS = 4
 _PROOF = re.compile(r"([1-9]) ([0-9]{1,12}) ([0-9a-f]{64})")
 _REPLY_HEADERS = ("Allow", "Content-Type", "Retry-After", "Server-Timing", NEXT_TOKEN)
 
+Kind = Literal["api", "open"]
+
 
 class Peers:
     def __init__(self, settings: ClusterSettings, timeout_scale: float, view: View, node_id: str) -> None:
@@ -33,7 +39,7 @@ class Peers:
         self._view = view
         self._me = node_id
         self._session = aiohttp.ClientSession(
-            connector=aiohttp.TCPConnector(limit=0, ssl=settings.tls(for_etcd=False)),
+            connector=watchful_connector(settings.tls(for_etcd=False), 2 * settings.lost_after_s),
             timeout=aiohttp.ClientTimeout(sock_connect=self._timeout_s),
             cookie_jar=aiohttp.DummyCookieJar(),
             auto_decompress=False,
@@ -44,42 +50,60 @@ class Peers:
     async def close(self) -> None:
         await self._session.close()
 
-    def hops(self, request: web.Request) -> int:
+    def hops(self, request: web.Request, kind: Kind = "api") -> int:
         """How many nodes it has come through. Zero unless its proof is good."""
         if not (proof := _PROOF.fullmatch(request.headers.get(PEER_HEADER, ""))):
             return 0
         hops, at = int(proof[1]), int(proof[2])
-        expected = self._proof(self._me, request.method, request.rel_url.raw_path_qs, hops, at)
+        expected = self._proof(kind, self._me, request.method, request.rel_url.raw_path_qs, hops, at)
         return hops if hmac.compare_digest(proof[0], expected) and abs(time.time() - at) <= MAX_CLOCK_SKEW_S else 0
 
     def way_to(self, member: Member, request: web.Request) -> Peer:
-        """For a request that is streamed."""
-        proof = self._proof(member.id, request.method, request.rel_url.raw_path_qs, self._next_hop(request))
+        """For a request that needs no API key, and is streamed."""
+        proof = self._proof(
+            "open", member.id, request.method, request.rel_url.raw_path_qs, self._next_hop(request, "open")
+        )
         return Peer(Route(self._session, self._view.departure(member.id)), member.url, proof)
 
     async def relay(self, member: Member, request: web.Request, headers: Mapping[str, str] = {}) -> web.Response:
         """A request to the API, whose body can be read again for another try."""
         origin = {"Host": request.host, "X-Forwarded-Proto": request.headers.get("X-Forwarded-Proto", request.scheme)}
         path, body = request.rel_url.raw_path_qs, await request.read()
-        return await self.send(member, request.method, path, body, origin | dict(headers), self._next_hop(request))
+        return await self.send(
+            member, request.method, path, body, origin | dict(headers), self._next_hop(request, "api")
+        )
 
-    async def ask(self, member: Member, method: str, path: str, body: Any = None, **headers: str) -> web.Response:
+    async def ask(
+        self,
+        member: Member,
+        method: str,
+        path: str,
+        body: Any = None,
+        headers: Mapping[str, str] = {},
+        kind: Kind = "api",
+    ) -> web.Response:
         """For what a node answers at once, and may safely be asked twice."""
+        content = b"" if body is None else json.dumps(body).encode()
         try:
             async with asyncio.timeout(self._timeout_s):
-                return await self.send(
-                    member, method, path, b"" if body is None else json.dumps(body).encode(), headers
-                )
+                return await self.send(member, method, path, content, headers, kind=kind)
         except (TimeoutError, HostError):
             raise _silence(member) from None
 
     async def send(
-        self, member: Member, method: str, path: str, body: bytes, headers: Mapping[str, str], hops: int = 1
+        self,
+        member: Member,
+        method: str,
+        path: str,
+        body: bytes,
+        headers: Mapping[str, str],
+        hops: int = 1,
+        kind: Kind = "api",
     ) -> web.Response:
         """UnavailableError means that it did not get there. After HostError it may have been carried out."""
 
         async def exchange() -> web.Response:
-            signed = {**headers, PEER_HEADER: self._proof(member.id, method, path, hops)}
+            signed = {**headers, PEER_HEADER: self._proof(kind, member.id, method, path, hops)}
             url = URL(member.url + path, encoded=True)
             async with self._session.request(method, url, data=body, headers=signed, allow_redirects=False) as reply:
                 kept = {name: reply.headers[name] for name in _REPLY_HEADERS if name in reply.headers}
@@ -103,14 +127,14 @@ class Peers:
             raise UnavailableError(f"node {member.id} does not accept this node's proof", hint=hint)
         return response
 
-    def _next_hop(self, request: web.Request) -> int:
-        if (hops := self.hops(request) + 1) > MAX_HOPS:
+    def _next_hop(self, request: web.Request, kind: Kind) -> int:
+        if (hops := self.hops(request, kind) + 1) > MAX_HOPS:
             raise UnavailableError("the sandbox is moving between nodes", hint="try again")
         return hops
 
-    def _proof(self, to: str, method: str, path: str, hops: int, at: int | None = None) -> str:
+    def _proof(self, kind: Kind, to: str, method: str, path: str, hops: int, at: int | None = None) -> str:
         start = f"{hops} {int(time.time()) if at is None else at}"
-        signed = f"{start} {to} {method} {path}".encode(errors="surrogateescape")
+        signed = f"{start} {kind} {to} {method} {path}".encode(errors="surrogateescape")
         return f"{start} {hmac.new(self._secret, signed, 'sha256').hexdigest()}"
 
 

@@ -9,6 +9,7 @@ from aiohttp.typedefs import Handler
 
 from agentenv_host.plugin.cluster import Cluster, Names, Node, Parcel, Resident
 from agentenv_host.plugin.errors import UnavailableError
+from agentenv_host.plugin.host import Host
 from agentenv_plugins.cluster.dispatch import Dispatcher
 from agentenv_plugins.cluster.estate import Estate
 from agentenv_plugins.cluster.front_door import FrontDoor
@@ -23,15 +24,16 @@ from agentenv_plugins.cluster.settings import ClusterSettings
 class EtcdCluster(Cluster):
     name = "etcd"
 
-    def __init__(self, settings: ClusterSettings, timeout_scale: float) -> None:
+    def __init__(self, settings: ClusterSettings, host: Host) -> None:
+        self._home = host.home
         self._settings = settings
-        self._scale = timeout_scale
+        self._scale = host.timeout_scale
         self._exit = AsyncExitStack()
         self._ownership: Ownership | None = None
 
     async def join(self, node: Node) -> None:
         settings, scale = self._settings, self._scale
-        session = self._session = Session(settings, scale, node)
+        session = self._session = Session(settings, scale, node, self._home)
         self._exit.push_async_callback(session.etcd.close)
         peers = self._peers = Peers(settings, scale, session.view, node.id)
         self._exit.push_async_callback(peers.close)

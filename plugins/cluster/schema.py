@@ -50,8 +50,8 @@ class Keys:
 
     def __init__(self, cluster_name: str) -> None:
         root = f"/{cluster_name}"
-        self.identity = f"{root}/id"
         self.live = f"{root}/live"
+        self.identity = f"{self.live}/id"
         self.members = f"{self.live}/nodes/"
         self.entries = f"{self.live}/sandboxes/"
         self.templates = f"{self.live}/templates/"

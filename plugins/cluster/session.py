@@ -6,6 +6,7 @@ import time
 import uuid
 from collections.abc import Callable, Iterable
 from contextlib import suppress
+from pathlib import Path
 
 from agentenv_host.plugin.cluster import Names, Node
 from agentenv_host.plugin.errors import AgentenvError, ConflictError, InvalidError, UnavailableError
@@ -14,16 +15,19 @@ from agentenv_plugins.cluster.etcd import CompactedError, Etcd
 from agentenv_plugins.cluster.schema import Keys, Member
 from agentenv_plugins.cluster.settings import ClusterSettings
 from agentenv_plugins.cluster.view import View
+from agentenv_plugins.cluster.watermark import Watermark
 
 log = logging.getLogger(__name__)
 
 RETRY_S = 0.5
 TICK_S = 0.25
 RENEWALS_PER_LEASE = 6
+EMPTIED = "the cluster's keys have been deleted from etcd"
 
 
 class Session:
-    def __init__(self, settings: ClusterSettings, timeout_scale: float, node: Node) -> None:
+    def __init__(self, settings: ClusterSettings, timeout_scale: float, node: Node, home: Path) -> None:
+        self._watermark = Watermark(home / "cluster_revision")
         self.etcd = Etcd(settings, timeout_scale)
         self.keys = Keys(settings.name)
         self.view = View(self.keys)
@@ -88,6 +92,7 @@ class Session:
         await self.etcd.commit([etcd.absent(self.keys.identity)], [etcd.put(self.keys.identity, str(uuid.uuid4()))])
         (identity,) = await self.etcd.get(self.keys.identity)
         cluster_id = identity.value.decode() if identity and identity.value else ""
+        self._watermark.check(cluster_id, await self.etcd.revision(self.keys.identity))
         if cluster_id != self.cluster_id:
             self._revision, self._lease = 0, None
             if (names := await self._node.introduce(cluster_id)) is not None:
@@ -97,7 +102,7 @@ class Session:
         if not (self._lease and await self.etcd.renew(self._lease)):
             self._lease, self._leased_at = await self.etcd.grant(self._settings.lost_after_s), time.monotonic()
         await self._announce(self._member())
-        if not self._revision or await self.etcd.revision(self.keys.identity) < self._revision:  # it was restored
+        if not self._revision:
             await self._load()
         log.info("node %s is a member of the cluster", self._node.id)
         self.connected.set()
@@ -145,6 +150,8 @@ class Session:
 
     async def _follow(self) -> None:
         async for items in self.etcd.watch(self.keys.live, self._revision):
+            if any(item.key == self.keys.identity for item in items):
+                raise UnavailableError(EMPTIED)
             if items:
                 changes = self.view.apply(items)
                 if changes.templates:
@@ -155,6 +162,7 @@ class Session:
     async def _advance(self, revision: int) -> None:
         async with self._progress:
             self._revision = revision
+            self._watermark.rise(self.cluster_id or "", revision)
             self._progress.notify_all()
 
     async def _stay(self) -> None:
@@ -165,5 +173,6 @@ class Session:
                 await self._announce(member)
             if time.monotonic() > renewed_at + self._settings.lost_after_s / RENEWALS_PER_LEASE:
                 renewed_at = time.monotonic()
+                await asyncio.to_thread(self._watermark.save)
                 if not await self.etcd.renew(self._lease or 0):
                     raise UnavailableError("this node's lease ran out")

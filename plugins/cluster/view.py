@@ -35,15 +35,19 @@ class View:
         self._departures: dict[str, asyncio.Future[str]] = {}
 
     def departure(self, node_id: str) -> asyncio.Future[str]:
-        """Resolves when that member is one no longer, to a sentence for those whose streams it carried."""
-        future = self._departures.setdefault(node_id, asyncio.get_running_loop().create_future())
-        if node_id not in self.members:
-            self._note_departures()
-        return future
+        """Resolves when that node is given up, to a sentence for those whose streams it carried."""
+        return self._departures.setdefault(node_id, asyncio.get_running_loop().create_future())
+
+    def missing(self) -> set[str]:
+        """The nodes that we have called, and that are members no longer."""
+        return self._departures.keys() - self.members.keys()
+
+    def give_up_on_the_missing(self) -> None:
+        for node_id in self.missing():
+            self._departures.pop(node_id).set_result(_LOST.format(node_id))
 
     def replace(self, other: "View") -> None:
         self.members, self.routes, self.is_loaded = other.members, other.routes, True
-        self._note_departures()
         self.members_changed.set()
 
     def apply(self, items: Iterable[Item]) -> Changes:
@@ -64,10 +68,5 @@ class View:
                     self.members[member.id] = member
                 else:
                     self.members.pop(item.key.removeprefix(keys.members), None)
-                    self._note_departures()
                 self.members_changed.set()
         return changes
-
-    def _note_departures(self) -> None:
-        for node_id in self._departures.keys() - self.members.keys():
-            self._departures.pop(node_id).set_result(_LOST.format(node_id))

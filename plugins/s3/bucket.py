@@ -3,8 +3,10 @@
 import functools
 import json
 import os
+import re
 import time
 from collections.abc import Iterable, Iterator
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager, suppress
 from datetime import timedelta
 from itertools import chain
@@ -151,17 +153,24 @@ def _reaching() -> Iterator[None]:
     except (PermissionDeniedError, UnauthenticatedError) as error:
         raise UnavailableError("the snapshot store refused its keys", hint="see the table [s3]") from error
     except (BaseError, OSError) as error:
-        raise UnavailableError(f"the snapshot store failed: {str(error).splitlines()[0][:300]}") from error
+        raise UnavailableError(f"the snapshot store failed: {_gist(error)}") from error
+
+
+def _gist(error: Exception) -> str:
+    """Without the URL and the times, so that a failure that goes on is logged once."""
+    return re.sub(r"Error performing .* - ", "", str(error).splitlines()[0])[:300]
 
 
 @contextmanager
 def _raising_what_they_raise(chunks: Iterator[bytes]) -> Iterator[Iterator[bytes]]:
-    """The library would report the failure of their source as its own."""
+    """The library would report the failure of their source as its own. It also cannot be called from its own thread."""
     failures: list[Exception] = []
 
     def watched() -> Iterator[bytes]:
         try:
-            yield from chunks
+            with ThreadPoolExecutor(1) as thread:
+                while (chunk := thread.submit(lambda: next(chunks, None)).result()) is not None:
+                    yield chunk
         except Exception as error:
             failures.append(error)
             raise

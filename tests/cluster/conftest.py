@@ -1,5 +1,6 @@
 """Every test here uses three real agents, and fails if it leaves a VM, or an object that no node needs."""
 
+import re
 from pathlib import Path
 
 import pytest
@@ -40,7 +41,8 @@ def nodes(cluster):
         """What may stay is each node's own base, guest and their memory, which it has no reason to send again."""
         query = "SELECT key FROM known_layers WHERE key GLOB 'layers/*' AND NOT remote"
         own = [(key, node.id) for node in cluster.nodes for (key,) in node.sql(query)]
-        return cluster.s3.keys() ^ {name for key, node_id in own for name in (key, f"pins/{key}/{node_id}")}
+        found = {re.sub(r"-[a-z0-9]{20}$", "", key) for key in cluster.s3.keys()}  # noqa: SIM118
+        return found ^ {name for key, node_id in own for name in (key, f"pins/{key}/{node_id}")}
 
     try:
         cluster.nodes[0].wait(lambda: not strays(), 30)

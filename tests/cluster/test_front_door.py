@@ -97,6 +97,11 @@ def test_only_a_node_with_the_secret_is_taken_for_one(nodes):
     assert b.run("python3", "-c", script, url, "Agentenv-Peer", forged) == "401\n"
     assert b.run("python3", "-c", script, url, "X-API-Key", API_KEY) == "404\n"
 
+    # The second node drops the header that made this a request for a guest.
+    smuggled = {"E2b-Sandbox-Id": create_on(a).sandbox_id, "Connection": "E2b-Sandbox-Id"}
+    assert b.api("GET", "/v2/sandboxes", headers=smuggled).status_code == 401
+    assert b.api("POST", "/sandboxes", content=rb'{"templateID": "\ud800"}').status_code == 400
+
 
 @pytest.mark.full
 def test_a_node_with_another_secret_is_refused(nodes):

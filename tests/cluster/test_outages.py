@@ -1,5 +1,6 @@
 """Whatever fails, nothing that was reported as stored is lost, and no sandbox is served from two places."""
 
+import shutil
 import time
 from contextlib import contextmanager
 
@@ -114,7 +115,8 @@ def test_while_etcd_is_down_what_runs_is_served_and_afterwards_nothing_is_lost(c
 
 def test_after_an_outage_that_all_nodes_shared_none_takes_the_others_for_dead(cluster, nodes):
     a, b, c = nodes
-    sandbox = create_on(c)
+    sandbox = through(a, create_on(c))
+    relayed = sandbox.commands.run("read -r line; echo $line", background=True, stdin=True, timeout=0)
     away = "tcp dport 2379 reject with tcp reset"
     with firewalled(c, away):
         with firewalled(a, away), firewalled(b, away):
@@ -122,15 +124,45 @@ def test_after_an_outage_that_all_nodes_shared_none_takes_the_others_for_dead(cl
         a.wait(lambda: statuses(a).keys() == {a.id, b.id})
         assert a.api("GET", f"/sandboxes/{sandbox.sandbox_id}").status_code == 503
     cluster.wait_until_whole()
-    assert run(through(a, sandbox), "echo kept") == "kept\n"
+    relayed.send_stdin("kept\n")
+    assert relayed.wait().stdout == "kept\n"
 
 
-def test_nodes_that_find_etcd_empty_fill_it_again(cluster, nodes):
+def test_an_etcd_that_is_restored_from_a_backup_is_not_believed(cluster, nodes):
+    a, b, _ = nodes
+    data, backup = cluster.etcd.folder / "default.etcd", cluster.etcd.folder / "backup"
+    with stopped(cluster.etcd):
+        shutil.copytree(data, backup)
+    cluster.wait_until_whole()
+    running, stored, keeper = running_and_stored(a)
+    running.create_snapshot("mark")
+    time.sleep(LOST_AFTER_S / 2)  # for the revision to reach the disk
+    with stopped(cluster.etcd):
+        shutil.rmtree(data)
+        backup.rename(data)
+    a.restart_agent()
+    for node in (a, b):
+        node.wait(lambda: "etcd has gone back" in node.refusal("create"))  # noqa: B023
+
+    cluster.etcd.wipe()
+    cluster.etcd.start()
+    cluster.wait_until_whole()
+    for sandbox in (running, stored.connect(), create_on(a, "mark")):
+        verify(keeper, a, sandbox.sandbox_id)
+
+
+@pytest.mark.parametrize("under_their_watches", [False, True])
+def test_nodes_that_find_etcd_empty_fill_it_again(cluster, nodes, under_their_watches):
     a, b, c = nodes
     running, stored, keeper = running_and_stored(a)
     running.create_snapshot("mark")
-    cluster.etcd.wipe()
-    cluster.etcd.start()
+    joins = a.whole_log().count("is a member")
+    if under_their_watches:
+        cluster.etcd.delete_our_keys()
+    else:
+        cluster.etcd.wipe()
+        cluster.etcd.start()
+    a.wait(lambda: a.whole_log().count("is a member") > joins)
     cluster.wait_until_whole()
     b.wait(lambda: b.api("GET", f"/sandboxes/{stored.sandbox_id}").json().get("stored"))
     resume_on(c, stored).raise_for_status()

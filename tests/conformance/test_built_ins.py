@@ -68,4 +68,4 @@ class TestEtcd(ClusterSuite):
     @pytest.fixture
     def make_member(self, etcd):
         common = {"name": new_id(), "secret": "known to all the nodes", "lost_after_s": round(2 * TIMEOUT_SCALE)}
-        return lambda host, url: EtcdCluster(ClusterSettings(url=url, **common, **etcd.settings), host.timeout_scale)
+        return lambda host, url: EtcdCluster(ClusterSettings(url=url, **common, **etcd.settings), host)

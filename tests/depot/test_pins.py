@@ -12,6 +12,7 @@ from agentenv_host.database import open_database
 from agentenv_host.depot import pins
 from agentenv_host.depot.layout import Sweep
 from agentenv_host.depot.pins import Pins
+from agentenv_host.plugin.errors import UnavailableError
 from agentenv_host.snapshots.catalog import Catalog
 from agentenv_plugins.s3.folder import FolderStore
 
@@ -75,7 +76,8 @@ async def test_an_object_goes_with_its_last_pin(node, tmp_path):
     a, b = [await node(name, FolderStore(tmp_path)) for name in "ab"]
     await asyncio.gather(a.use(), b.use())
     await a.pins.collect()
-    assert (a.store.has(KEY), a.store.keys("pins")) == (True, [f"pins/{KEY}/b"])
+    assert a.store.has(KEY)
+    assert [name.rpartition("-")[0] for name in a.store.keys("pins")] == [f"pins/{KEY}/b"]
     await b.pins.collect()
     assert [key for folder in ("layers", "pins", "sweeps") for key in a.store.keys(folder)] == []
 
@@ -95,7 +97,7 @@ async def test_a_sender_waits_for_a_deletion_that_has_been_decided_and_then_send
 async def test_the_sweep_of_a_dead_node_is_waited_out(node, tmp_path, monkeypatch):
     monkeypatch.setattr(pins, "ABANDONED_AFTER_S", 0.05)
     a = await node("a", FolderStore(tmp_path))
-    a.store.put("sweeps/dead/1", [Sweep(keys=[KEY]).model_dump_json().encode()])
+    a.store.put("sweeps/dead-1", [Sweep(keys=[KEY]).model_dump_json().encode()])
     assert await a.use()
     assert a.store.keys("sweeps") == []
 
@@ -108,3 +110,22 @@ async def test_no_node_loses_an_object_that_it_holds(node, tmp_path):
 
     await asyncio.gather(*[churn(await node(f"n{seed}", Jittery(tmp_path, seed))) for seed in range(3)])
     assert not FolderStore(tmp_path).has(KEY)
+
+
+async def test_requests_that_land_after_they_timed_out_harm_nothing(node, tmp_path):
+    class Late(FolderStore):
+        def delete(self, key):
+            if not late:
+                late.append(key)
+                raise UnavailableError("timed out")
+            super().delete(key)
+
+    late, a = [], await node("a", Late(tmp_path))
+    await a.use()
+    with pytest.raises(UnavailableError):
+        await a.pins.collect()
+    async with a.catalog.hold() as hold:
+        await a.pins.secure([KEY], hold)
+        a.store.delete(late[0])
+        await a.pins.collect()
+        assert a.store.has(KEY)

@@ -20,6 +20,7 @@ SEAWEEDFS, MOTO = "seaweedfs=4.18", "moto[server]~=5.2"
 PASSWORD = "etcd's password"
 ACCESS = {"access_key_id": "tests", "secret_access_key": "the tests' secret"}
 BUCKET = "snapshots"
+_OUR_KEYS = {"key": "L2FnZW50ZW52Lw==", "range_end": "L2FnZW50ZW52MA=="}  # from /agentenv/ to /agentenv0
 
 
 class _Server:
@@ -76,22 +77,27 @@ class Etcd(_Server):
     def start(self):
         is_new = not (self.folder / "default.etcd").exists()
         super().start()
-        ours = {"permType": "READWRITE", "key": "L2FnZW50ZW52Lw==", "range_end": "L2FnZW50ZW52MA=="}  # /agentenv/
         for user in ("root", "node") if is_new and "etcd_user" in self.settings else ():
             self.call("auth/user/add", name=user, password=PASSWORD)
             self.call("auth/role/add", name=user)
             self.call("auth/user/grant", user=user, role=user)
             if user == "node":
-                self.call("auth/role/grant", name=user, perm=ours)
+                self.call("auth/role/grant", name=user, perm={"permType": "READWRITE", **_OUR_KEYS})
                 self.call("auth/enable")
 
     def wipe(self):
         self.kill()
         shutil.rmtree(self.folder / "default.etcd")
 
-    def call(self, method, **request):
+    def delete_our_keys(self):
+        token = self.call("auth/authenticate", name="node", password=PASSWORD)["token"]
+        self.call("kv/deleterange", {"Authorization": token}, **_OUR_KEYS)
+
+    def call(self, method, headers=None, **request):
         def post():
-            return httpx.post(f"{self.url}/v3/{method}", json=request, verify=self._tls, trust_env=False)
+            return httpx.post(
+                f"{self.url}/v3/{method}", json=request, headers=headers, verify=self._tls, trust_env=False
+            )
 
         return inside(self._namespace, post).raise_for_status().json()
 
