@@ -63,7 +63,7 @@ class Pins:
         names = await self._database.run(lambda db: [pin_for(db, key) for key in keys])
         await asyncio.gather(*(in_own_thread(partial(self._store.put, name, ())) for name in names))
         deadline = time.monotonic() + SWEEP_S
-        while keys and await in_own_thread(lambda: self._is_being_swept(set(keys))):
+        while len(keys) > 0 and await in_own_thread(lambda: self._is_being_swept(set(keys))):
             if time.monotonic() > deadline:
                 raise UnavailableError("a collection in the snapshot store has stalled", hint="try again in 5 minutes")
             await asyncio.sleep(POLL_S)
