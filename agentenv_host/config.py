@@ -215,7 +215,7 @@ def _validate(model: type[SettingsT], tables: dict[str, Any], path: Path, enviro
         where = VARIABLES[key] if key in overrides else f"{path}: {model.table}.{key}".removesuffix(".")
         if problem["type"] == "extra_forbidden":
             raise InvalidError(f"{where} is not a setting", hint=_nearest(key, _keys(model))) from None
-        raise InvalidError(f"{where}: {problem['msg']}") from None
+        raise InvalidError(f"{where}: {problem['msg'].removeprefix('Value error, ')}") from None
 
 
 def _keys(model: type[BaseModel]) -> list[str]:

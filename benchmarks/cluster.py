@@ -36,7 +36,8 @@ async def _watching(settings, node_id, home):
     session = Session(settings, 1, ModelNode(node_id), home)
     async with AsyncExitStack() as undo:
         undo.push_async_callback(session.etcd.close)
-        undo.callback(asyncio.create_task(session.run_forever()).cancel)
+        undo.push_async_callback(asyncio.wait, [work := asyncio.create_task(session.run_forever())])
+        undo.callback(work.cancel)
         await session.connected.wait()
         yield session
 

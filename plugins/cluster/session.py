@@ -56,7 +56,8 @@ class Session:
         return self.connected.is_set() and time.monotonic() > self._leased_at + self._settings.lost_after_s
 
     async def run_forever(self) -> None:
-        while True:
+        # A task group that fails just as it is cancelled raises only the failure.
+        while (task := asyncio.current_task()) and not task.cancelling():
             try:
                 await self._connect()
                 async with asyncio.TaskGroup() as tasks:
