@@ -43,9 +43,9 @@ class EtcdCluster(Cluster):
         dispatcher = self._dispatcher = Dispatcher(settings, scale, session, ledger, ownership, peers, node)
         self._door = FrontDoor(node, session, ledger, estate, dispatcher, peers, lists, scale)
 
-        work = asyncio.gather(session.run_forever(), ownership.run_forever(), estate.run_forever())
-        self._exit.push_async_callback(asyncio.wait, [work])
-        self._exit.callback(work.cancel)
+        for part in (session, ownership, estate):
+            self._exit.push_async_callback(asyncio.wait, [work := asyncio.create_task(part.run_forever())])
+            self._exit.callback(work.cancel)
         with suppress(TimeoutError):  # so that its first requests are not refused
             await asyncio.wait_for(session.connected.wait(), settings.timeout_s * scale)
 

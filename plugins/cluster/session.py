@@ -56,15 +56,12 @@ class Session:
         return self.connected.is_set() and time.monotonic() > self._leased_at + self._settings.lost_after_s
 
     async def run_forever(self) -> None:
-        # A task group that fails just as it is cancelled raises only the failure.
-        while (task := asyncio.current_task()) and not task.cancelling():
+        while True:
             try:
                 await self._connect()
-                async with asyncio.TaskGroup() as tasks:
-                    tasks.create_task(self._follow())
-                    tasks.create_task(self._stay())
-            except* Exception as failures:
-                self._disconnect(failures.exceptions[0])
+                await self._take_part()
+            except Exception as error:
+                self._disconnect(error)
             await asyncio.sleep(RETRY_S)
 
     async def rename(self, names: Names) -> None:
@@ -108,6 +105,17 @@ class Session:
         log.info("node %s is a member of the cluster", self._node.id)
         self.connected.set()
         self.on_change(None)
+
+    async def _take_part(self) -> None:
+        """Until either half fails. A task group would lose a cancellation that came at that moment."""
+        halves = [asyncio.create_task(self._follow()), asyncio.create_task(self._stay())]
+        try:
+            done, _ = await asyncio.wait(halves, return_when=asyncio.FIRST_COMPLETED)
+            done.pop().result()
+        finally:
+            for half in halves:
+                half.cancel()
+            await asyncio.gather(*halves, return_exceptions=True)
 
     def _disconnect(self, error: Exception) -> None:
         if isinstance(error, CompactedError):
