@@ -11,7 +11,7 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import BinaryIO
 
-from agentenv_host.plugin.errors import HostError
+from agentenv_host.plugin.errors import HostError, host_failure
 from agentenv_host.plugin.supervisor import Bind, Confinement, Limits, Process, Program, Supervisor
 from agentenv_host.plugin.vmm import WORK, Jail
 
@@ -54,7 +54,8 @@ class VmJail(Jail):
         status = source.stat()
         if stat.S_ISBLK(status.st_mode) or stat.S_ISCHR(status.st_mode):
             # A node of the VMM's own, so that the host's keeps its owner and mode.
-            os.mknod(inside, stat.S_IFMT(status.st_mode) | (0o600 if writable else 0o400), status.st_rdev)
+            with host_failure(f"make {inside}"):
+                os.mknod(inside, stat.S_IFMT(status.st_mode) | (0o600 if writable else 0o400), status.st_rdev)
             os.chown(inside, self._uid, self._uid)
             self._devices.append(source)
             if writable and stat.S_ISBLK(status.st_mode):
