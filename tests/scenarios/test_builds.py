@@ -131,6 +131,7 @@ def test_a_dockerfile_of_several_stages_saved_on_windows(host, registry, tmp_pat
 
 
 @pytest.mark.portable
+@pytest.mark.full
 def test_a_forced_build_pulls_what_its_base_came_from_even_with_the_queue_full(host, registry, tmp_path):
     host.agentenv("template", "pull", registry.publish("real:1", stock.busybox()), "--name", "mine")
     (tmp_path / "Dockerfile").write_text("FROM mine")

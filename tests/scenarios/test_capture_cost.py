@@ -69,7 +69,7 @@ def test_so_does_a_second_capture_of_one_that_holds_much(host, sandbox, keeper, 
     assert second < 16 * MIB
 
 
-@pytest.mark.full_in_lab
+@pytest.mark.full
 def test_nor_does_it_depend_on_the_ram(host, baseline, amount, record_property):
     memory_mib = amount(4096, 4096, lab=(1024, 1024))
     with baseline.template_of_its_own() as template:

@@ -157,6 +157,7 @@ def _pause_and_resume(sandbox):
 
 @pytest.mark.portable
 @pytest.mark.parametrize("clone", [_fork, pytest.param(_pause_and_resume, marks=pytest.mark.full)])
+@pytest.mark.full
 def test_a_capture_in_the_middle_of_an_inflation_leaves_no_balloon_in_its_clones(host, baseline, clone):
     with host.configured(balloon={"free_page_reporting": False, "idle_s": 1}), baseline.template_of_its_own() as name:
         sandbox = host.create(name)

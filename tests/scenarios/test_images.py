@@ -15,7 +15,7 @@ def use_the_file_api(sandbox):
     assert [(entry.name, entry.size) for entry in sandbox.files.list("/new/folder")] == [("file", 4)]
 
 
-@pytest.mark.full_in_lab
+@pytest.mark.full
 def test_an_image_like_those_of_swe_bench(host, registry):
     conda = "/opt/miniconda3/envs/testbed/bin"
     testbed = layer(

@@ -40,6 +40,7 @@ def test_a_pushed_image_exports_to_the_tree_that_umoci_makes(host, registry, amo
     assert "sent" not in host.agentenv("template", "push", "random", f"{host.registry}/random:again")
 
 
+@pytest.mark.full
 def test_ten_images_on_one_base_store_it_once(host, registry, tmp_path, record_property):
     base, own_bytes, before = stock.debian(), 2 * MIB, host.stored_bytes()
     host.agentenv("template", "pull", registry.publish("shared:base", base))
@@ -55,6 +56,7 @@ def test_ten_images_on_one_base_store_it_once(host, registry, tmp_path, record_p
     assert len(host.templates()) == 11
 
 
+@pytest.mark.full
 def test_images_run_one_after_another_through_a_smaller_cache(host, registry, amount, sandbox, record_property):
     """`sandbox` keeps the memory of the base template in use, and so in the cache."""
     count, fitting = amount((4, 2), (30, 10), lab=(None, None))

@@ -51,6 +51,7 @@ def test_an_alias_leads_to_a_local_template(host):
     assert host.create("e2bdev/base").get_info().template_id == "base"
 
 
+@pytest.mark.full
 def test_pulling_again_follows_the_tag_and_spares_running_sandboxes(host, registry):
     name = registry.publish("moving:1", saying("old"))
     old = host.create(name)
