@@ -20,6 +20,7 @@ from agentenv_host.config import Config
 from agentenv_host.database import open_database
 from agentenv_host.depot.courier import Courier
 from agentenv_host.depot.depot import Depot
+from agentenv_host.depot.relocation import settle_on
 from agentenv_host.home import exclusive_use, stored_node_id
 from agentenv_host.node import ThisNode, stand_alone
 from agentenv_host.plugin.errors import host_failure
@@ -101,6 +102,8 @@ async def open_agent(config: Config, plugins: PluginManager, *, set_up: Report |
         node_id, cluster = stored_node_id(host.home), providers.cluster
         depot = Depot(providers.store, providers.storage, database, host.home, node_id) if providers.store else None
 
+        if providers.store:
+            await settle_on(providers.store.location, host.home, database)
         share = partial(sharing.share, cluster, depot) if cluster and depot else None
         guests, names = GuestStore(host.home, database), TemplateNames(database, catalog, share)
         registry, admission = Registry(endings), Admission(config)

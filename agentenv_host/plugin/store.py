@@ -14,6 +14,9 @@ class SnapshotStore(Provider, ABC):
     seen by every later call on every node, lists included: safe collection depends on that.
     """
 
+    location: str
+    """One line, which differs between stores that hold different objects."""
+
     @abstractmethod
     def put(self, key: str, chunks: Iterable[bytes]) -> None:
         """Durably, and whole or not at all, even if `chunks` raises."""

@@ -40,6 +40,7 @@ class BucketStore(SnapshotStore):
         if settings.secret_access_key:
             config["access_key_id"] = settings.access_key_id
             config["secret_access_key"] = settings.secret_access_key.get_secret_value()
+        self.location = f"s3://{settings.bucket}/{settings.prefix}"
         self._access_file = access_file
         self._server = f"s3 {settings.endpoint} {settings.bucket}"
         self._access = json.dumps(

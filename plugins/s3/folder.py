@@ -19,6 +19,7 @@ class FolderStore(SnapshotStore):
 
     def __init__(self, root: Path) -> None:
         self._root = root
+        self.location = str(root)
 
     def checks(self) -> Sequence[Check]:
         return [Check(f"the folder {self._root}", self._root.is_dir(), "mount it, or correct folder.path")]

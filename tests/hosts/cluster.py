@@ -82,7 +82,8 @@ def received_bytes(node):
 
 
 @contextmanager
-def open_cluster(folder, *, full):
+def open_cluster(folder, *, full, variant=None):
+    """`variant` takes the cluster and a node, and gives tables to use in the place of [s3]."""
     with ExitStack() as undo:
         switch = undo.enter_context(network_namespace(folder / "switch"))
         bridge = f"link add switch type bridge\naddress add {SERVICES}/24 dev switch\nlink set switch up\n"
@@ -101,8 +102,9 @@ def open_cluster(folder, *, full):
 
         def join(node):
             own = {"url": f"http://{node.address}:{PORT}", "secret": "known to all the nodes", "timeout_s": 3}
-            cluster = etcd.settings | own | {"lost_after_s": LOST_AFTER_S, "labels": {"address": node.address}}
-            node.reconfigure(cluster=cluster, s3=s3.settings | {"timeout_s": 3})
+            settings = etcd.settings | own | {"lost_after_s": LOST_AFTER_S, "labels": {"address": node.address}}
+            tables = variant(cluster, node) if variant else {"s3": s3.settings | {"timeout_s": 3}}
+            node.reconfigure(**tables | {"cluster": settings | tables.get("cluster", {})})
 
         steps = [etcd.start, s3.start, *(lambda number=number: make_node(number) for number in (11, 12, 13))]
         cluster = Cluster(at_once(lambda step: step(), steps)[2:], etcd, s3)

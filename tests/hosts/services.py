@@ -62,10 +62,11 @@ class Etcd(_Server):
             self._guard()
 
     def _guard(self):
-        # One certificate is the authority, the server's and the clients'. The gateway refuses one with a common name.
+        # One certificate is the authority's and everyone's on the subnet. The gateway refuses one with a common name.
         certificate, key = str(self.folder / "certificate.pem"), str(self.folder / "key.pem")
         request = ["openssl", "req", "-x509", "-newkey", "ec", "-pkeyopt", "ec_paramgen_curve:P-256", "-nodes"]
-        names = ["-subj", "/O=tests", "-addext", f"subjectAltName=IP:{self._address}"]
+        subnet = ",".join(f"IP:{self._address.rpartition('.')[0]}.{number}" for number in range(1, 20))
+        names = ["-subj", "/O=tests", "-addext", f"subjectAltName={subnet}"]
         subprocess.run([*request, *names, "-out", certificate, "-keyout", key], check=True, capture_output=True)
         self.argv += [f"--cert-file={certificate}", f"--key-file={key}", f"--trusted-ca-file={certificate}"]
         self.argv += ["--client-cert-auth", "--bcrypt-cost=4"]

@@ -83,3 +83,24 @@ def test_metrics_time_each_phase_of_each_operation(host):
         assert 0 < min(parts) <= sum(parts) <= growth("agentenv_operation_seconds_sum", operation, "ok")
     assert (after["agentenv_sandboxes", "running"], growth("agentenv_endings_total", "killed")) == (1, 1)
     assert httpx.get(f"{host.url}/metrics", trust_env=False).status_code == 401
+
+
+@pytest.mark.full
+def test_a_reload_takes_up_a_renewed_certificate_and_not_half_of_one(host, tmp_path):
+    def issue(name, key="key.pem"):
+        request = ["openssl", "req", "-x509", "-newkey", "rsa:2048", "-nodes", "-subj", f"/CN={name}"]
+        host.run(*request, "-out", tmp_path / "certificate.pem", "-keyout", tmp_path / key)
+
+    def served():
+        return host.sh("openssl s_client -connect 127.0.0.1:443 </dev/null | openssl x509 -noout -subject").split()[-1]
+
+    files = {name: str(tmp_path / f"{name}.pem") for name in ("certificate", "key")}
+    agent = {"tls": {"listen": "127.0.0.1:443", **files}}
+    issue("old")
+    with host.configured(agent=agent):
+        issue("half", key="elsewhere.pem")
+        assert "stay as they were" in host.reload(agent=agent)
+        assert served().endswith("old")
+        issue("new")
+        host.reload(agent=agent)
+        assert served().endswith("new")
