@@ -69,7 +69,11 @@ def install(settings: AgentSettings, programs: Path, report: Report, *, start: b
     _apply_kernel_settings(files, report)
     _systemctl("enable", "--quiet", AGENT)  # which also has systemd read the files again
     if start:
-        _systemctl("restart", *([SOCKET] if TARGETS[SOCKET] in changed else []), AGENT)
+        units = [unit for unit in (SOCKET, BLOCKD) if TARGETS[unit] in changed]
+        if BLOCKD in units and _running_vms():
+            units.remove(BLOCKD)
+            report(f"VMs are running, so {BLOCKD} has not been restarted with its new unit")
+        _systemctl("restart", *units, AGENT)
     return list(files)
 
 
@@ -78,7 +82,7 @@ def uninstall(home: Path) -> list[Path]:
     _check_host()
     if not (found := [path for path in (*TARGETS.values(), ENVIRONMENT) if path.exists()]):
         return []
-    if vms := _systemctl("list-units", "--plain", "--no-legend", "--state=running", "agentenv-vm-*").splitlines():
+    if vms := _running_vms():
         raise ConflictError(f"VMs are running on this host: {len(vms)}", hint="pause them first, with agentenv drain")
     if units := [unit for unit in (SOCKET, AGENT, BLOCKD) if TARGETS[unit] in found]:
         _systemctl("disable", "--quiet", "--no-reload", "--now", *units)
@@ -89,6 +93,10 @@ def uninstall(home: Path) -> list[Path]:
     _systemctl("stop", f"{DRAIN}*", "agentenv.slice*")  # only now does it not refuse. A pattern may match nothing.
     unmount_runtime_if_unused(home)
     return found
+
+
+def _running_vms() -> list[str]:
+    return _systemctl("list-units", "--plain", "--no-legend", "--state=running", "agentenv-vm-*").splitlines()
 
 
 def _check_host() -> None:

@@ -138,6 +138,8 @@ class Vm(ABC):
 
 class Vmm(Provider, ABC):
     opens_memory_for_writing = False
+    exits_cleanly_on_a_signal = False
+    """Then only `Vm.ended_by_guest` can put a clean exit down to the guest."""
     reports_free_pages = False
     """Whether its balloon has free page reporting. It may be set as late as `start`."""
 

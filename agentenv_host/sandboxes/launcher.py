@@ -174,10 +174,11 @@ class Launcher:
         starting = provider.boot(jail, machine, KERNEL_ARGUMENTS) if boot else provider.restore(jail, machine, state)
         return await asyncio.wait_for(starting, VMM_TIMEOUT_S * self._host.timeout_scale)
 
-    async def adopt(self, slot: Slot, size: Size, disk_mib: int) -> Instance | None:
-        """Take over the VM that an earlier agent started, if it is alive."""
-        if not (process := await self._providers.supervisor.find(slot.unit)):
-            return None
+    async def find(self, slot: Slot) -> Process | None:
+        return await self._providers.supervisor.find(slot.unit)
+
+    async def adopt(self, slot: Slot, process: Process, size: Size, disk_mib: int) -> Instance:
+        """Take over the VM that an earlier agent started."""
         jail = self._jail(slot)
         jail.process = process
         with host_failure("adopt the VM"):
@@ -211,6 +212,8 @@ class Launcher:
         except AgentenvError as error:
             log.error("cannot learn how the VM of sandbox %s ended: %s", slot.sandbox_id, error)
             exit, console = Exit("unknown"), []
+        if not vm and exit == Exit("status", 0) and self._providers.vmm.exits_cleanly_on_a_signal:
+            exit = Exit("unknown")
         return verdict(exit, await vm.ended_by_guest() if vm else None, await self.fault_of(slot)), console
 
     async def stop(self, instance: Instance, reason: str, *, keep_claim: bool = False) -> None:

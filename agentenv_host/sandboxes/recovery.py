@@ -20,6 +20,9 @@ from agentenv_host.sandboxes.slots import Slot
 
 log = logging.getLogger(__name__)
 
+PARALLEL_ADOPTIONS = 32
+"""Each has a deadline, which must not run while it waits for thousands of others."""
+
 _Fate = Instance | tuple[Ending, list[Line]]
 _HOST_RESTARTED = Ending(Reason.NODE_LOST, "its host lost power or was restarted")
 
@@ -43,14 +46,15 @@ def taking_over(runtime: Path, providers: Providers, *, vms_exist: bool) -> Iter
 
 
 async def recover(machinery: Machinery, slots: list[Slot], *, host_restarted: bool) -> list[Sandbox]:
-    by_number = {slot.number: slot for slot in slots}
+    by_number, lanes = {slot.number: slot for slot in slots}, asyncio.Semaphore(PARALLEL_ADOPTIONS)
 
     async def recovered(record: Record) -> Sandbox:
         if record.slot is None:
             return Sandbox(machinery, record, State.HIBERNATED if record.hibernated else State.PAUSED)
         with logs.about(record.id):
             slot = None if host_restarted else by_number.get(record.slot)
-            fate = await _fate(machinery.launcher, slot, record) if slot else (_HOST_RESTARTED, [])
+            async with lanes:
+                fate = await _fate(machinery.launcher, slot, record) if slot else (_HOST_RESTARTED, [])
             if isinstance(fate, Instance):
                 log.info("sandbox %s is adopted", record.id)
                 return Sandbox(machinery, record, State.RUNNING, fate)
@@ -72,14 +76,15 @@ async def recover(machinery: Machinery, slots: list[Slot], *, host_restarted: bo
 
 
 async def _fate(launcher: Launcher, slot: Slot, record: Record) -> _Fate:
+    """If the supervisor cannot be asked, the agent does not start: that is no reason to end a sandbox."""
+    if not (process := await launcher.find(slot)):
+        return await launcher.inquest(slot, None)
     try:
-        instance = await launcher.adopt(slot, record.size, record.disk_mib)
+        instance = await launcher.adopt(slot, process, record.size, record.disk_mib)
     except AgentenvError as error:
         log.error("cannot adopt sandbox %s: %s", record.id, error)
         ending = Ending(Reason.VMM_FAILURE, "its VMM did not answer a restarted agent")
         return ending, await launcher.console(record.id)
-    if not instance:
-        return await launcher.inquest(slot, None)
     try:
         await launcher.set_egress(slot, record.egress)  # the last agent may have died between the record and this
     except AgentenvError as error:

@@ -111,7 +111,8 @@ class Sandbox:
                 self._running(), self._lineage(), self.record.defaults, hold, memory=memory
             )
             async with capturing as captured:
-                await self.update(snapshot_id=captured.lineage.disk, memory_snapshot_id=captured.lineage.memory)
+                disk, memory_id = captured.lineage.disk, captured.lineage.memory
+                await self.update(snapshot_id=disk, memory_snapshot_id=memory_id, io_error=await self._io_error())
         return captured
 
     async def pause(self, *, memory: bool, require_healthy: bool = False) -> Captured:

@@ -20,6 +20,8 @@ from agentenv_host.supervisor.pidfd import WatchedProcess
 from agentenv_host.supervisor.unit_properties import unit_properties
 
 JOB_TIMEOUT_S = 60
+MAX_CALLS = 64
+"""At once. The system bus refuses a connection more than 128."""
 _SYSTEMD = "org.freedesktop.systemd1"
 _MANAGER_PATH = "/org/freedesktop/systemd1"
 _MANAGER = f"{_SYSTEMD}.Manager"
@@ -34,6 +36,7 @@ class SystemdSupervisor(Supervisor):
         self._timeout_s = JOB_TIMEOUT_S * timeout_scale
         self._bus: MessageBus | None = None
         self._connecting = asyncio.Lock()
+        self._calls = asyncio.Semaphore(MAX_CALLS)
         self._finished_jobs: dict[str, list[asyncio.Queue[tuple[str, str]]]] = {}
 
     def checks(self) -> Sequence[Check]:
@@ -139,7 +142,7 @@ class SystemdSupervisor(Supervisor):
 
     async def _call(self, path: str, interface: str, member: str, signature: str, *body: object) -> list[Any]:
         with host_failure("talk to systemd"):
-            async with asyncio.timeout(self._timeout_s):
+            async with self._calls, asyncio.timeout(self._timeout_s):
                 message = Message(_SYSTEMD, path, interface, member, signature=signature, body=list(body))
                 return await _exchange(await self._connection(), message)
 

@@ -13,6 +13,8 @@ class _Mark(BaseModel):
     format: Literal[1] = 1
     cluster_id: str
     revision: int
+    went_back: bool = False
+    """It stays refused, however far other writers then take it."""
 
 
 class Watermark:
@@ -25,9 +27,11 @@ class Watermark:
             self._mark = _Mark.model_validate_json(path.read_bytes())
 
     def check(self, cluster_id: str, revision: int) -> None:
-        if cluster_id == self._mark.cluster_id and revision < self._mark.revision:
+        if cluster_id == self._mark.cluster_id and (self._mark.went_back or revision < self._mark.revision):
+            self._mark = self._mark.model_copy(update={"went_back": True})
+            self.save()
             raise ConflictError(
-                f"etcd has gone back from revision {self._mark.revision} to {revision}",
+                f"etcd has gone back to before revision {self._mark.revision}",
                 hint="start it empty, or change cluster.name on all nodes; they then fill it from their own records",
             )
 

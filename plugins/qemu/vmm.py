@@ -31,6 +31,7 @@ class QemuSettings(Settings):
 class Qemu(Vmm):
     name = "qemu"
     opens_memory_for_writing = True
+    exits_cleanly_on_a_signal = True
     reports_free_pages = True
 
     def __init__(self, settings: QemuSettings) -> None:
@@ -119,7 +120,6 @@ class _QemuVm(Vm):
         return int(address[1], 16)
 
     async def ended_by_guest(self) -> bool | None:
-        """QEMU also exits cleanly on SIGTERM."""
         return await self._monitor.shut_down_by_guest()
 
     async def disconnect(self) -> None:

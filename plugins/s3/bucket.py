@@ -40,9 +40,8 @@ class BucketStore(SnapshotStore):
         if settings.secret_access_key:
             config["access_key_id"] = settings.access_key_id
             config["secret_access_key"] = settings.secret_access_key.get_secret_value()
-        self.location = f"s3://{settings.bucket}/{settings.prefix}"
+        self.location = f"{settings.endpoint or 's3:/'}/{settings.bucket}/{settings.prefix}"
         self._access_file = access_file
-        self._server = f"s3 {settings.endpoint} {settings.bucket}"
         self._access = json.dumps(
             {
                 "format": 1,
@@ -90,7 +89,7 @@ class BucketStore(SnapshotStore):
 
     def blob(self, key: str, digest: str, size: int) -> Blob:
         location = {"access_file": str(self._access_file), "key": key}
-        return _Object(BlobAddress("s3", self._server, location, digest, size), is_for_a_guest=False)
+        return _Object(BlobAddress("s3", self.location, location, digest, size), is_for_a_guest=False)
 
 
 class _Object(Blob):

@@ -84,3 +84,12 @@ def test_the_hosts_disk_fills_under_running_guests(host, sandbox, keeper):
     host.agentenv("rollback", sandbox.sandbox_id, snapshot_id)
     at_snapshot.verify()
     assert io_error(sandbox.sandbox_id) is None
+
+
+@pytest.mark.portable
+def test_a_fork_just_after_an_io_error_inherits_it(host, sandbox):
+    with filled(host, leaving_mib=0):
+        run(sandbox, "dd if=/dev/zero of=big bs=1M count=1 oflag=direct || :")
+    (child,) = sandbox.fork()
+    child.kill()
+    assert host.ending(child)["hostFault"]

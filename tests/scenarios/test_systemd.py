@@ -137,3 +137,20 @@ def test_uninstall_removes_all_but_the_home(host, sandbox, keeper):
         host.agentenv("drain", "--undo")
     sandbox.connect()
     keeper.verify()
+
+
+ASK_AT_ONCE = """
+import asyncio
+from agentenv_host.supervisor.transient import SystemdSupervisor
+
+async def main():
+    supervisor = SystemdSupervisor(10)
+    print(sum(await asyncio.gather(*(supervisor.is_wanted("dbus") for _ in range(400)))))
+
+asyncio.run(main())
+"""
+
+
+@pytest.mark.full
+def test_more_calls_at_once_than_the_bus_allows_all_get_their_answer(host):
+    assert host.run("python3", "-c", ASK_AT_ONCE) == "400\n"
