@@ -8,6 +8,7 @@ import pytest
 
 from agentenv_host.installation import AGENT, SOCKET, TARGETS
 from tests.hosts.census import running_vms
+from tests.hosts.host import REPOSITORY
 from tests.scenarios.shell import run
 
 pytestmark = pytest.mark.lab
@@ -154,3 +155,17 @@ asyncio.run(main())
 @pytest.mark.full
 def test_more_calls_at_once_than_the_bus_allows_all_get_their_answer(host):
     assert host.run("python3", "-c", ASK_AT_ONCE) == "400\n"
+
+
+@pytest.mark.full
+def test_quickstart_installs_the_units(host):
+    """The lab has the package already and reaches no mirror, so the script's bootstrap is left out."""
+    checkout = host.run("mktemp", "-d").strip()
+    lay_out = 'cd "$1"; mkdir -p scripts .venv/bin; ln -s /bin/true scripts/bootstrap'
+    lay_out += "; ln -s /usr/bin/python3 .venv/bin/python"
+    host.sh(f'{lay_out}; printf %s "$2" >scripts/quickstart', checkout, (REPOSITORY / "scripts/quickstart").read_text())
+    host.run("agentenv", "uninstall")
+    said = host.run("bash", f"{checkout}/scripts/quickstart")
+    assert "The agent is running as agentenv-host.service" in said
+    assert "Hello from sandbox" in said
+    assert shown(host, AGENT, "UnitFileState") == "enabled"
