@@ -12,6 +12,7 @@ from agentenv_host.plugin.provider import Check
 from agentenv_host.plugin.store import SnapshotStore
 
 _DRAFTS = "drafts"
+_MOVE_TRIES = 100
 
 
 class FolderStore(SnapshotStore):
@@ -35,14 +36,12 @@ class FolderStore(SnapshotStore):
                     file.writelines(chunks)
                     file.flush()
                     os.fsync(file.fileno())
-                while draft.exists():
-                    with suppress(FileNotFoundError):  # another node has just removed the folder, which was empty
-                        path.parent.mkdir(mode=0o700, parents=True, exist_ok=True)
-                        draft.replace(path)
+                _move(draft, path)
             finally:
                 draft.unlink(missing_ok=True)
             for folder in Path(key).parents:
-                _sync_folder(self._root / folder)
+                with suppress(FileNotFoundError):  # another node has deleted the key since, and its folder with it
+                    _sync_folder(self._root / folder)
 
     def get(self, key: str) -> bytes | None:
         with self._reaching(), suppress(FileNotFoundError):
@@ -107,6 +106,19 @@ class _StoredFile(Blob):
 
 def open_blob(address: BlobAddress) -> Blob:
     return _StoredFile(address)
+
+
+def _move(draft: Path, path: Path) -> None:
+    """Any node removes a folder that it has emptied, so the one for `path` can go between any two of these calls."""
+    for tries_left in reversed(range(_MOVE_TRIES)):
+        with suppress(FileExistsError, FileNotFoundError):
+            path.parent.mkdir(mode=0o700, parents=True)
+        try:
+            draft.replace(path)
+            return
+        except FileNotFoundError:
+            if not tries_left:
+                raise
 
 
 def _sync_folder(folder: Path) -> None:

@@ -1,0 +1,55 @@
+"""Other nodes change the shared folder between any two system calls of this one."""
+
+import os
+
+import pytest
+
+from agentenv_host.plugin.errors import UnavailableError
+from agentenv_plugins.s3.folder import FolderStore
+
+KEY = "pins/a/b"
+
+
+@pytest.fixture
+async def store(tmp_path):
+    await (store := FolderStore(tmp_path)).start()
+    return store
+
+
+def once_after(monkeypatch, call, act):
+    real = getattr(os, call)
+
+    def interrupted(*arguments):
+        monkeypatch.setattr(os, call, real)
+        try:
+            return real(*arguments)
+        finally:
+            act()
+
+    monkeypatch.setattr(os, call, interrupted)
+
+
+@pytest.mark.parametrize("was_there", [False, True])
+def test_a_put_outlasts_the_removal_of_its_empty_folder(store, tmp_path, monkeypatch, was_there):
+    (tmp_path / ("pins/a" if was_there else "pins")).mkdir(parents=True)
+    once_after(monkeypatch, "mkdir", (tmp_path / "pins/a").rmdir)
+    store.put(KEY, [b"x"])
+    assert store.get(KEY) == b"x"
+
+
+def test_a_put_succeeds_though_its_key_is_deleted_at_once(store, monkeypatch):
+    once_after(monkeypatch, "replace", lambda: store.delete(KEY))
+    store.put(KEY, [b"x"])
+    assert store.keys("pins") == []
+
+
+def test_a_put_whose_draft_is_removed_fails(store, tmp_path, monkeypatch):
+    once_after(monkeypatch, "fsync", lambda: next((tmp_path / "drafts").iterdir()).unlink())
+    with pytest.raises(UnavailableError, match="No such file"):
+        store.put(KEY, [b"x"])
+
+
+def test_a_file_in_the_place_of_its_folder_fails_a_put(store):
+    store.put("pins/a", [])
+    with pytest.raises(UnavailableError, match="Not a directory"):
+        store.put(KEY, [])
