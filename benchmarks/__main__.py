@@ -1,4 +1,7 @@
+"""Runs the benchmarks. Each is a module whose `measure` takes a test host, or else a folder, and gives rows."""
+
 import contextlib
+import importlib
 import json
 import os
 import sys
@@ -8,10 +11,11 @@ from pathlib import Path
 import click
 
 from agentenv_host.cli.output import print_table
-from benchmarks import cluster, create, density, snapshot
-from tests.hosts import STACKS, open_host
+from tests.hosts import STACKS, can_run_production, open_host
 
-BENCHMARKS = {"create": create.measure, "snapshot": snapshot.measure, "density": density.measure}
+ON_A_HOST = ("create", "burst", "resume", "snapshot", "fork", "block", "proxy", "scale", "density")
+WITHOUT_A_HOST = ("cluster",)
+TOO_LARGE_FOR_THE_LAB = ("proxy", "scale", "density")
 
 
 @contextlib.contextmanager
@@ -26,32 +30,19 @@ def stdout_to_stderr():
         os.dup2(kept, 1)
 
 
+def measure(name, where):
+    click.echo(f"Measuring {name}")
+    return importlib.import_module(f"benchmarks.{name}").measure(where)
+
+
 def on_a_host(names, stack, folder):
     with open_host(stack, folder, small_disk=False) as host:
         for name in names:
-            if name == "density" and host.emulated_twice:
-                click.echo("The lab is too small for the density benchmark, which is left out.")
-                continue
-            yield from BENCHMARKS[name](host)
+            yield from measure(name, host)
             host.clear()
 
 
-@click.command()
-@click.argument("name", required=False, type=click.Choice([*BENCHMARKS, "cluster"]))
-@click.option("--stack", type=click.Choice(STACKS), default="portable", show_default=True)
-@click.option("--json", "as_json", is_flag=True, help="Print JSON.")
-def main(name, stack, as_json):
-    """Run one benchmark, or all. Figures are medians; keep the machine quiet meanwhile."""
-    found = []
-    with stdout_to_stderr(), tempfile.TemporaryDirectory(dir="/var/tmp") as folder:
-        if name != "cluster":
-            found += on_a_host([name] if name else list(BENCHMARKS), stack, Path(folder))
-        if name in (None, "cluster"):
-            found += cluster.measure(Path(folder))
-    rows = [row.as_json() for row in found]
-    if as_json:
-        click.echo(json.dumps(rows, indent=2))
-        return
+def print_rows(rows):
     verdicts = {None: "", True: "met", False: "MISSED"}
     print_table(
         ["BENCHMARK", "OURS", "BASELINE", "ADDED", "UNIT", "RATIO", "TARGET", ""],
@@ -63,6 +54,29 @@ def main(name, stack, as_json):
             for row in rows
         ),
     )
+
+
+@click.command()
+@click.argument("names", nargs=-1, type=click.Choice(ON_A_HOST + WITHOUT_A_HOST))
+@click.option("--stack", type=click.Choice(STACKS), default="portable", show_default=True)
+@click.option("--json", "as_json", is_flag=True, help="Print JSON.")
+def main(names, stack, as_json):
+    """Run some benchmarks, or all. Figures are medians; keep the machine quiet meanwhile."""
+    names = names or ON_A_HOST + WITHOUT_A_HOST
+    left_out = TOO_LARGE_FOR_THE_LAB if stack == "production" and not can_run_production() else ()
+    found = []
+    with stdout_to_stderr(), tempfile.TemporaryDirectory(dir="/var/tmp") as folder:
+        for name in (name for name in names if name in left_out):
+            click.echo(f"The lab is too small for the {name} benchmark, which is left out.")
+        if hosted := [name for name in names if name in ON_A_HOST and name not in left_out]:
+            found += on_a_host(hosted, stack, Path(folder))
+        for name in (name for name in names if name in WITHOUT_A_HOST):
+            found += measure(name, Path(folder))
+    rows = [row.as_json() for row in found]
+    if as_json:
+        click.echo(json.dumps(rows, indent=2))
+    else:
+        print_rows(rows)
 
 
 main(prog_name="scripts/bench")
