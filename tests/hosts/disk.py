@@ -1,4 +1,4 @@
-"""A host whose disk is full."""
+"""A host whose disk is full, or refuses writes."""
 
 from contextlib import contextmanager
 
@@ -18,3 +18,12 @@ def filled(host, *, leaving_mib):
         yield "No space left"
     finally:
         host.sh('rm -f "$1"/{gap,filler,crumbs}; sync', host.home)
+
+
+@contextmanager
+def refusing_new_layers(host):
+    host.run("chattr", "+i", host.home / "layers")
+    try:
+        yield "Operation not permitted"
+    finally:
+        host.run("chattr", "-i", host.home / "layers")

@@ -116,11 +116,14 @@ def _describe(top):
     return facts
 
 
-def check_disk(disk, image, scratch):
+def check_filesystem(disk):
     check = subprocess.run(["/sbin/e2fsck", "-fn", disk], capture_output=True, text=True)
     # Some faults, such as wrong free counts, draw a question but leave the status at 0.
     assert (check.returncode, "? no" in check.stdout) == (0, False), check.stdout
 
+
+def check_disk(disk, image, scratch):
+    check_filesystem(disk)
     layout = image.write_layout(scratch / "layout")
     subprocess.run(["umoci", "unpack", "--image", f"{layout}:latest", scratch / "bundle"], check=True)
     (mounted := scratch / "mounted").mkdir()

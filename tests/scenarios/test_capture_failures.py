@@ -1,12 +1,10 @@
 """A capture that fails publishes nothing and loses nothing."""
 
-from contextlib import contextmanager
-
 import pytest
 from e2b import SandboxException, SandboxState
 
 from tests.hosts.census import running_vms
-from tests.hosts.disk import filled
+from tests.hosts.disk import filled, refusing_new_layers
 from tests.scenarios.shell import run
 
 
@@ -19,21 +17,12 @@ def full_disk(host):
     return filled(host, leaving_mib=0)
 
 
-@contextmanager
-def write_error(host):
-    host.run("chattr", "+i", host.home / "layers")
-    try:
-        yield "Operation not permitted"
-    finally:
-        host.run("chattr", "-i", host.home / "layers")
-
-
 @pytest.mark.parametrize(
     "fault",
     [
         nearly_full_disk,
         pytest.param(full_disk, marks=pytest.mark.full_in_lab),
-        pytest.param(write_error, marks=pytest.mark.full_in_lab),
+        pytest.param(refusing_new_layers, marks=pytest.mark.full_in_lab),
     ],
 )
 def test_the_guest_runs_on_and_the_next_capture_is_whole(host, sandbox, keeper, fault):

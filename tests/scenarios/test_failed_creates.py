@@ -12,6 +12,7 @@ import pytest
 from agentenv_host.plugin.runtime import tag_of
 from agentenv_plugins.netns.host_rules import link_name
 from agentenv_plugins.netns.protocol import Places
+from tests.hosts.disk import refusing_new_layers
 from tests.hosts.keeper import guest_request
 from tests.scenarios.shell import run
 
@@ -75,11 +76,8 @@ def route(host):
 
 @contextmanager
 def root_disk(host):
-    host.run("chattr", "+i", host.home / "layers")
-    try:
+    with refusing_new_layers(host):
         yield "base"
-    finally:
-        host.run("chattr", "-i", host.home / "layers")
 
 
 def tools_disk(host):

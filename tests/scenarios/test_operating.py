@@ -5,6 +5,7 @@ import pytest
 from prometheus_client.parser import text_string_to_metric_families
 
 from tests.hosts.census import running_vms
+from tests.hosts.disk import refusing_new_layers
 from tests.hosts.host import API_KEY
 
 pytestmark = pytest.mark.portable
@@ -31,11 +32,10 @@ def test_drain_pauses_all_and_admits_nothing_until_it_is_undone(host, sandbox, k
 
 
 def test_a_drain_that_cannot_pause_says_so_and_loses_nothing(host, sandbox, keeper):
-    host.run("chattr", "+i", host.home / "layers")
     try:
-        assert f"1 of 1 sandboxes are not drained; {sandbox.sandbox_id} runs on" in host.refusal("drain")
+        with refusing_new_layers(host):
+            assert f"1 of 1 sandboxes are not drained; {sandbox.sandbox_id} runs on" in host.refusal("drain")
     finally:
-        host.run("chattr", "-i", host.home / "layers")
         host.agentenv("drain", "--undo")
     keeper.verify()
 

@@ -13,6 +13,7 @@ import pytest
 from agentenv_host.plugin.errors import HostError, InvalidError
 from agentenv_host.templates.ext4 import apply_tar, format_image
 from tests.images.tars import directory, hard_link, member, symlink, tar, xattrs
+from tests.images.trees import check_filesystem
 
 MIB = 1 << 20
 
@@ -23,10 +24,7 @@ class Image:
 
     def apply(self, *members) -> None:
         apply_tar(self.path, io.BytesIO(tar(*members)))
-        check = subprocess.run(["/sbin/e2fsck", "-fn", self.path], capture_output=True, text=True)
-        # Some faults, such as wrong free counts, draw a question but leave the status at 0.
-        assert check.returncode == 0, check.stdout
-        assert "? no" not in check.stdout
+        check_filesystem(self.path)
 
     def read(self, request: str) -> bytes:
         return subprocess.run(["/sbin/debugfs", "-R", request, self.path], capture_output=True).stdout
