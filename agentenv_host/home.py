@@ -1,13 +1,13 @@
 """The state folder: its lock, its API key and its id."""
 
 import fcntl
-import os
 import secrets
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
 
 from agentenv_host.plugin.errors import ConflictError, host_failure
+from agentenv_host.plugin.files import write_whole
 
 
 class HomeInUseError(ConflictError):
@@ -42,14 +42,7 @@ def stored_node_id(home: Path) -> str:
     return _made_at_first_use(home / "node_id", secrets.token_hex(4))
 
 
-def write_durably(path: Path, line: str) -> None:
-    with open(os.open(path, os.O_WRONLY | os.O_CREAT | os.O_TRUNC, 0o600), "w") as file:
-        file.write(f"{line}\n")
-        file.flush()
-        os.fsync(file.fileno())
-
-
 def _made_at_first_use(path: Path, line: str) -> str:
     if not (path.exists() and path.stat().st_size):
-        write_durably(path, line)
+        write_whole(path, f"{line}\n")
     return path.read_text().strip()

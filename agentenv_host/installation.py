@@ -10,6 +10,7 @@ from pathlib import Path
 from agentenv_host.address import split_address
 from agentenv_host.config import VARIABLES, AgentSettings
 from agentenv_host.plugin.errors import ConflictError, HostError, InvalidError, host_failure
+from agentenv_host.plugin.files import write_whole
 from agentenv_host.plugin.provider import Report
 from agentenv_host.plugin.runtime import unmount_runtime_if_unused
 
@@ -64,7 +65,8 @@ def install(settings: AgentSettings, programs: Path, report: Report, *, start: b
     with host_failure("install the units"):
         for path, text in files.items():
             if not (path.exists() and path.read_text() == text):
-                _write(path, text, 0o600 if path == ENVIRONMENT else 0o644)
+                path.parent.mkdir(mode=0o755, exist_ok=True)
+                write_whole(path, text, mode=0o600 if path == ENVIRONMENT else 0o644)
                 changed.append(path)
     _apply_kernel_settings(files, report)
     _systemctl("enable", "--quiet", AGENT)  # which also has systemd read the files again
@@ -141,17 +143,6 @@ def _quoted(text: str, *, escaping: str) -> str:
     if not text.isprintable():
         raise InvalidError(f"{text!r} cannot go in a unit, since it has a control character")
     return '"' + "".join(f"\\{character}" if character in escaping else character for character in text) + '"'
-
-
-def _write(path: Path, text: str, mode: int) -> None:
-    path.parent.mkdir(mode=0o755, exist_ok=True)
-    draft = path.with_name(f".{path.name}.draft")
-    with open(os.open(draft, os.O_WRONLY | os.O_CREAT | os.O_TRUNC, 0o600), "w") as file:
-        os.fchmod(file.fileno(), mode)
-        file.write(text)
-        file.flush()
-        os.fsync(file.fileno())
-    draft.replace(path)
 
 
 def _systemctl(*arguments: str) -> str:

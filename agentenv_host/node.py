@@ -13,9 +13,9 @@ from agentenv_host.capacity.admission import Admission
 from agentenv_host.capacity.balance import Claim
 from agentenv_host.config import Config
 from agentenv_host.depot.depot import Depot
-from agentenv_host.home import write_durably
 from agentenv_host.plugin.cluster import Names, Node, Parcel, Resident
 from agentenv_host.plugin.errors import MovedError, NotFoundError, host_failure
+from agentenv_host.plugin.files import write_whole
 from agentenv_host.plugin.host import Host
 from agentenv_host.plugin.manager import PluginManager
 from agentenv_host.plugin.placement import Candidate, Placing
@@ -129,7 +129,7 @@ class ThisNode(Node):
 
     async def joined(self, cluster_id: str) -> None:
         with host_failure("note the cluster's id"):
-            await asyncio.to_thread(write_durably, self.host.home / CLUSTER_ID, cluster_id)
+            await asyncio.to_thread(write_whole, self.host.home / CLUSTER_ID, f"{cluster_id}\n")
 
     async def mirror(self, names: Names, *, complete: bool) -> None:
         await self.names.mirror(sharing.decode(names), complete=complete)

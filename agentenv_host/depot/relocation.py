@@ -5,8 +5,8 @@ from sqlite3 import Connection
 
 from agentenv_host.database import Database
 from agentenv_host.depot.layout import LAYERS
-from agentenv_host.home import write_durably
 from agentenv_host.plugin.errors import ConflictError
+from agentenv_host.plugin.files import write_whole
 
 
 async def settle_on(location: str, home: Path, database: Database) -> None:
@@ -27,4 +27,4 @@ async def settle_on(location: str, home: Path, database: Database) -> None:
     if (before := note.read_text().strip() if note.exists() else None) != location:
         if before:
             await database.run(forget)
-        write_durably(note, location)
+        write_whole(note, f"{location}\n")

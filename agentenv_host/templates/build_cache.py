@@ -2,11 +2,12 @@
 
 import fcntl
 import hashlib
-import os
 import shutil
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
 from pathlib import Path
+
+from agentenv_host.plugin.files import sync
 
 GUEST_SOURCES = Path(__file__).parent.parent / "data" / "guest"
 
@@ -60,11 +61,7 @@ def _flush(folder: Path) -> None:
     """Without this, a power cut could leave a published folder of empty files."""
     for path in (folder, *folder.rglob("*")):
         if not path.is_symlink():
-            descriptor = os.open(path, os.O_RDONLY)
-            try:
-                os.fsync(descriptor)
-            finally:
-                os.close(descriptor)
+            sync(path)
 
 
 def _discard(folder: Path) -> None:

@@ -1,7 +1,6 @@
 """The kernel, initramfs and tools drive that this home boots new VMs with."""
 
 import asyncio
-import os
 import shutil
 from dataclasses import dataclass
 from pathlib import Path
@@ -9,6 +8,7 @@ from sqlite3 import Connection
 
 from agentenv_host.database import Database
 from agentenv_host.plugin.errors import HostError, host_failure
+from agentenv_host.plugin.files import sync
 from agentenv_host.plugin.storage import Layer, Layers
 
 
@@ -59,8 +59,4 @@ def _copy_in(folder: Path, files: dict[str, Path]) -> None:
         shutil.copyfile(source, folder / name)
         (folder / name).chmod(0o444)  # a VMM's user owns nothing
     for path in (*folder.iterdir(), folder, folder.parent):
-        fd = os.open(path, os.O_RDONLY)
-        try:
-            os.fsync(fd)
-        finally:
-            os.close(fd)
+        sync(path)

@@ -7,6 +7,7 @@ from typing import Literal
 from pydantic import BaseModel, ValidationError
 
 from agentenv_host.plugin.errors import ConflictError
+from agentenv_host.plugin.files import write_whole
 
 
 class _Mark(BaseModel):
@@ -39,8 +40,8 @@ class Watermark:
         self._mark = _Mark(cluster_id=cluster_id, revision=revision)
 
     def save(self) -> None:
-        if self._mark != self._saved:
+        """It runs in a thread, while the mark may rise."""
+        if (mark := self._mark) != self._saved:
             with suppress(OSError):  # a full disk must not cost the node its lease
-                (draft := self._path.with_suffix(".draft")).write_text(self._mark.model_dump_json())
-                draft.replace(self._path)
-                self._saved = self._mark
+                write_whole(self._path, mark.model_dump_json(), durable=False)
+                self._saved = mark

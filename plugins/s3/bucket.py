@@ -2,7 +2,6 @@
 
 import functools
 import json
-import os
 import re
 import time
 from collections.abc import Iterable, Iterator
@@ -18,6 +17,7 @@ from obstore.store import S3Store
 
 from agentenv_host.plugin.blobs import Blob, BlobAddress
 from agentenv_host.plugin.errors import SourceError, UnavailableError, host_failure
+from agentenv_host.plugin.files import write_whole
 from agentenv_host.plugin.store import SnapshotStore
 
 if TYPE_CHECKING:
@@ -53,10 +53,8 @@ class BucketStore(SnapshotStore):
         )
 
     async def start(self) -> None:
-        draft = self._access_file.with_suffix(".draft")
-        with open(os.open(draft, os.O_WRONLY | os.O_CREAT | os.O_TRUNC, 0o600), "w") as file:  # noqa: ASYNC230
-            file.write(self._access)
-        draft.replace(self._access_file)
+        with host_failure("save the keys of the snapshot store"):
+            write_whole(self._access_file, self._access)
 
     def put(self, key: str, chunks: Iterable[bytes]) -> None:
         rest, start = iter(chunks), bytearray()

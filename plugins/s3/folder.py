@@ -8,6 +8,7 @@ from pathlib import Path
 
 from agentenv_host.plugin.blobs import Blob, BlobAddress, FileBlob
 from agentenv_host.plugin.errors import SourceError, UnavailableError
+from agentenv_host.plugin.files import sync
 from agentenv_host.plugin.provider import Check
 from agentenv_host.plugin.store import SnapshotStore
 
@@ -41,7 +42,7 @@ class FolderStore(SnapshotStore):
                 draft.unlink(missing_ok=True)
             for folder in Path(key).parents:
                 with suppress(FileNotFoundError):  # another node has deleted the key since, and its folder with it
-                    _sync_folder(self._root / folder)
+                    sync(self._root / folder)
 
     def get(self, key: str) -> bytes | None:
         with self._reaching(), suppress(FileNotFoundError):
@@ -119,11 +120,3 @@ def _move(draft: Path, path: Path) -> None:
         except FileNotFoundError:
             if not tries_left:
                 raise
-
-
-def _sync_folder(folder: Path) -> None:
-    fd = os.open(folder, os.O_RDONLY | os.O_DIRECTORY)
-    try:
-        os.fsync(fd)
-    finally:
-        os.close(fd)
