@@ -9,8 +9,8 @@ from agentenv_host.config import Config
 from agentenv_host.plugin.manager import PluginManager
 from agentenv_host.plugin.provider import Check
 from agentenv_host.providers import Survey, basic_checks
-from agentenv_host.templates.debian import missing_tools
-from agentenv_host.templates.setup import is_up_to_date
+from agentenv_host.setup.debian import missing_tools
+from agentenv_host.setup.steps import is_up_to_date
 
 
 @dataclass(frozen=True)

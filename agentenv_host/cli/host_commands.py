@@ -39,7 +39,7 @@ def setup(as_json: bool) -> None:
     from agentenv_host.cli.progress import steps
     from agentenv_host.home import HomeInUseError
     from agentenv_host.logs import start_logging
-    from agentenv_host.templates.setup import is_up_to_date, set_up
+    from agentenv_host.setup.steps import is_up_to_date, set_up
 
     config, plugins = _load()
     start_logging(logging.WARNING)

@@ -8,10 +8,11 @@ import subprocess
 import tomllib
 from pathlib import Path
 
-from agentenv_host.templates import debian, ext4, kernel, tools_drive
-from agentenv_host.templates.build_cache import cached
-from agentenv_host.templates.guest_files import build_guest_files
-from agentenv_host.templates.initramfs import pack_initramfs
+from agentenv_host.setup import debian, kernel, tools_drive
+from agentenv_host.setup.build_cache import cached
+from agentenv_host.setup.guest_files import build_guest_files
+from agentenv_host.setup.initramfs import pack_initramfs
+from agentenv_host.templates import ext4
 from tests.hosts.binaries import firecracker_for_tests, pip, project_wheel
 from tests.hosts.host import AGENTENV, CACHE, REPOSITORY, config_text
 

@@ -7,8 +7,8 @@ import sysconfig
 import tarfile
 from pathlib import Path
 
-from agentenv_host.templates.base_image import base_digest, build_base_image
-from agentenv_host.templates.build_cache import cached
+from agentenv_host.setup.base_image import base_digest, build_base_image
+from agentenv_host.setup.build_cache import cached
 from tests.hosts.host import CACHE
 from tests.images.oci import Image, Layer, layer
 from tests.images.tars import directory, member, symlink

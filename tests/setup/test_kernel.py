@@ -6,7 +6,7 @@ import pytest
 import zstandard
 
 from agentenv_host.plugin.errors import HostError
-from agentenv_host.templates.kernel import extract_elf, read_modules
+from agentenv_host.setup.kernel import extract_elf, read_modules
 
 ELF = b"\x7fELF" + bytes(range(256)) * 100
 

@@ -9,10 +9,10 @@ from agentenv_host.agent import Agent
 from agentenv_host.plugin.errors import host_failure
 from agentenv_host.plugin.provider import Report
 from agentenv_host.plugin.storage import Layer
+from agentenv_host.setup.base_image import base_digest, build_base_image
+from agentenv_host.setup.guest_files import build_guest_files, guest_digest
 from agentenv_host.snapshots.catalog import Hold, Snapshot
 from agentenv_host.snapshots.manifest import Defaults, Manifest, Size
-from agentenv_host.templates.base_image import base_digest, build_base_image
-from agentenv_host.templates.guest_files import build_guest_files, guest_digest
 from agentenv_host.templates.names import BASE, DEFAULT_TAG, Template
 
 

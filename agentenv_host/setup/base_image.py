@@ -4,8 +4,9 @@ import tomllib
 from collections.abc import Callable
 from pathlib import Path
 
-from agentenv_host.templates import debian, ext4
-from agentenv_host.templates.build_cache import GUEST_SOURCES, cached, digest_sources
+from agentenv_host.setup import debian
+from agentenv_host.setup.build_cache import GUEST_SOURCES, cached, digest_sources
+from agentenv_host.templates import ext4
 
 # Raise this when a change to the building code alters the image.
 VERSION = 1

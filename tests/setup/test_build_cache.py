@@ -5,8 +5,8 @@ from pathlib import Path
 
 import pytest
 
-from agentenv_host.templates import build_cache
-from agentenv_host.templates.build_cache import cached, digest_sources
+from agentenv_host.setup import build_cache
+from agentenv_host.setup.build_cache import cached, digest_sources
 
 
 def fill(output: Path, scratch: Path) -> None:

@@ -11,9 +11,9 @@ from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
 
-from agentenv_host.templates import debian, kernel, tools_drive
-from agentenv_host.templates.build_cache import GUEST_SOURCES, cached, digest_sources
-from agentenv_host.templates.initramfs import pack_initramfs
+from agentenv_host.setup import debian, kernel, tools_drive
+from agentenv_host.setup.build_cache import GUEST_SOURCES, cached, digest_sources
+from agentenv_host.setup.initramfs import pack_initramfs
 
 # Raise one when a change to the building code alters what that stage makes.
 RUNTIME_VERSION = 1

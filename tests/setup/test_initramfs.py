@@ -1,7 +1,7 @@
 import io
 import stat
 
-from agentenv_host.templates.initramfs import pack_initramfs
+from agentenv_host.setup.initramfs import pack_initramfs
 
 
 def unpack(archive: bytes) -> dict[str, tuple[int, tuple[int, int], bytes]]:

@@ -3,7 +3,7 @@ from pathlib import Path
 import pytest
 
 from agentenv_host.plugin.errors import HostError
-from agentenv_host.templates import debian
+from agentenv_host.setup import debian
 
 
 def test_missing_tools_are_named_by_package(tmp_path: Path, monkeypatch: pytest.MonkeyPatch) -> None:
