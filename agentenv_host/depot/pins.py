@@ -45,8 +45,8 @@ class Pins:
         self._database = database
         self._node_id = node_id
         self._first_seen: dict[str, float] = {}
-        self._harmless: set[str] = set()
-        """Our sweeps that may be in the store, but under which nothing is being deleted."""
+        self._harmless: dict[str, float] = {}
+        """Our sweeps that may be in the store, but under which nothing is being deleted, and when each failed."""
 
     async def secure(self, keys: Collection[str], hold: Hold) -> None:
         """Those that exist on return last as long as the hold does, or as the catalog then refers to them."""
@@ -73,7 +73,9 @@ class Pins:
         while doomed := await self._database.run(lambda db: db.execute(_DOOM).execute(_DOOMED).fetchall()):
             await self._forget(await in_own_thread(partial(self._unpin, dict(doomed))))
         if self._harmless:
+            landed_by_now = time.monotonic() - ABANDONED_AFTER_S
             await in_own_thread(lambda: self._is_being_swept(set()))
+            self._harmless = {name: at for name, at in self._harmless.items() if at > landed_by_now}
 
     async def _forget(self, names: list[str]) -> None:
         rows = [(name,) for name in names]
@@ -104,7 +106,7 @@ class Pins:
             self._store.delete(name)
         except UnavailableError:
             if not is_deleting:
-                self._harmless.add(name)
+                self._harmless[name] = time.monotonic()
             raise
         return left
 

@@ -129,3 +129,30 @@ async def test_requests_that_land_after_they_timed_out_harm_nothing(node, tmp_pa
         a.store.delete(late[0])
         await a.pins.collect()
         assert a.store.has(KEY)
+
+
+async def test_a_sweep_that_timed_out_is_looked_for_only_while_it_may_land(node, tmp_path, monkeypatch):
+    class Slow(FolderStore):
+        def put(self, key, chunks):
+            if key.startswith("sweeps/") and not late:
+                late.append((key, chunks))
+                raise UnavailableError("timed out")
+            super().put(key, chunks)
+
+        def keys(self, folder):
+            listed.append(folder)
+            return super().keys(folder)
+
+    late, listed, a = [], [], await node("a", Slow(tmp_path))
+    await a.use()
+    with pytest.raises(UnavailableError):
+        await a.pins.collect()
+    await a.pins.collect()
+    a.store.put(*late[0])
+    monkeypatch.setattr(pins, "ABANDONED_AFTER_S", 0)
+    await a.pins.collect()
+    assert a.store.keys("sweeps") == []
+
+    listed.clear()
+    await a.pins.collect()
+    assert listed == []
