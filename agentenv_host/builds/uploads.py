@@ -12,6 +12,8 @@ from contextlib import ExitStack
 from pathlib import Path
 from typing import BinaryIO
 
+from agentenv_host.chores import repeat
+from agentenv_host.ids import new_id
 from agentenv_host.plugin.errors import InvalidError, host_failure
 
 KEPT_S = 3600
@@ -62,13 +64,14 @@ class Uploads:
         return file
 
     async def put(self, name: str, chunks: AsyncIterable[bytes]) -> None:
+        """A build may be about to read an earlier upload of that name, so the name is never without a file."""
         with await self.spool(chunks) as file, host_failure("store the upload"):
-            (self._folder / name).unlink(missing_ok=True)
-            folder_fd = os.open(self._folder, os.O_RDONLY)
+            draft, folder_fd = f".{new_id()}", os.open(self._folder, os.O_RDONLY)
             try:  # only with a folder's descriptor does Python let the kernel follow the link
-                os.link(f"/proc/self/fd/{file.fileno()}", name, dst_dir_fd=folder_fd)
+                os.link(f"/proc/self/fd/{file.fileno()}", draft, dst_dir_fd=folder_fd)
             finally:
                 os.close(folder_fd)
+            (self._folder / draft).replace(self._folder / name)
 
     def chunks(self, name: str) -> Iterator[bytes]:
         try:
@@ -90,9 +93,11 @@ class Uploads:
                 path.unlink()
 
     async def sweep_forever(self) -> None:
-        while True:
+        async def step() -> float:
             self.sweep()
-            await asyncio.sleep(KEPT_S / 4)
+            return KEPT_S / 4
+
+        await repeat("delete old uploads", step)
 
     def _append(self, file: BinaryIO, chunk: bytes) -> None:
         if shutil.disk_usage(self._folder).free < RESERVE_BYTES:
