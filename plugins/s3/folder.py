@@ -1,18 +1,21 @@
 """A snapshot store in a folder that every node has mounted. The block server loads this module."""
 
 import os
+import time
 import uuid
 from collections.abc import Iterable, Iterator, Sequence
 from contextlib import contextmanager, suppress
 from pathlib import Path
 
 from agentenv_host.plugin.blobs import Blob, BlobAddress, FileBlob
-from agentenv_host.plugin.errors import SourceError, UnavailableError
+from agentenv_host.plugin.errors import SourceError, UnavailableError, host_failure
 from agentenv_host.plugin.files import sync
 from agentenv_host.plugin.provider import Check
 from agentenv_host.plugin.store import SnapshotStore
 
 _DRAFTS = "drafts"
+_ABANDONED_AFTER_S = 86400
+"""A draft that nobody has written to for this long was left by a node that died."""
 _MOVE_TRIES = 100
 
 
@@ -27,7 +30,12 @@ class FolderStore(SnapshotStore):
         return [Check(f"the folder {self._root}", self._root.is_dir(), "mount it, or correct folder.path")]
 
     async def start(self) -> None:
-        (self._root / _DRAFTS).mkdir(mode=0o700, exist_ok=True)
+        with host_failure(f"use {self._root} as the snapshot store"):
+            (self._root / _DRAFTS).mkdir(mode=0o700, exist_ok=True)
+            for draft in (self._root / _DRAFTS).iterdir():
+                with suppress(FileNotFoundError):  # its node has just finished it
+                    if draft.stat().st_mtime < time.time() - _ABANDONED_AFTER_S:
+                        draft.unlink()
 
     def put(self, key: str, chunks: Iterable[bytes]) -> None:
         draft, path = self._root / _DRAFTS / str(uuid.uuid4()), self._root / key

@@ -4,7 +4,7 @@ import os
 
 import pytest
 
-from agentenv_host.plugin.errors import UnavailableError
+from agentenv_host.plugin.errors import HostError, UnavailableError
 from agentenv_plugins.s3.folder import FolderStore
 
 KEY = "pins/a/b"
@@ -53,3 +53,17 @@ def test_a_file_in_the_place_of_its_folder_fails_a_put(store):
     store.put("pins/a", [])
     with pytest.raises(UnavailableError, match="Not a directory"):
         store.put(KEY, [])
+
+
+async def test_a_start_removes_the_drafts_of_dead_nodes_and_no_others(store, tmp_path):
+    for name in ("abandoned", "under-way"):
+        (tmp_path / "drafts" / name).touch()
+    os.utime(tmp_path / "drafts/abandoned", (0, 0))
+    await store.start()
+    assert os.listdir(tmp_path / "drafts") == ["under-way"]
+
+
+async def test_a_folder_that_cannot_be_used_is_named(tmp_path):
+    (tmp_path / "drafts").touch()
+    with pytest.raises(HostError, match=f"cannot use {tmp_path} as the snapshot store"):
+        await FolderStore(tmp_path).start()
