@@ -1,12 +1,13 @@
 """The state folder: its lock, its API key and its id."""
 
 import fcntl
+import re
 import secrets
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
 
-from agentenv_host.plugin.errors import ConflictError, host_failure
+from agentenv_host.plugin.errors import ConflictError, InvalidError, host_failure
 from agentenv_host.plugin.files import write_whole
 
 
@@ -39,7 +40,10 @@ def stored_api_key(home: Path) -> str:
 
 
 def stored_node_id(home: Path) -> str:
-    return _made_at_first_use(home / "node_id", secrets.token_hex(4))
+    """Other nodes find a job by the first eight digits of its id, which are these."""
+    if not re.fullmatch("[0-9a-f]{8}", node_id := _made_at_first_use(path := home / "node_id", secrets.token_hex(4))):
+        raise InvalidError(f"{path} must hold eight hex digits in lower case", hint="delete it to get a new id")
+    return node_id
 
 
 def _made_at_first_use(path: Path, line: str) -> str:
