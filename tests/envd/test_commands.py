@@ -208,7 +208,7 @@ def test_a_timeout_ends_the_whole_session(envd, eventually):
 
 
 def test_a_timeout_outlives_the_client(sandbox, eventually):
-    command = sandbox.commands.run("sleep 60", background=True, timeout=0.5)
+    command = sandbox.commands.run("sleep 60", background=True, timeout=2)  # which also bounds the start
     command.disconnect()
     eventually(lambda: not exists(command.pid))
     with pytest.raises(CommandExitException, match="-1"):
