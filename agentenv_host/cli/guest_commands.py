@@ -10,7 +10,7 @@ import click
 from agentenv_host.cli.attachment import run_attached
 from agentenv_host.cli.client import Client, RefusedError, path_of
 from agentenv_host.cli.guest import CHUNK_BYTES, Guest
-from agentenv_host.cli.sandbox_commands import id_argument
+from agentenv_host.cli.targets import id_argument
 from agentenv_host.plugin.errors import InvalidError, host_failure
 
 _user_option = click.option("-u", "--user", help="Instead of the template's user.")

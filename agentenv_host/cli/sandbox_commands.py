@@ -1,25 +1,15 @@
 """Commands that act on the sandboxes of a running agent. An ID may be cut to any prefix that is unique."""
 
-import sys
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 import click
 
 from agentenv_host.cli.client import Client, RefusedError, path_of
-from agentenv_host.cli.output import json_option, print_fields, print_json, print_result, print_table, say, short_time
+from agentenv_host.cli.output import json_option, print_fields, print_json, print_result, print_table, short_time
+from agentenv_host.cli.targets import for_each, id_argument, ids_argument
 from agentenv_host.plugin.errors import AgentenvError
 
-
-def complete_id(context: click.Context, parameter: click.Parameter, start: str) -> list[str]:
-    try:
-        return [item["sandboxID"] for item in Client().list_all("/v2/sandboxes") if item["sandboxID"].startswith(start)]
-    except AgentenvError:
-        return []  # an error would land in the middle of the line being typed
-
-
-id_argument = click.argument("sandbox_id", metavar="ID", shell_complete=complete_id)
-_ids_argument = click.argument("sandbox_ids", metavar="ID...", nargs=-1, required=True, shell_complete=complete_id)
 _timeout_option = click.option(
     "--timeout", type=int, default=300, show_default=True, metavar="SECONDS", help="How long it may then run."
 )
@@ -38,22 +28,6 @@ _from_disk_option = click.option(
 def wait_until_stored(client: Client, path: str, patience_s: int) -> None:
     if patience_s and not client.call("GET", f"{path}?waitForStored={patience_s}")["stored"]:
         raise AgentenvError(f"it is saved on its host, but not in the snapshot store after {patience_s} s")
-
-
-def for_each(targets: Sequence[str], action: Callable[[str], object], *, as_json: bool) -> None:
-    """One failure does not keep the rest from being tried."""
-    outcomes = []
-    for target in targets:
-        try:
-            action(target)
-        except AgentenvError as error:
-            say(f"Error: {error}")
-            outcomes.append({"target": target, "error": str(error)})
-        else:
-            outcomes.append({"target": target})
-    print_result(outcomes, as_json=as_json)
-    if any("error" in outcome for outcome in outcomes):
-        sys.exit(1)
 
 
 def _post_to_each(prefixes: Sequence[str], action: str, body: object, *, as_json: bool) -> None:
@@ -123,7 +97,7 @@ def inspect(sandbox_id: str, as_json: bool) -> None:
 
 
 @click.command()
-@_ids_argument
+@ids_argument
 @json_option
 def kill(sandbox_ids: tuple[str, ...], as_json: bool) -> None:
     """End sandboxes, running or paused, and delete their state."""
@@ -132,7 +106,7 @@ def kill(sandbox_ids: tuple[str, ...], as_json: bool) -> None:
 
 
 @click.command()
-@_ids_argument
+@ids_argument
 @click.option("--disk-only", is_flag=True, help="Drop the memory. The sandbox reboots when it is resumed.")
 @stored_option
 @json_option
@@ -148,7 +122,7 @@ def pause(sandbox_ids: tuple[str, ...], disk_only: bool, stored_within: int, as_
 
 
 @click.command()
-@_ids_argument
+@ids_argument
 @_timeout_option
 @_from_disk_option
 @json_option

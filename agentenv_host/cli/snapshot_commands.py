@@ -4,7 +4,9 @@ import click
 
 from agentenv_host.cli.client import Client, path_of
 from agentenv_host.cli.output import json_option, print_json, print_result, print_table, short_time
-from agentenv_host.cli.sandbox_commands import for_each, id_argument, stored_option, wait_until_stored
+from agentenv_host.cli.sandbox_commands import stored_option, wait_until_stored
+from agentenv_host.cli.targets import complete_id, for_each, id_argument
+from agentenv_host.plugin.errors import NotFoundError
 
 
 @click.group()
@@ -27,11 +29,12 @@ def create(sandbox_id: str, name: str | None, disk_only: bool, stored_within: in
 
 
 @snapshot.command()
-@click.option("--sandbox", metavar="ID", help="Only those of this sandbox (its whole id).")
+@click.option("--sandbox", metavar="ID", shell_complete=complete_id, help="Only those of this sandbox.")
 @json_option
 def ls(sandbox: str | None, as_json: bool) -> None:
     """List the snapshots, newest first."""
-    snapshots = Client().list_all("/snapshots", sandboxID=sandbox)
+    client = Client()
+    snapshots = client.list_all("/snapshots", sandboxID=sandbox and client.sandbox_id(sandbox, ended=True))
     if as_json:
         print_json(snapshots)
     else:
@@ -43,9 +46,18 @@ def ls(sandbox: str | None, as_json: bool) -> None:
 @click.argument("snapshots", metavar="SNAPSHOT...", nargs=-1, required=True)
 @json_option
 def rm(snapshots: tuple[str, ...], as_json: bool) -> None:
-    """Delete snapshots. Sandboxes that came from them are not affected."""
+    """Delete snapshots; without a tag, every tag. Sandboxes that came from them are not affected."""
+
+    def delete(name: str) -> None:
+        """The route deletes templates too, so only what is listed as a snapshot is sent there."""
+        listed = (item["snapshotID"] for item in client.list_all("/snapshots", name=name))
+        if not (doomed := [each for each in listed if name in (each, each.rpartition(":")[0])]):
+            raise NotFoundError(f"there is no snapshot {name!r}", hint="for a template, use agentenv template rm")
+        for each in doomed:
+            client.call("DELETE", path_of("templates", each))
+
     client = Client()
-    for_each(snapshots, lambda name: client.call("DELETE", path_of("templates", name)), as_json=as_json)
+    for_each(snapshots, delete, as_json=as_json)
 
 
 COMMANDS = (snapshot,)

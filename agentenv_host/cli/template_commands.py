@@ -2,7 +2,6 @@
 
 import sys
 import tempfile
-from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 from typing import Any
 from urllib.parse import urlencode, urlsplit
@@ -21,7 +20,7 @@ from agentenv_host.cli.output import (
     say,
     short_time,
 )
-from agentenv_host.cli.sandbox_commands import for_each
+from agentenv_host.cli.targets import for_each
 from agentenv_host.plugin.errors import AgentenvError, host_failure
 from agentenv_host.text_files import read_text
 
@@ -47,6 +46,8 @@ def template() -> None:
 @json_option
 def pull(image: str | None, name: str | None, from_file: Path | None, parallel: int, as_json: bool) -> None:
     """Make a template from an image in a registry."""
+    from multiprocessing.pool import ThreadPool
+
     client = Client()
     if bool(image) == bool(from_file) or (from_file and name):
         raise click.UsageError("give either an IMAGE, perhaps with --name, or --from-file")
@@ -63,8 +64,8 @@ def pull(image: str | None, name: str | None, from_file: Path | None, parallel: 
         return {"target": image}
 
     lines = (line.partition("#")[0].strip() for line in read_text(from_file).splitlines())
-    with ThreadPoolExecutor(parallel) as pool:
-        outcomes = list(pool.map(pulled, dict.fromkeys(filter(None, lines))))
+    with ThreadPool(parallel) as pool:  # unlike an executor, it does not hold an interrupt until its pulls are done
+        outcomes = pool.map(pulled, dict.fromkeys(filter(None, lines)), chunksize=1)
     failures = sum("error" in outcome for outcome in outcomes)
     say(f"{len(outcomes) - failures} of {len(outcomes)} images are here")
     print_result(outcomes, as_json=as_json)

@@ -12,7 +12,7 @@ import click
 
 from agentenv_host.cli.client import Client, RefusedError, path_of
 from agentenv_host.cli.output import json_option, print_json_line, print_table, printable, short_size, short_time
-from agentenv_host.cli.sandbox_commands import complete_id, id_argument
+from agentenv_host.cli.targets import complete_id, id_argument
 
 POLL_INTERVAL_S = 0.25
 

@@ -1,6 +1,7 @@
 """A host that lacks something gets an error with its fix, and is left as it was."""
 
 import json
+import signal
 import socket
 import subprocess
 import sys
@@ -62,6 +63,18 @@ def test_a_client_says_how_to_reach_an_agent(agentenv):
         done = agentenv("ls", AGENTENV_URL=f"http://127.0.0.1:{closed.getsockname()[1]}", AGENTENV_API_KEY="key")
     assert "Hint: start it with agentenv serve" in done.stderr
     assert "looks like http://" in agentenv("ls", AGENTENV_URL="no-scheme", AGENTENV_API_KEY="key").stderr
+
+
+def test_an_interrupt_ends_a_list_of_pulls_without_waiting_for_them(tmp_path):
+    (tmp_path / "list").write_text("first:1\nsecond:1\n")
+    with socket.create_server(("127.0.0.1", 0)) as silent:
+        silent.settimeout(60)
+        agent = {"AGENTENV_URL": f"http://127.0.0.1:{silent.getsockname()[1]}", "AGENTENV_API_KEY": "key"}
+        # A test run in the background inherits an ignored SIGINT.
+        argv = ["env", "--default-signal=INT", AGENTENV, "template", "pull", "--from-file", tmp_path / "list"]
+        with subprocess.Popen(argv, env=agent) as command, silent.accept()[0], silent.accept()[0]:
+            command.send_signal(signal.SIGINT)
+            assert command.wait(timeout=30) == 1
 
 
 def test_help_imports_nothing_heavy():

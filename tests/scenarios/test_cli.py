@@ -45,7 +45,10 @@ def test_pause_resume_fork_rollback_and_snapshots(agentenv, sandbox):
     sandbox_id = sandbox.sandbox_id
     sandbox.files.write("note", "first")
     assert agentenv("snapshot", "create", sandbox_id, "--name", "mark") == "mark:default\n"
-    assert agentenv("snapshot", "ls").splitlines()[1].split()[:2] == ["mark:default", sandbox_id]
+    assert agentenv("snapshot", "ls", "--sandbox", sandbox_id[:6]).splitlines()[1].split()[:2] == [
+        "mark:default",
+        sandbox_id,
+    ]
     sandbox.files.write("note", "second")
 
     agentenv("pause", sandbox_id)
@@ -58,6 +61,16 @@ def test_pause_resume_fork_rollback_and_snapshots(agentenv, sandbox):
     assert sandbox.files.read("note") == "first"
     agentenv("snapshot", "rm", "mark")
     assert json.loads(agentenv("snapshot", "ls", "--json")) == []
+
+
+def test_snapshot_rm_deletes_only_the_snapshots_that_it_is_given(host, agentenv, sandbox):
+    for name in ("mark:1", "mark:2", "other"):
+        agentenv("snapshot", "create", sandbox.sandbox_id, "--name", name)
+    for name in ("base", "", ":"):
+        assert f"there is no snapshot {name!r}" in host.refusal("snapshot", "rm", name)
+    agentenv("snapshot", "rm", "mark")
+    assert [item["snapshotID"] for item in json.loads(agentenv("snapshot", "ls", "--json"))] == ["other:default"]
+    agentenv("snapshot", "rm", "other:default")
 
 
 def test_a_wrong_key_gets_a_hint(host):
