@@ -20,6 +20,7 @@ from agentenv_host.builds.recipe import (
     UploadHash,
     User,
     Workdir,
+    literal_word,
 )
 from agentenv_host.plugin.images import Credentials
 from agentenv_host.templates.library import FREE_DISK_MIB
@@ -71,7 +72,7 @@ class SdkStep(Body):
         return Copy(
             label=label,
             force=force,
-            sources=(_literal(folder or "."),),
+            sources=(literal_word(folder or "."),),
             destination=_word(second),
             upload=self.files_hash,
             owner=_word(third) if third else None,
@@ -83,10 +84,6 @@ class SdkStep(Body):
 def _word(text: str) -> str:
     """Its variables are replaced, unless the $ has a backslash before it. All else stays as it is."""
     return '"' + re.sub(r'"|\\(?!\$)', r"\\\g<0>", text) + '"'
-
-
-def _literal(text: str) -> str:
-    return '"' + re.sub(r'["\\$]', r"\\\g<0>", text) + '"'
 
 
 class RegistryLogin(Body):

@@ -97,3 +97,8 @@ class Recipe(_Part):
         """The names of all that it starts or copies from, other than its own stages."""
         copied = (step.origin for stage in self.stages for step in stage.steps if isinstance(step, Copy))
         return {name for name in (*(stage.base for stage in self.stages), *copied) if isinstance(name, str)}
+
+
+def literal_word(text: str, escape: str = "\\") -> str:
+    """The word that stands for exactly this text."""
+    return '"' + "".join(escape + c if c in ('"', "$", escape) else c for c in text) + '"'

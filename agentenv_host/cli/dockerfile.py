@@ -13,7 +13,7 @@ from e2b_dockerfile_utils import (
     parse_heredoc,
 )
 
-from agentenv_host.builds.recipe import MAX_STAGES, MAX_STEPS, Copy, Env, Recipe, Run, Step, User, Workdir
+from agentenv_host.builds.recipe import MAX_STAGES, MAX_STEPS, Copy, Env, Recipe, Run, Step, User, Workdir, literal_word
 from agentenv_host.cli.build_context import BuildContext
 from agentenv_host.plugin.errors import InvalidError
 
@@ -190,7 +190,7 @@ class _Translator:
         return ShellLex(self._escape, env=known or self._known(), skip_unset_env=False).process_word(word)
 
     def _literal(self, text: str) -> str:
-        return '"' + "".join(self._escape + c if c in ('"', "$", self._escape) else c for c in text) + '"'
+        return literal_word(text, self._escape)
 
 
 def _flags(line: DockerfileInstruction, *supported: str) -> dict[str, str]:

@@ -70,7 +70,7 @@ class Converter:
         return *layers, await self._unchanged(layers, disk_mib << 20, hold)
 
     async def _unchanged(self, below: Layers, disk_bytes: int, hold: Hold) -> Layer:
-        with tempfile.TemporaryFile(dir=self._home) as holes:
+        with host_failure("size a disk"), tempfile.TemporaryFile(dir=self._home) as holes:
             holes.truncate(disk_bytes)
             return await self._storage.write_layer(await hold.new_layer_id(), holes, below)
 

@@ -40,7 +40,7 @@ class PassingError(Exception):
 
 @dataclass(frozen=True)
 class Access:
-    """How to reach a repository. It is stored with every remote layer."""
+    """How to reach a repository. It is kept with every lazy layer, so this is a stored format."""
 
     registry: str
     repository: str
