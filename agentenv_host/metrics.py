@@ -1,9 +1,10 @@
-"""What the agent counts and times, for Prometheus."""
+"""What the agent counts and times: in all for Prometheus, and for each request."""
 
-import time
+import collections
 from collections.abc import Iterator
 from contextlib import contextmanager
 from contextvars import ContextVar
+from time import perf_counter
 
 from prometheus_client import CollectorRegistry, Counter, Histogram, ProcessCollector
 
@@ -33,22 +34,55 @@ PLUGIN_FAILURES = Counter(
 current_operation = ContextVar[str | None]("current_operation", default=None)
 
 
+class _Stopwatch:
+    """Phases of one name may overlap, as in a fork. It runs while any of them does."""
+
+    def __init__(self) -> None:
+        self.durations_s: dict[str, float] = {}
+        self._open = collections.Counter[str]()
+        self._since: dict[str, float] = {}
+
+    def enter(self, name: str, at: float) -> None:
+        self._open[name] += 1
+        self._since.setdefault(name, at)
+
+    def leave(self, name: str, at: float) -> None:
+        self._open[name] -= 1
+        if not self._open[name]:
+            self.durations_s[name] = self.durations_s.get(name, 0) + at - self._since.pop(name)
+
+
+_stopwatch = ContextVar[_Stopwatch | None]("stopwatch", default=None)
+
+
+@contextmanager
+def stopwatch() -> Iterator[dict[str, float]]:
+    """Gives the seconds of each phase that has ended in the block, or in a task that it started."""
+    token = _stopwatch.set(watch := _Stopwatch())
+    try:
+        yield watch.durations_s
+    finally:
+        _stopwatch.reset(token)
+
+
 @contextmanager
 def operation(name: str) -> Iterator[None]:
     """The phases within it are put down to it, unless they are within another."""
-    token, started, outcome = current_operation.set(name), time.perf_counter(), "error"
+    token, started, outcome = current_operation.set(name), perf_counter(), "error"
     try:
         yield
         outcome = "ok"
     finally:
-        _OPERATIONS.labels(name, outcome).observe(time.perf_counter() - started)
+        _OPERATIONS.labels(name, outcome).observe(perf_counter() - started)
         current_operation.reset(token)
 
 
 @contextmanager
 def phase(name: str) -> Iterator[None]:
-    started = time.perf_counter()
+    started, watch = perf_counter(), _stopwatch.get() or _Stopwatch()
+    watch.enter(name, started)
     try:
         yield
     finally:
-        _PHASES.labels(current_operation.get() or "other", name).observe(time.perf_counter() - started)
+        watch.leave(name, ended := perf_counter())
+        _PHASES.labels(current_operation.get() or "other", name).observe(ended - started)

@@ -2,6 +2,7 @@
 
 from statistics import median
 
+from agentenv_host.server_timing import milliseconds_in
 from benchmarks.rows import Row, timed
 from tests.hosts.keeper import Keeper
 from tests.scenarios.shell import run
@@ -21,7 +22,7 @@ with open(sys.argv[1], "wb", buffering=0) as file:
 def _capture(host, sandbox):
     """The freeze, as the agent reports it, and the time to the reply."""
     elapsed, reply = timed(lambda: host.api("POST", f"/sandboxes/{sandbox.sandbox_id}/snapshots"))
-    return float(reply.raise_for_status().headers["Server-Timing"].removeprefix("freeze;dur=")), elapsed
+    return milliseconds_in(reply.raise_for_status().headers["Server-Timing"])["freeze"], elapsed
 
 
 def unflushed_writes(host):

@@ -3,6 +3,7 @@
 An operation takes a `Call`, and may take a `body` and a `query` model. It returns the reply's model.
 """
 
+import time
 import typing
 from collections.abc import Awaitable, Callable
 from dataclasses import dataclass, field
@@ -11,6 +12,7 @@ from typing import Any, TypeVar
 from aiohttp import web
 from pydantic import BaseModel, TypeAdapter, ValidationError
 
+from agentenv_host import metrics, server_timing
 from agentenv_host.agent import Agent
 from agentenv_host.plugin.errors import InvalidError
 
@@ -24,6 +26,8 @@ class Call:
     id: str
     """The path's first parameter."""
     status: int
+    durations_s: dict[str, float]
+    """For the reply's Server-Timing. The phases of the request add themselves."""
     headers: dict[str, str] = field(default_factory=dict)
 
 
@@ -39,8 +43,12 @@ class Operation:
         self.reply = None if hints["return"] is type(None) else TypeAdapter(hints["return"])
 
     async def handle(self, agent: Agent, request: web.Request) -> web.Response:
-        call = Call(agent, request, request.match_info.get("id", ""), self.statuses[0])
-        result = await self.function(call, **await self._parse(request))
+        started = time.perf_counter()
+        with metrics.stopwatch() as durations_s:
+            call = Call(agent, request, request.match_info.get("id", ""), self.statuses[0], durations_s)
+            result = await self.function(call, **await self._parse(request))
+        total = {server_timing.TOTAL: time.perf_counter() - started}
+        call.headers[server_timing.HEADER] = server_timing.encode(durations_s | total)
         if not self.reply:
             return web.Response(status=call.status, headers=call.headers)
         content = self.reply.dump_json(result, by_alias=True, exclude_unset=True)

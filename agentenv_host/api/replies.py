@@ -13,7 +13,6 @@ from pydantic.alias_generators import to_camel
 from agentenv_host.agent import Agent
 from agentenv_host.plugin import envd, errors, sandboxes
 from agentenv_host.plugin.vmm import VmmIdentity
-from agentenv_host.sandboxes.capture import Captured
 from agentenv_host.sandboxes.endings import EndedError, Obituary
 from agentenv_host.sandboxes.records import Record
 from agentenv_host.sandboxes.usage import Usage
@@ -239,7 +238,3 @@ class SnapshotDetail(Snapshot):
             memory_layers=[layer.id for layer in manifest.memory_layers],
             vmm=manifest.memory.platform.vmm if manifest.memory else None,
         )
-
-
-def capture_headers(captured: Captured) -> dict[str, str]:
-    return {"Server-Timing": f"freeze;dur={captured.freeze_s * 1000:.3f}"}

@@ -82,7 +82,7 @@ async def pause(call: Call, body: bodies.Pause) -> None:
     """Save a sandbox durably and stop its VM."""
     orchestrator = call.agent.orchestrator
     captured = await orchestrator.pause(call.id, memory=body.memory, require_healthy=body.require_healthy_guest)
-    call.headers |= replies.capture_headers(captured)
+    call.durations_s["freeze"] = captured.freeze_s
 
 
 @operations.add("PUT", "/sandboxes/{id}/paused-retention", status=204)
@@ -95,7 +95,8 @@ async def set_paused_retention(call: Call, body: bodies.SetRetention) -> None:
 async def fork(call: Call, body: bodies.Fork) -> list[replies.ForkOutcome]:
     """Start copies of a sandbox. Each succeeds or fails alone."""
     children, captured = await call.agent.orchestrator.fork(call.id, body.count, body.timeout)
-    call.headers |= replies.capture_headers(captured) if captured else {}
+    if captured:
+        call.durations_s["freeze"] = captured.freeze_s
     return [
         replies.ForkOutcome(error=replies.Error.of(child))
         if isinstance(child, AgentenvError)

@@ -11,7 +11,7 @@ operations = Operations()
 async def create(call: Call, body: bodies.TakeSnapshot) -> replies.Snapshot:
     """Save a sandbox durably, and let it run on. The snapshot's id works as a template."""
     template, captured = await call.agent.orchestrator.snapshot(call.id, body.name, memory=body.memory)
-    call.headers |= replies.capture_headers(captured)
+    call.durations_s["freeze"] = captured.freeze_s
     return replies.Snapshot.of(template)
 
 

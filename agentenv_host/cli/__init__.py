@@ -6,6 +6,7 @@ from typing import Any
 import click
 
 from agentenv_host.cli import (
+    bench_command,
     guest_commands,
     host_commands,
     node_commands,
@@ -72,7 +73,7 @@ def main() -> None:
 
 for _module in (
     *(host_commands, node_commands, sandbox_commands, guest_commands),
-    *(watch_commands, tree, snapshot_commands, template_commands),
+    *(watch_commands, tree, snapshot_commands, template_commands, bench_command),
 ):
     for _command in _module.COMMANDS:
         main.add_command(_command)

@@ -51,14 +51,18 @@ class Client:
         return self.send(method, path, None if body is None else json.dumps(body).encode())
 
     def send(self, method: str, path: str, content: Content) -> Any:
-        with self.request(method, path, {"X-API-Key": self._key}, content) as reply:
+        with self.open(method, path, content) as reply:
             return json.loads(reply.read() or "null")
+
+    def open(self, method: str, path: str, content: Content = None) -> http.client.HTTPResponse:
+        """Like `request`, with the API key."""
+        return self.request(method, path, {"X-API-Key": self._key}, content)
 
     def list_all(self, path: str, **filters: str | None) -> list[Any]:
         items: list[Any] = []
         query = {name: value for name, value in filters.items() if value} | {"limit": "1000"}
         while True:
-            with self.request("GET", f"{path}?{urlencode(query)}", {"X-API-Key": self._key}) as reply:
+            with self.open("GET", f"{path}?{urlencode(query)}") as reply:
                 items += json.load(reply)
             if not (token := reply.getheader("X-Next-Token")):
                 return items

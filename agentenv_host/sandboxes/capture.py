@@ -72,7 +72,7 @@ class Capturer:
         async with instance.deflated(), AsyncExitStack() as undo:
             undo.push_async_callback(self._thaw_after_failure, instance)
             frozen_at = time.perf_counter()
-            with host_failure("capture the VM"), phase("freeze"):
+            with host_failure("capture the VM"), phase("save"):
                 saved = await self._freeze(instance, memory=memory)
             async with AsyncExitStack() as pages:
                 if saved:

@@ -70,7 +70,7 @@ def test_metrics_time_each_phase_of_each_operation(host):
     after = scrape()
 
     start = ["admission", "slot", "network", "disks", "vmm", "greeting", "record"]
-    capture = ["turn", "flush", "freeze", "switch", "memory", "seal", "record"]
+    capture = ["turn", "flush", "save", "switch", "memory", "seal", "record"]
     for operation, phases in {
         "create": ["template", *start],
         "pause": [*capture, "teardown"],
