@@ -97,6 +97,13 @@ def uninstall(home: Path) -> list[Path]:
     return found
 
 
+def max_files() -> int | None:
+    """The lowest hard limit on descriptors among the installed services, if they are installed."""
+    if not (Path("/run/systemd/system").is_dir() and TARGETS[AGENT].exists()):
+        return None
+    return min(map(int, _systemctl("show", "--property=LimitNOFILE", "--value", AGENT, BLOCKD).split()))
+
+
 def _running_vms() -> list[str]:
     return _systemctl("list-units", "--plain", "--no-legend", "--state=running", "agentenv-vm-*").splitlines()
 

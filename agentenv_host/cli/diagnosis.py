@@ -1,16 +1,22 @@
 """What `agentenv doctor` finds."""
 
+import resource
 from dataclasses import asdict, dataclass
 
 import click
 
+from agentenv_host import installation
 from agentenv_host.cli.output import print_json
-from agentenv_host.config import Config
+from agentenv_host.config import CapacitySettings, Config
+from agentenv_host.plugin.limits import files_check
 from agentenv_host.plugin.manager import PluginManager
-from agentenv_host.plugin.provider import Check
+from agentenv_host.plugin.provider import Check, Demand
 from agentenv_host.providers import Survey, basic_checks
 from agentenv_host.setup.debian import missing_tools
 from agentenv_host.setup.steps import is_up_to_date
+
+FILES_PER_SANDBOX = 12
+"""In the agent: a VM's pidfd, console, monitor and connection to envd, and two for each of four open requests."""
 
 
 @dataclass(frozen=True)
@@ -22,7 +28,8 @@ class Finding:
     """By provider, best first."""
 
 
-def examine(config: Config, plugins: PluginManager) -> list[Finding]:
+def examine(config: Config, plugins: PluginManager, sandboxes: int | None) -> list[Finding]:
+    demand = _demand(config, sandboxes) if sandboxes else None
     missing = " ".join(missing_tools())
     own = [
         *basic_checks(),
@@ -30,17 +37,41 @@ def examine(config: Config, plugins: PluginManager) -> list[Finding]:
         Check(
             f"an up-to-date guest and base in {config.agent.home}", is_up_to_date(config.agent.home), "agentenv setup"
         ),
+        *(agent_checks(demand, config.capacity) if demand else ()),
     ]
-    findings = [Finding("host", all(check.met or check.optional for check in own), None, {"agent": own})]
+    findings = [Finding("host", _suffice(own), None, {"agent": own})]
     survey = Survey(config, plugins)
     for choice in survey.choices():
         best = choice.best()
         checks = {offer.name: list(checks) for offer, checks in choice.offers}
-        findings.append(Finding(choice.kind, best is not None, best.name if best else None, checks))
+        if best and demand:
+            checks[best.name] += best.checks_for(demand)
+        works = best is not None and _suffice(checks[best.name])
+        findings.append(Finding(choice.kind, works, best.name if best else None, checks))
     if by_plugin := {name: list(checks) for name, checks in survey.plugin_checks.items() if checks}:
-        works = all(check.met or check.optional for checks in by_plugin.values() for check in checks)
-        findings.append(Finding("plugins", works, None, by_plugin))
+        findings.append(Finding("plugins", all(map(_suffice, by_plugin.values())), None, by_plugin))
     return findings
+
+
+def agent_checks(demand: Demand, capacity: CapacitySettings) -> list[Check]:
+    count, most = demand.sandboxes, capacity.max_vms
+    return [
+        Check(f"capacity.max_vms of {count}; it is {most}", count <= most, f"raise capacity.max_vms to {count}"),
+        files_check(demand, "the agent", FILES_PER_SANDBOX),
+    ]
+
+
+def _demand(config: Config, sandboxes: int) -> Demand:
+    if max_files := installation.max_files():
+        fix = "put DefaultLimitNOFILE=1024:{} in /etc/systemd/system.conf, and reboot"
+    else:
+        _, max_files = resource.getrlimit(resource.RLIMIT_NOFILE)
+        fix = "run ulimit -n {} as root, in the shell that starts the agent"
+    return Demand(sandboxes, config.sandboxes.memory_mib, max_files, fix)
+
+
+def _suffice(checks: list[Check]) -> bool:
+    return all(check.met or check.optional for check in checks)
 
 
 def is_healthy(findings: list[Finding]) -> bool:
@@ -52,7 +83,7 @@ def show(findings: list[Finding], *, as_json: bool) -> None:
         print_json([asdict(finding) for finding in findings])
         return
     for finding in findings:
-        verdict = finding.chosen or ("ready" if finding.works else "NOT READY")
+        verdict = (finding.chosen or "ready") if finding.works else "NOT READY"
         click.secho(f"{finding.part}: {verdict}", bold=True, fg=None if finding.works else "red")
         for provider, checks in finding.checks.items():
             for check in checks:

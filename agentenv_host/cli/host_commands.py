@@ -100,12 +100,15 @@ def uninstall(as_json: bool) -> None:
 
 
 @click.command()
+@click.option(
+    "--sandboxes", type=click.IntRange(1), metavar="N", help="Also check the host's limits for so many at once."
+)
 @json_option
-def doctor(as_json: bool) -> None:
+def doctor(sandboxes: int | None, as_json: bool) -> None:
     """Show what this host can run, what will be used, and the fix for each lack."""
     from agentenv_host.cli import diagnosis
 
-    findings = diagnosis.examine(*_load())
+    findings = diagnosis.examine(*_load(), sandboxes)
     diagnosis.show(findings, as_json=as_json)
     sys.exit(0 if diagnosis.is_healthy(findings) else 1)
 

@@ -20,6 +20,19 @@ class Check:
     """The provider runs without it, less well. `agentenv doctor` warns."""
 
 
+@dataclass(frozen=True)
+class Demand:
+    """What `agentenv doctor --sandboxes` asks the host to hold at once."""
+
+    sandboxes: int
+    memory_mib: int
+    """Of each."""
+    max_files: int
+    """The hard limit on descriptors that the agent and each of its daemons get."""
+    max_files_fix: str
+    """How to raise that, with `{}` for the number."""
+
+
 class Provider:
     """A named implementation of one part of the host. Making one must be cheap and change nothing."""
 
@@ -29,6 +42,10 @@ class Provider:
 
     def checks(self) -> Sequence[Check]:
         """Look at the host, and change nothing."""
+        return ()
+
+    def checks_for(self, demand: Demand) -> Sequence[Check]:
+        """The same for the limits that many sandboxes run into. Only `doctor` asks, and only a chosen provider."""
         return ()
 
     async def set_up(self, report: Report) -> None:

@@ -10,9 +10,9 @@ from pathlib import Path
 
 from agentenv_host.plugin import cpu, network, vmm
 from agentenv_host.plugin.errors import HostError
-from agentenv_host.plugin.provider import Check, Report
+from agentenv_host.plugin.provider import Check, Demand, Report
 from agentenv_host.plugin.vmm import WORK, Capture, Jail, Machine, Vm, Vmm, VmmIdentity
-from agentenv_plugins.firecracker import api, release
+from agentenv_plugins.firecracker import api, limits, release
 from agentenv_plugins.firecracker.features import OLDEST, Features
 
 _BINARY = "/firecracker"
@@ -35,6 +35,9 @@ class Firecracker(Vmm):
         # A VMM's user owns nothing, so the file must be executable by all.
         present = self._binary.is_file() and bool(self._binary.stat().st_mode & os.X_OK)
         return [cpu.kvm_check(), Check(f"Firecracker at {self._binary}", present, fix, met_by_setup=fetched)]
+
+    def checks_for(self, demand: Demand) -> Sequence[Check]:
+        return [limits.mappings_check(demand)]
 
     async def set_up(self, report: Report) -> None:
         settings = self._settings
@@ -152,9 +155,6 @@ class _FirecrackerVm(Vm):
 
 
 def _safe_growth_mib(pid: int) -> int:
-    """A restored VM gives a page up by mapping another over it, which may add two mappings. To run out is fatal,
-    so a quarter of the limit is left for free page reporting.
-    """
     limit = int(Path("/proc/sys/vm/max_map_count").read_text())
-    spare = limit * 3 // 4 - Path(f"/proc/{pid}/maps").read_bytes().count(b"\n")
-    return max(spare // 2 * mmap.PAGESIZE >> 20, 0)
+    spare = int(limit * limits.BALLOON_SHARE) - Path(f"/proc/{pid}/maps").read_bytes().count(b"\n")
+    return max(spare // limits.MAPPINGS_PER_PAGE * mmap.PAGESIZE >> 20, 0)

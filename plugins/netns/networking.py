@@ -14,9 +14,10 @@ from pathlib import Path
 from agentenv_host.plugin import network
 from agentenv_host.plugin.errors import host_failure
 from agentenv_host.plugin.host import Host
-from agentenv_host.plugin.provider import Check
+from agentenv_host.plugin.provider import Check, Demand
 from agentenv_plugins.netns import address_blocks, host_router, host_rules, namespace, nftables, tap, uplink
 from agentenv_plugins.netns.client import NetworkDaemon
+from agentenv_plugins.netns.limits import network_checks
 from agentenv_plugins.netns.protocol import Assignment, Places
 from agentenv_plugins.netns.settings import NetnsSettings
 
@@ -40,6 +41,9 @@ class NamespaceNetworking(network.Networking):
             Check(f"tap devices ({tap.TUN})", tap.TUN.exists(), "modprobe tun"),
             Check(nftables.LIBRARY, nftables.is_installed(), "apt install libnftables1"),
         ]
+
+    def checks_for(self, demand: Demand) -> Sequence[Check]:
+        return network_checks(demand, self._settings)
 
     async def start(self) -> None:
         self._places.namespaces.mkdir(exist_ok=True)

@@ -14,10 +14,10 @@ from agentenv_host.plugin import linux
 from agentenv_host.plugin.blobs import Blob
 from agentenv_host.plugin.errors import host_failure
 from agentenv_host.plugin.host import Host, Settings
-from agentenv_host.plugin.provider import Check
+from agentenv_host.plugin.provider import Check, Demand
 from agentenv_host.plugin.storage import BlockStorage, DiskFault, Layer, Layers
 from agentenv_host.plugin.threads import in_own_thread
-from agentenv_plugins.ublk_overlaybd import exchange
+from agentenv_plugins.ublk_overlaybd import exchange, limits
 from agentenv_plugins.ublk_overlaybd.client import BlockServer
 from agentenv_plugins.ublk_overlaybd.faults import Fault
 from agentenv_plugins.ublk_overlaybd.layer_store import LayerStore
@@ -61,6 +61,9 @@ class FuseStorage(BlockStorage):
                 optional=True,
             ),
         ]
+
+    def checks_for(self, demand: Demand) -> Sequence[Check]:
+        return limits.server_checks(demand)
 
     async def start(self) -> None:
         self._store = LayerStore(self._places.layers, self._places.live_maps, self._reserve_bytes)
@@ -155,6 +158,9 @@ class UblkStorage(FuseStorage):
 
     def checks(self) -> Sequence[Check]:
         return [*super().checks(), *ublk_checks(os.uname().release)]
+
+    def checks_for(self, demand: Demand) -> Sequence[Check]:
+        return [*super().checks_for(demand), limits.device_check(demand)]
 
 
 def ublk_checks(kernel_release: str) -> list[Check]:

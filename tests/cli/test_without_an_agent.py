@@ -134,3 +134,20 @@ def test_a_cluster_needs_a_store_and_its_secret_is_not_printed(agentenv):
     config = '[cluster]\netcd = ["http://127.0.0.1:1"]\nurl = "http://127.0.0.1:2"\nsecret = "sixteen letters!"\n'
     assert "Hint: add the table [s3] or [folder]" in agentenv("serve", config=config).stderr
     assert "sixteen" not in agentenv("config", config=config).stdout
+
+
+def test_doctor_holds_the_chosen_providers_to_a_number_of_sandboxes(agentenv):
+    def checks(*arguments):
+        done = agentenv("doctor", "--json", *arguments, wrapper=["unshare", "--net", "prlimit", "--nofile=1000"])
+        parts = {finding["part"]: finding for finding in json.loads(done.stdout)}
+        found = [check for finding in parts.values() for each in finding["checks"].values() for check in each]
+        return parts["storage"]["works"], {check["need"]: check for check in found}
+
+    files = "4256 descriptors for the block server, 40 a sandbox; the limit is 1000"
+    (works, usual), (works_for_many, for_many) = checks(), checks("--sandboxes", "100")
+    assert (works, works_for_many, checks("--sandboxes", "2")[0]) == (True, False, True)
+    assert not for_many[files]["met"]
+    assert "ulimit -n 4256" in for_many[files]["fix"]
+    for limit in ("descriptors for the agent", "gc_thresh3", "nf_conntrack_max", "max_map_count"):
+        assert any(limit in need for need in for_many.keys() - usual.keys()), limit
+    assert "is not in the range" in agentenv("doctor", "--sandboxes", "0").stderr

@@ -65,7 +65,8 @@ def test_guests_carry_on_when_the_block_server_is_replaced(host, sandbox, keeper
 
 
 def test_doctor_finds_the_production_stack(host):
-    report = host.run("agentenv", "doctor")
+    report = host.run("agentenv", "doctor", "--sandboxes", 100)
+    assert "ok    ublk: 4256 descriptors for the block server" in report
     assert {"host: ready", "supervisor: systemd", "vmm: firecracker", "storage: ublk"} <= set(report.splitlines())
 
 
