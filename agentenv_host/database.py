@@ -9,7 +9,7 @@ from contextlib import asynccontextmanager, suppress
 from pathlib import Path
 from typing import TypeVar
 
-from agentenv_host.plugin.errors import FULL_DISK_HINT, HostError
+from agentenv_host.plugin.errors import FULL_DISK_HINT, HostError, host_failure
 
 ResultT = TypeVar("ResultT")
 
@@ -140,6 +140,8 @@ async def open_database(home: Path) -> AsyncIterator[Database]:
 
 
 def _connect(path: Path) -> sqlite3.Connection:
+    with host_failure(f"open {path}"):
+        path.touch(mode=0o600)  # it holds tokens, and SQLite gives its log the same mode
     try:
         connection = sqlite3.connect(path, isolation_level=None)
         connection.executescript("PRAGMA journal_mode = WAL; PRAGMA foreign_keys = ON; PRAGMA temp_store = MEMORY")

@@ -20,6 +20,7 @@ def exclusive_use(home: Path) -> Iterator[None]:
     """Make the home if need be, and keep every other agent and setup out of it."""
     with host_failure(f"use {home} as the home"):
         home.mkdir(mode=0o700, parents=True, exist_ok=True)
+        (home / "lock").touch(mode=0o600)  # whoever can read it can take it
         lock = (home / "lock").open("w")
     with lock:
         try:
