@@ -107,12 +107,14 @@ class Build:
         self._job.say(f"FROM {origin or 'scratch'}")
         if origin is None:
             image = await library.scratch(hold)
-        elif (order.credentials or order.recipe.force) and not order.from_template:
+        elif order.from_template:
+            image = await library.disk_of_template(origin, hold)
+        elif order.credentials or order.recipe.force:
             image = await library.fresh(
                 origin, order.credentials if origin == order.recipe.stages[0].base else None, hold
             )
         else:
-            image = await library.disk_of(origin, hold, any_name=not order.from_template)
+            image = await library.disk_of(origin, hold)
         return _Built(image, image.manifest.defaults)
 
     async def _perform(self, actions: Sequence[Action], disk: Snapshot) -> Snapshot:

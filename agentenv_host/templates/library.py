@@ -69,7 +69,7 @@ class Library:
         reference = self._config.templates.aliases.get(reference, reference)
         if not (template := await self._names.find(reference)):
             if not (any_name or await self._names_an_image(reference)):
-                raise not_found(reference)
+                raise not_found(reference, hint="to pull an image, give its tag too" if ":" not in reference else None)
             job = self._jobs.leader(f"pull {reference}") or await self.pull(reference)
             return Template(*split_reference(reference)), await job.snapshot(hold)
         if template.snapshot_id:
@@ -84,10 +84,16 @@ class Library:
             snapshot = await job.snapshot(hold)
         return template, snapshot
 
-    async def disk_of(self, reference: str, hold: Hold, *, any_name: bool = True) -> Snapshot:
+    async def disk_of(self, reference: str, hold: Hold) -> Snapshot:
         """The image, or the snapshot's root disk, to boot or mount."""
-        _, snapshot = await self.resolve(reference, hold, any_name=any_name)
+        _, snapshot = await self.resolve(reference, hold, any_name=True)
         return await self._workshop.image_of(snapshot, hold)
+
+    async def disk_of_template(self, reference: str, hold: Hold) -> Snapshot:
+        """Like `disk_of`, but a name that is neither a template nor an alias is never taken for an image."""
+        if reference not in self._config.templates.aliases:
+            await self._names.get(reference)
+        return await self.disk_of(reference, hold)
 
     async def fresh(self, reference: str, credentials: Credentials | None, hold: Hold) -> Snapshot:
         """Like `disk_of`, but a registry is asked what the name now means. It makes no template."""
@@ -245,7 +251,7 @@ class Library:
         job = self._jobs.new((await self._names.get(name)).name)
 
         async def work(hold: Hold) -> Snapshot:
-            image = await self.disk_of(name, hold, any_name=False)  # before its turn, since it may need a pull's
+            image = await self.disk_of_template(name, hold)  # before its turn, since it may need a pull's
             async with self._lane:
                 await self._push(image.manifest, reference, job)
             return image

@@ -68,8 +68,8 @@ def tags_of(name: str, given: Iterable[str]) -> list[str]:
     return list(dict.fromkeys(tags))
 
 
-def not_found(reference: str) -> NotFoundError:
-    hint = "run agentenv setup" if split_reference(reference) == (BASE, DEFAULT_TAG) else None
+def not_found(reference: str, *, hint: str | None = None) -> NotFoundError:
+    hint = "run agentenv setup" if split_reference(reference) == (BASE, DEFAULT_TAG) else hint
     return NotFoundError(f"template {reference[:400]!r} not found: it does not exist", hint=hint)
 
 

@@ -77,8 +77,9 @@ def test_a_failed_build_says_why_and_changes_no_template(host, build):
     with pytest.raises(BuildException, match=r"exit status 3, after 'the reason'"):
         build(Template().from_template("base").run_cmd("echo the reason >&2; exit 3"), "failed")
     assert "the reason" in host.cli("template", "logs", "failed").stdout
-    with pytest.raises(BuildException, match="template 'absent' not found"):
-        build(Template().from_template("absent"), "failed")
+    for name in ("absent", "absent:1"):  # the second could name an image
+        with pytest.raises(BuildException, match=f"template '{name}' not found"):
+            build(Template().from_template(name), "failed")
     with pytest.raises(BuildException, match="exit status 4"):
         build(Template().from_template("base").set_start_cmd("exit 4", "false"), "failed")
     assert host.templates().keys() == {"base"}

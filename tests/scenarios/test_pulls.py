@@ -40,7 +40,7 @@ def test_an_image_is_pulled_once_however_many_ask_and_however_they_name_it(host,
 
 def test_a_mistyped_template_is_not_looked_for_in_a_registry(host, registry):
     registry.publish("hub/library/bse:latest", tiny("a stranger's"))
-    with pytest.raises(SandboxException, match="template 'bse' not found"):
+    with pytest.raises(SandboxException, match=r"template 'bse' not found.*give its tag"):
         host.create("bse")
     assert registry.passed == []
     with pytest.raises(SandboxException, match=r"image \S+/hub/library/bse:2 not found"):
