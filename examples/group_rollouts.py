@@ -1,7 +1,7 @@
 """A group of rollouts, forked from one prepared repository and scored by its tests.
 
     eval "$(sudo .venv/bin/agentenv env)"
-    .venv/bin/python examples/group_rollouts.py
+    python examples/group_rollouts.py    # in an environment that has e2b
 
 The repository is prepared once. Each rollout gets a fork, so none can see or spoil another's work. The fixed
 commands in ATTEMPTS stand where a trainer would sample its model.
