@@ -95,6 +95,15 @@ MIGRATIONS = (
     CREATE INDEX sandboxes_by_start ON sandboxes (started_at, id);
     CREATE INDEX sandboxes_by_snapshot ON sandboxes (snapshot_id);
     CREATE INDEX sandboxes_by_memory_snapshot ON sandboxes (memory_snapshot_id);
+    -- All that a list can be filtered by, in the list's order.
+    CREATE TABLE sandbox_labels (
+        name TEXT NOT NULL,
+        value TEXT NOT NULL,
+        started_at REAL NOT NULL,
+        id TEXT NOT NULL REFERENCES sandboxes ON DELETE CASCADE,
+        PRIMARY KEY (name, value, started_at, id)
+    ) WITHOUT ROWID;
+    CREATE INDEX labels_by_sandbox ON sandbox_labels (id);
     CREATE TABLE endings (id TEXT PRIMARY KEY, ended_at REAL NOT NULL, obituary TEXT NOT NULL);
     CREATE INDEX endings_by_age ON endings (ended_at, id);
     CREATE TABLE slots (number INTEGER PRIMARY KEY, sandbox_id TEXT NOT NULL, platform TEXT NOT NULL);

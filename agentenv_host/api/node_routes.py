@@ -1,7 +1,6 @@
 """The routes under /nodes."""
 
 import asyncio
-from collections import Counter
 from typing import Literal
 
 from agentenv_host.agent import Agent
@@ -92,11 +91,11 @@ def _agent_of(call: Call) -> Agent:
 
 async def _this_node(agent: Agent) -> Node:
     shared, balance = await agent.admission.shared_bytes(), agent.admission.balance()
-    states = Counter(sandbox.state for sandbox in agent.registry)
+    states = agent.registry.count_by_state()
     return Node(
         id=agent.node_id,
         status="draining" if agent.admission.drained else "ready",
-        sandbox_count=sum(bool(sandbox.instance) for sandbox in agent.registry),
+        sandbox_count=len(agent.registry.with_vms()),
         sandbox_hibernated_count=states[State.HIBERNATED],
         sandbox_paused_count=states[State.PAUSED],
         sandbox_waiting_count=agent.admission.waiting_count,
@@ -141,7 +140,7 @@ async def set_status(call: Call, body: SetStatus) -> Node:
 @operations.add("GET", "/nodes/{id}/sandboxes", status=200)
 async def occupants(call: Call) -> list[Occupant]:
     """List what each VM takes, as the host sees it. No guest is woken."""
-    running = [(sandbox, sandbox.instance) for sandbox in _agent_of(call).registry if sandbox.instance]
+    running = _agent_of(call).registry.with_vms()
     times = await asyncio.to_thread(lambda: [gauges.cpu_seconds(instance.process.pid) for _, instance in running])
     return [
         Occupant(

@@ -1,6 +1,5 @@
 """GET /metrics."""
 
-from collections import Counter
 from collections.abc import Iterator
 
 from aiohttp import web
@@ -20,7 +19,7 @@ class _Gauges(Collector):
         self._agent = agent
 
     def collect(self) -> Iterator[GaugeMetricFamily]:
-        admission, states = self._agent.admission, Counter(sandbox.state for sandbox in self._agent.registry)
+        admission, states = self._agent.admission, self._agent.registry.count_by_state()
         sandboxes = GaugeMetricFamily("agentenv_sandboxes", "Sandboxes in each state.", labels=["state"])
         for state in State:
             if state is not State.GONE:

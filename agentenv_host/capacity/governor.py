@@ -46,8 +46,8 @@ class Governor:
         reports = self._providers.vmm.reports_free_pages
         self._tenants = {
             instance: self._tenants.get(instance) or SandboxTenant(sandbox, instance, vmm_reports_free_pages=reports)
-            for sandbox in self._registry
-            if (instance := sandbox.instance) and instance.claim.private
+            for sandbox, instance in self._registry.with_vms()
+            if instance.claim.private
         }
         self._providers.density.observe(self._tenants.values(), under_pressure=self._pressure >= Pressure.RECLAIM)
         self._hibernation.consider_the_idle()

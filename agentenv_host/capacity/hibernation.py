@@ -85,8 +85,8 @@ class Hibernation:
         retry_before = time.monotonic() - RETRY_S
         return [
             (sandbox, instance)
-            for sandbox in self._registry
-            if (instance := sandbox.instance) and sandbox.state is State.RUNNING
+            for sandbox, instance in self._registry.with_vms()
+            if sandbox.state is State.RUNNING
             if instance not in self._failed_at or self._failed_at[instance] < retry_before
         ]
 

@@ -2,6 +2,7 @@
 
 from collections.abc import Mapping
 from dataclasses import dataclass, field
+from sqlite3 import Connection
 from typing import Any, Literal
 
 from pydantic import BaseModel, ConfigDict
@@ -12,6 +13,9 @@ from agentenv_host.plugin.network import EgressPolicy
 from agentenv_host.plugin.proxy import Ingress
 from agentenv_host.plugin.sandboxes import Proposal, Summary
 from agentenv_host.snapshots.manifest import Defaults, Size
+
+COMMON_LABEL = 1000
+"""Counting how many have a label stops here."""
 
 
 class Policy(BaseModel):
@@ -97,9 +101,14 @@ class RecordStore:
     async def save(self, *records: Record, durable: bool) -> None:
         """All of them or none."""
         rows = [(r.id, r.model_dump_json(), r.started_at, r.snapshot_id, r.memory_snapshot_id) for r in records]
-        statement = "REPLACE INTO sandboxes VALUES (?, ?, ?, ?, ?)"
+        labels = [(*label, r.started_at, r.id) for r in records for label in _labels(r.paused, r.template, r.metadata)]
+
+        def replace(db: Connection) -> None:
+            db.executemany("REPLACE INTO sandboxes VALUES (?, ?, ?, ?, ?)", rows)  # their old labels go with them
+            db.executemany("INSERT INTO sandbox_labels VALUES (?, ?, ?, ?)", labels)
+
         with phase("record"):
-            await self._database.run(lambda db: db.executemany(statement, rows).close(), durable=durable)
+            await self._database.run(replace, durable=durable)
 
     async def delete(self, sandbox_id: str) -> None:
         await self._database.run(lambda db: db.execute("DELETE FROM sandboxes WHERE id = ?", (sandbox_id,)).close())
@@ -108,24 +117,36 @@ class RecordStore:
         return await self.search(Query(limit=-1))
 
     async def search(self, query: Query) -> list[Record]:
-        conditions: list[tuple[str, tuple[object, ...]]] = [
-            ("EXISTS (SELECT 1 FROM json_each(record, '$.metadata') WHERE key = ? AND value = ?)", pair)
-            for pair in query.metadata.items()
-        ]
-        if query.paused is not None:
-            conditions.append(("record ->> 'paused' = ?", (query.paused,)))
-        if query.template is not None:
-            conditions.append(("record ->> 'template' = ?", (query.template,)))
-        if query.started_after is not None:
-            # Clients see times rounded to the microsecond, and may ask with one of those.
-            conditions.append(("started_at > ?", (query.started_after - 1e-6,)))
-        if query.after is not None:
-            conditions.append((f"(started_at, id) {'>' if query.oldest_first else '<'} (?, ?)", query.after))
-
-        where = " AND ".join(condition for condition, _ in conditions) or "TRUE"
-        order = "ASC" if query.oldest_first else "DESC"
-        statement = f"SELECT record FROM sandboxes WHERE {where} ORDER BY started_at {order}, id {order} LIMIT ?"
-        values = [*(value for _, values in conditions for value in values), query.limit]
         return await self._database.run(
-            lambda db: [Record.model_validate_json(text) for (text,) in db.execute(statement, values)]
+            lambda db: [Record.model_validate_json(text) for (text,) in db.execute(*_search(db, query))]
         )
+
+
+def _labels(paused: bool | None, template: str | None, metadata: Mapping[str, str]) -> list[tuple[str, str]]:
+    own = [(name, str(value)) for name, value in (("paused", paused), ("template", template)) if value is not None]
+    return own + [(f"metadata.{key}", value) for key, value in metadata.items()]
+
+
+def _search(db: Connection, query: Query) -> tuple[str, list[object]]:
+    """A statement and its values. It walks the sandboxes that have the rarest label, and no others."""
+
+    def frequency(label: tuple[str, str]) -> int:
+        some = "SELECT 1 FROM sandbox_labels WHERE name = ? AND value = ? LIMIT ?"
+        return int(db.execute(f"SELECT count(*) FROM ({some})", (*label, COMMON_LABEL)).fetchone()[0])
+
+    source, conditions = "sandboxes AS walked", list[tuple[str, tuple[object, ...]]]()
+    if labels := _labels(query.paused, query.template, query.metadata):
+        rarest, *others = sorted(labels, key=frequency)
+        source = "sandbox_labels AS walked CROSS JOIN sandboxes USING (id)"
+        also = "SELECT 1 FROM sandbox_labels WHERE (name, value, started_at, id) = (?, ?, walked.started_at, walked.id)"
+        conditions += [("name = ? AND value = ?", rarest), *((f"EXISTS ({also})", label) for label in others)]
+    if query.started_after is not None:
+        # Clients see times rounded to the microsecond, and may ask with one of those.
+        conditions.append(("walked.started_at > ?", (query.started_after - 1e-6,)))
+    if query.after is not None:
+        conditions.append((f"(walked.started_at, walked.id) {'>' if query.oldest_first else '<'} (?, ?)", query.after))
+
+    where = " AND ".join(condition for condition, _ in conditions) or "TRUE"
+    way = "ASC" if query.oldest_first else "DESC"
+    statement = f"SELECT record FROM {source} WHERE {where} ORDER BY walked.started_at {way}, walked.id {way} LIMIT ?"
+    return statement, [*(value for _, values in conditions for value in values), query.limit]

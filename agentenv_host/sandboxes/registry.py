@@ -3,6 +3,7 @@
 import asyncio
 import logging
 import time
+from collections import Counter
 from collections.abc import AsyncIterator, Awaitable, Callable, Coroutine, Iterator, Mapping
 from contextlib import asynccontextmanager
 from functools import partial
@@ -30,22 +31,34 @@ class Registry:
     def __init__(self, endings: Endings) -> None:
         self._endings = endings
         self._sandboxes: dict[str, Sandbox] = {}
+        self._active: dict[str, Sandbox] = {}
+        """Those that are not paused, or are in a turn. Routine work looks at no others, who may be very many."""
         self._deadlines = Deadlines(lambda sandbox_id: self.detach(self._expire(sandbox_id)))
         self._watchers: dict[str, tuple[Instance, asyncio.Task[None]]] = {}
         self._tasks: set[asyncio.Task[Any]] = set()
         self.closing = False
 
     def __iter__(self) -> Iterator[Sandbox]:
-        return iter(self._sandboxes.values())
+        """The paused come last, so that a search for one that runs need not pass them."""
+        yield from self._active.values()
+        yield from (sandbox for sandbox_id, sandbox in self._sandboxes.items() if sandbox_id not in self._active)
 
     def add(self, sandbox: Sandbox) -> None:
         self._sandboxes[sandbox.record.id] = sandbox
         self._follow(sandbox)
 
+    def with_vms(self) -> list[tuple[Sandbox, Instance]]:
+        return [(sandbox, sandbox.instance) for sandbox in self._active.values() if sandbox.instance]
+
+    def count_by_state(self) -> Counter[State]:
+        counts = Counter(sandbox.state for sandbox in self._active.values())
+        counts[State.PAUSED] += len(self._sandboxes) - len(self._active)
+        return counts
+
     def summaries(self, *, paused: bool = True) -> list[Summary]:
         """A plugin may ask from a thread of its own."""
-        left_out = {State.GONE} if paused else {State.GONE, State.PAUSED}
-        return [sandbox.summary() for sandbox in list(self._sandboxes.values()) if sandbox.state not in left_out]
+        among, left_out = (self._sandboxes, {State.GONE}) if paused else (self._active, {State.GONE, State.PAUSED})
+        return [sandbox.summary() for sandbox in list(among.values()) if sandbox.state not in left_out]
 
     def find(self, sandbox_id: str) -> Sandbox | None:
         sandbox = self._sandboxes.get(sandbox_id)
@@ -65,6 +78,7 @@ class Registry:
         try:
             if sandbox.state is State.GONE:
                 raise await self._absence(sandbox)
+            self._active[sandbox_id] = sandbox
             with logs.about(sandbox_id):
                 yield sandbox
         finally:
@@ -74,17 +88,17 @@ class Registry:
     @asynccontextmanager
     async def first_turn(self, sandbox: Sandbox) -> AsyncIterator[None]:
         async with sandbox.lock:
-            self._sandboxes[sandbox.record.id] = sandbox
+            self._sandboxes[sandbox.record.id] = self._active[sandbox.record.id] = sandbox
             try:
                 yield
             finally:
                 self._follow(sandbox)
 
     def note_faults(self, faults: Mapping[Instance, DiskFault]) -> None:
-        for sandbox in self:
-            fault = faults.get(sandbox.instance) if sandbox.instance else None
+        for sandbox, instance in self.with_vms():
+            fault = faults.get(instance)
             if fault and fault.what != sandbox.record.io_error and not sandbox.lock.locked():
-                self.detach(self._unasked(sandbox.record.id, sandbox.instance, partial(Sandbox.suffer, fault=fault)))
+                self.detach(self._unasked(sandbox.record.id, instance, partial(Sandbox.suffer, fault=fault)))
 
     def detach(self, work: Coroutine[Any, Any, ResultT]) -> asyncio.Future[ResultT]:
         """Run to the end, even if whoever awaits the result is cancelled."""
@@ -101,7 +115,7 @@ class Registry:
             await asyncio.wait(self._tasks)
         for _, watcher in self._watchers.values():
             watcher.cancel()
-        return [sandbox.instance for sandbox in self._sandboxes.values() if sandbox.instance]
+        return [instance for _, instance in self.with_vms()]
 
     async def _absence(self, sandbox: Sandbox) -> AgentenvError:
         error = await self._endings.absence(sandbox.record.id)
@@ -109,7 +123,7 @@ class Registry:
         return MovedError(f"sandbox {sandbox.record.id} has just moved to another node") if has_moved else error
 
     def _follow(self, sandbox: Sandbox) -> None:
-        """Bring the timer and the watcher into line with what the sandbox now is."""
+        """Bring the timer, the watcher and the tables into line with what the sandbox now is."""
         if self._sandboxes.get(sandbox.record.id) is not sandbox:  # it has gone, and may have come back since
             return
         sandbox_id, gone = sandbox.record.id, sandbox.state is State.GONE
@@ -121,6 +135,10 @@ class Registry:
                 del self._watchers[sandbox_id]
             if instance := sandbox.instance:
                 self._watchers[sandbox_id] = instance, asyncio.create_task(self._watch(sandbox_id, instance))
+        if gone or sandbox.state is State.PAUSED:
+            self._active.pop(sandbox_id, None)
+        else:
+            self._active[sandbox_id] = sandbox
         if gone:
             del self._sandboxes[sandbox_id]
 
@@ -130,9 +148,7 @@ class Registry:
             await self.detach(self._unasked(sandbox_id, instance, _bury))
             await asyncio.sleep(RETRY_S)
 
-    async def _unasked(
-        self, sandbox_id: str, instance: Instance | None, act: Callable[[Sandbox], Awaitable[None]]
-    ) -> None:
+    async def _unasked(self, sandbox_id: str, instance: Instance, act: Callable[[Sandbox], Awaitable[None]]) -> None:
         """Unless it has another VM by then."""
         try:
             async with self.turn(sandbox_id) as sandbox:

@@ -12,7 +12,7 @@ async def make_rounds(registry: Registry, storage: BlockStorage, events: Events)
     async def one_round() -> float:
         events.check_observers()
         # Before asking, so that the fault of a slot's last VM is not put down to its next.
-        if instances := {instance.slot.number: instance for each in registry if (instance := each.instance)}:
+        if instances := {instance.slot.number: instance for _, instance in registry.with_vms()}:
             faults = await storage.faults()
             registry.note_faults({instances[slot]: fault for slot, fault in faults.items() if slot in instances})
         return INTERVAL_S

@@ -12,17 +12,23 @@ from agentenv_host.database import Database
 FETCHED_SHARE = 0.25
 """Of the limit, left for the data of remote layers whenever there are any."""
 
-_KEPT = """
-    SELECT layer_id FROM snapshot_layers WHERE snapshot_id IN (
-        SELECT snapshot_id FROM templates
-        UNION SELECT snapshot_id FROM sandboxes WHERE record ->> 'paused' OR record ->> 'hibernated'
+# Both start from the cache's layers and stop at a layer's first other user, however many sandboxes there are.
+_COUNTED = """
+    FROM cached_snapshots CROSS JOIN snapshot_layers AS cached USING (snapshot_id)
+    WHERE layer_id NOT IN (SELECT tools_layer_id FROM guest) AND NOT EXISTS (
+        SELECT 1 FROM snapshot_layers AS other WHERE layer_id = cached.layer_id AND (
+            EXISTS (SELECT 1 FROM templates WHERE snapshot_id = other.snapshot_id) OR EXISTS (
+                SELECT 1 FROM sandboxes
+                WHERE snapshot_id = other.snapshot_id AND (record ->> 'paused' OR record ->> 'hibernated')
+            )
+        )
     )
-    UNION SELECT tools_layer_id FROM guest
 """
-_COUNTED = f"FROM cached_snapshots JOIN snapshot_layers USING (snapshot_id) WHERE layer_id NOT IN ({_KEPT})"
 _IN_USE = """
-    SELECT layer_id FROM snapshot_layers WHERE snapshot_id IN (
-        SELECT snapshot_id FROM sandboxes UNION SELECT memory_snapshot_id FROM sandboxes
+    SELECT layer_id FROM cached_snapshots CROSS JOIN snapshot_layers AS cached USING (snapshot_id) WHERE EXISTS (
+        SELECT 1 FROM snapshot_layers AS other WHERE layer_id = cached.layer_id AND EXISTS (
+            SELECT 1 FROM sandboxes WHERE snapshot_id = other.snapshot_id OR memory_snapshot_id = other.snapshot_id
+        )
     )
     UNION SELECT id FROM holds
 """

@@ -7,6 +7,7 @@ transaction as the read that they protect, and end with the agent.
 
 import asyncio
 import itertools
+import json
 import time
 import uuid
 from collections.abc import AsyncIterator, Callable, Iterable
@@ -163,24 +164,29 @@ class Catalog:
 
         return await self._database.run(count)
 
-    async def drop_unreferenced(self) -> None:
-        """Durably, because their layers are deleted next."""
+    async def drop_unreferenced(self, *, after: str = "", limit: int = -1) -> str:
+        """Looks at `limit` snapshots, in the order of their ids. Returns the `after` of the next call, or nothing.
 
-        def drop(db: Connection) -> None:
-            # Again until none goes: dropping an image lets go of its warm snapshots.
-            while db.execute(_DROP_UNREFERENCED).rowcount:
-                pass
+        Durably, because their layers are deleted next.
+        """
 
-        await self._database.run(drop)
+        def drop(db: Connection) -> str:
+            rows = db.execute("SELECT id FROM snapshots WHERE id > ? ORDER BY id LIMIT ?", (after, limit))
+            suspects = batch = [snapshot_id for (snapshot_id,) in rows]
+            while doomed := _among(db, suspects, _UNREFERENCED_SNAPSHOTS):
+                suspects = _among(db, doomed, _WARM_SNAPSHOTS)
+                db.executemany("DELETE FROM snapshots WHERE id = ?", [(snapshot_id,) for snapshot_id in doomed])
+            return batch[-1] if len(batch) == limit else ""
 
-    async def unreferenced(self, layer_ids: set[str]) -> set[str]:
+        return await self._database.run(drop)
+
+    async def unreferenced(self, layer_ids: Iterable[str]) -> set[str]:
         """Those of the layers that nothing in the catalog refers to, and from now on nothing can find."""
-        query = "SELECT layer_id FROM snapshot_layers UNION SELECT id FROM holds UNION SELECT tools_layer_id FROM guest"
 
         def disown(db: Connection) -> set[str]:
-            garbage = layer_ids - {layer_id for (layer_id,) in db.execute(query)}
+            garbage = _among(db, layer_ids, _UNREFERENCED_LAYERS)
             db.executemany("DELETE FROM known_layers WHERE layer_id = ?", [(layer_id,) for layer_id in garbage])
-            return garbage
+            return set(garbage)
 
         return await self._database.run(disown)
 
@@ -209,9 +215,26 @@ _OWNERS = {
         UNION SELECT memory_snapshot_id FROM sandboxes WHERE memory_snapshot_id IS NOT NULL
     """,
 }
-_DROP_UNREFERENCED = (
-    f"DELETE FROM snapshots WHERE id NOT IN ({' UNION '.join(_OWNERS.values())} UNION SELECT id FROM holds)"
-)
+_UNREFERENCED_SNAPSHOTS = """
+    SELECT value FROM json_each(?)
+    WHERE NOT EXISTS (SELECT 1 FROM sandboxes WHERE snapshot_id = value)
+    AND NOT EXISTS (SELECT 1 FROM sandboxes WHERE memory_snapshot_id = value)
+    AND NOT EXISTS (SELECT 1 FROM templates WHERE snapshot_id = value)
+    AND NOT EXISTS (SELECT 1 FROM cached_snapshots WHERE snapshot_id = value)
+    AND value NOT IN (SELECT id FROM holds)
+"""
+_WARM_SNAPSHOTS = "SELECT snapshot_id FROM cached_snapshots WHERE image_id IN (SELECT value FROM json_each(?))"
+"""Dropping an image lets go of these."""
+_UNREFERENCED_LAYERS = """
+    SELECT value FROM json_each(?)
+    WHERE NOT EXISTS (SELECT 1 FROM snapshot_layers WHERE layer_id = value)
+    AND value NOT IN (SELECT id FROM holds UNION SELECT tools_layer_id FROM guest)
+"""
+
+
+def _among(db: Connection, ids: Iterable[str], query: str) -> list[str]:
+    """The query gets them as a JSON array."""
+    return [found for (found,) in db.execute(query, (json.dumps(list(ids)),))]
 
 
 def _manifest_of(db: Connection, snapshot_id: str) -> Manifest:

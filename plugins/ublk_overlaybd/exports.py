@@ -138,8 +138,10 @@ class Exports:
         self._chunks.set_limit(limit_bytes)
 
     def detached_layers(self) -> list[str]:
+        stored = self._store.ids()  # slow, so outside the lock
         with self._lock:
-            return list(self._store.ids() - self._layers_in_use())
+            stored -= self._layers_in_use()
+        return list(stored)
 
     def delete_layers(self, layers: list[str]) -> None:
         with self._lock:

@@ -51,7 +51,8 @@ class LayerStore:
         return self.folder / f"{uuid.UUID(layer_id)}.lsmt"
 
     def ids(self) -> set[str]:
-        return {path.stem for path in self.folder.iterdir() if path.suffix in (".lsmt", ".remote")}
+        names = os.listdir(self.folder)  # as paths, tens of thousands would take several times as long
+        return {name.rpartition(".")[0] for name in names if name.endswith((".lsmt", ".remote"))}
 
     def delete(self, layer_ids: Iterable[str]) -> None:
         for layer_id in layer_ids:
