@@ -139,9 +139,9 @@ class ThisNode(Node):
     async def candidacy(self, placing: Placing) -> Candidate:
         held = await (self.depot.share_held(placing.layers) if placing.layers else self._share_of(placing.template))
         balance = self.admission.balance()
-        lack = balance.lack(Claim(self.config.sandboxes.memory_mib << 20, 0), returning=False)
+        lack = self.admission.lack(Claim(self.config.sandboxes.memory_mib << 20, 0))
         count = balance.vm_count + self.admission.waiting_count
-        return Candidate(self.id, count, balance.free, held, "it has been drained" if self.drained else lack)
+        return Candidate(self.id, count, balance.free, held, lack)
 
     async def _share_of(self, reference: str) -> float:
         template = await self.names.find(self.config.templates.aliases.get(reference, reference))

@@ -44,6 +44,10 @@ class Admission:
     def balance(self) -> Balance:
         return Balance(self._config.capacity, self._host, self._claims)
 
+    def lack(self, claim: Claim) -> str | None:
+        """Why a new sandbox would not be admitted now."""
+        return _DRAINED if self.drained else self.balance().lack(claim, returning=False)
+
     async def measure(self) -> None:
         """Until the next call, all is decided by this reading."""
         pids = {claim: claim.pid for claim in self._claims if claim.pid}
@@ -115,16 +119,17 @@ class Admission:
                     self._claims.add(first.claim)
                     self._free_starts -= 1
                     first.turn.set_result(None)
-        # Only the lack of room ends a wait. One for a turn alone is sure to end by itself.
-        for queue in (self._returning, self._new) if lack else ():
+        if not lack:  # a wait for a turn alone is sure to end by itself
+            return
+        for queue in (self._returning, self._new):
             while queue and (self._closed or queue[0].patient_until <= time.monotonic()):
                 _refuse(queue.popleft(), lack)
 
 
-def _refuse(waiter: _Waiter, reason: str | None) -> None:
+def _refuse(waiter: _Waiter, reason: str) -> None:
     if not waiter.turn.cancelled():
         waiter.turn.set_exception(_refusal(reason))
 
 
-def _refusal(reason: str | None) -> CapacityError:
+def _refusal(reason: str) -> CapacityError:
     return CapacityError(f"{HOST_IS_FULL}: {reason}", hint="try again later")

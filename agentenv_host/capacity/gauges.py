@@ -8,6 +8,8 @@ from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
 
+from agentenv_host.process_stat import ProcessStat
+
 
 @dataclass(frozen=True)
 class HostReading:
@@ -37,10 +39,9 @@ def shared_bytes(pids: Iterable[int]) -> int:
 
 def cpu_seconds(pid: int) -> float:
     try:
-        fields = Path(f"/proc/{pid}/stat").read_bytes().rpartition(b")")[2].split()
+        return ProcessStat.of(pid).cpu_s
     except (FileNotFoundError, ProcessLookupError):
         return 0
-    return (int(fields[11]) + int(fields[12])) / os.sysconf("SC_CLK_TCK")
 
 
 def folder_bytes(folder: Path) -> int:

@@ -113,22 +113,16 @@ class PluginManager:
         return {name: call() or () for name, call in callers.items()}
 
     def reviewers(self, host: Host) -> Mapping[str, Callable[[Proposal], object]]:
-        def reviewer(call: Callable[..., Any]) -> Callable[[Proposal], object]:
-            return lambda proposal: call(proposal=proposal)
-
-        return {name: reviewer(call) for name, call in self._each("agentenv_review", host=host).items()}
+        return self._each("agentenv_review", "proposal", host=host)
 
     def observers(self, host: Host) -> Mapping[str, Callable[[Transition], object]]:
-        def observer(call: Callable[..., Any]) -> Callable[[Transition], object]:
-            return lambda transition: call(transition=transition)
+        return self._each("agentenv_observe", "transition", host=host)
 
-        return {name: observer(call) for name, call in self._each("agentenv_observe", host=host).items()}
+    def _each(self, hook: str, *later: str, **given: object) -> dict[str, Callable[..., Any]]:
+        """For each plugin that has the hook, a call of that plugin alone. It takes the arguments named `later`."""
 
-    def _each(self, hook: str, **given: object) -> dict[str, Callable[..., Any]]:
-        """For each plugin that has the hook, a call of that plugin alone."""
-
-        def call(caller: pluggy.HookCaller, **more: object) -> Any:
-            return next(iter(caller(**given, **more)), None)
+        def call(caller: pluggy.HookCaller, *values: object) -> Any:
+            return next(iter(caller(**given, **dict(zip(later, values, strict=True)))), None)
 
         plugins = {each.plugin_name: each.plugin for each in getattr(self._pluggy.hook, hook).get_hookimpls()}
         return {

@@ -90,10 +90,8 @@ class Endings:
         return await self._select(condition, *(after or (float("inf"), "")), limit)
 
     async def _select(self, condition: str, *values: object) -> list[Obituary]:
-        query, arguments = (
-            f"SELECT obituary FROM endings WHERE ended_at >= ? AND {condition}",
-            (self._oldest(), *values),
-        )
+        query = f"SELECT obituary FROM endings WHERE ended_at >= ? AND {condition}"
+        arguments = self._oldest(), *values
         return await self._database.run(
             lambda db: [Obituary.model_validate_json(text) for (text,) in db.execute(query, arguments)]
         )

@@ -11,6 +11,7 @@ from typing import Any
 from agentenv_host.plugin.errors import HostError
 from agentenv_host.plugin.provider import Check
 from agentenv_host.plugin.supervisor import MAX_OUTPUT_LINES, Exit, Line, Process, Program, Supervisor
+from agentenv_host.process_stat import ProcessStat
 from agentenv_host.supervisor._spawn import ffi, lib
 from agentenv_host.supervisor.console import MAX_LINE_BYTES, Console
 from agentenv_host.supervisor.kernel_log import was_oom_killed
@@ -92,8 +93,8 @@ class DetachedSupervisor(Supervisor):
         ended = self._processes[name].exit if name in self._processes else Exit("unknown")
         if ended in (Exit("unknown"), Exit("signal", signal.SIGKILL)):
             with suppress(FileNotFoundError, ValueError):
-                pid, _, started = _parse_stat((self._records / name).read_bytes())
-                if await asyncio.to_thread(was_oom_killed, pid, int(started) / os.sysconf("SC_CLK_TCK")):
+                recorded = ProcessStat.read(self._records / name)
+                if await asyncio.to_thread(was_oom_killed, recorded.pid, recorded.started_s):
                     return Exit("out of memory")
         return ended
 
@@ -118,24 +119,17 @@ class DetachedSupervisor(Supervisor):
     def _live_pid(self, name: str) -> int | None:
         """A pid may have been reused, but not with the same start time."""
         try:
-            pid, _, started = _parse_stat((self._records / name).read_bytes())
-            _, state, started_now = _parse_stat(Path(f"/proc/{pid}/stat").read_bytes())
+            recorded = ProcessStat.read(self._records / name)
+            now = ProcessStat.of(recorded.pid)
         except (FileNotFoundError, ProcessLookupError, ValueError):
             return None
-        return pid if started_now == started and state != b"Z" else None
+        return now.pid if now.started_s == recorded.started_s and not now.is_zombie else None
 
     def _pipe(self, name: str) -> Path:
         return self._records / f"{name}.output"
 
     def _log(self, name: str) -> Path:
         return self._logs / f"{name}.log"
-
-
-def _parse_stat(stat: bytes) -> tuple[int, bytes, bytes]:
-    """The pid, state and start time."""
-    pid = int(stat.partition(b" ")[0])
-    fields = stat.rpartition(b")")[2].split()
-    return pid, fields[0], fields[19]
 
 
 def _spawn(program: Program, output_fd: int, record_fd: int) -> int:
