@@ -1,0 +1,137 @@
+"""The agent's port beside nginx with one worker, both as reverse proxies to one fast test host.
+
+The sandbox is real and its ports are private, so each request is routed, checked and counted. Only its port 8000 is
+led to the test host, another nginx, since an emulated guest would be the slowest part by far.
+"""
+
+import os
+import re
+import socket
+import subprocess
+import tempfile
+from contextlib import ExitStack, contextmanager
+from pathlib import Path
+from statistics import median
+
+import httpx
+
+from agentenv_host.plugin.network import GATEWAY_ADDRESS, GUEST_ADDRESS
+from benchmarks.rows import Row, timed
+from tests.hosts.local import inside, network_namespace
+
+BULK_TARGET, SMALL_TARGET = 0.7, 0.35
+PORT = 8000
+ROUNDS = 7
+BULK_MIB = 2048
+SMALL_BYTES, SMALL_CONNECTIONS, SMALL_S = 100, 32, 2
+
+NGINX = """
+daemon off; user root; worker_processes 1; pid nginx.pid; error_log stderr;
+events {{}}
+http {{ access_log off; keepalive_requests 1000000000; {} }}
+"""
+TEST_HOST = f"""
+server {{
+    listen {GUEST_ADDRESS}:{PORT};
+    location /small {{ return 200 {"x" * SMALL_BYTES}; }}
+    location /bulk {{ root .; sendfile on; }}
+}}
+"""
+# With its default buffer, of one page, nginx would be several times slower in bulk.
+REVERSE_PROXY = f"""
+upstream guest {{ server {GUEST_ADDRESS}:{PORT}; keepalive {SMALL_CONNECTIONS}; keepalive_requests 1000000000; }}
+proxy_http_version 1.1; proxy_set_header Connection ""; proxy_buffering off;
+proxy_buffer_size 256k; proxy_buffers 4 256k;
+"""
+# The sandbox's firewall takes packets from its tap alone.
+DETOUR = f"""
+nft flush ruleset
+ip link add detour type veth peer name eth0 netns "$1"
+ip link set detour up
+ip route add {GUEST_ADDRESS} dev detour src {GATEWAY_ADDRESS} table {PORT}
+ip rule add ipproto tcp dport {PORT} table {PORT}
+sysctl -q net.ipv4.conf.all.rp_filter=0 net.ipv4.conf.detour.rp_filter=0
+nsenter --net="$1" sh -ec 'ip address add {GUEST_ADDRESS}/30 dev eth0; ip link set eth0 up'
+"""
+
+
+@contextmanager
+def nginx(folder, namespace, settings, listener):
+    """nginx takes over the sockets that its variable names, so it can listen outside its own namespace."""
+    folder.mkdir()
+    (folder / "nginx.conf").write_text(NGINX.format(settings))
+    argv = ["nsenter", f"--net={namespace}", "nginx", "-e", "stderr", "-p", folder, "-c", "nginx.conf"]
+    listener.setblocking(False)
+    environment = os.environ | {"NGINX": f"{listener.fileno()};"}
+    with listener, subprocess.Popen(argv, env=environment, pass_fds=[listener.fileno()]) as process:
+        try:
+            yield
+        finally:
+            process.terminate()
+
+
+@contextmanager
+def both_proxies(host):
+    """Yields the agent's URL, nginx's, and the headers that lead to the test host."""
+    with ExitStack() as undo:
+        folder = Path(undo.enter_context(tempfile.TemporaryDirectory()))
+        sandbox = undo.enter_context(host.create(network={"allow_public_traffic": False}))
+        ((slot,),) = host.sql("SELECT number FROM slots WHERE sandbox_id = ?", sandbox.sandbox_id)
+        near, far = host.runtime / f"netns/{slot}", undo.enter_context(network_namespace(folder / "netns"))
+        host.run("nsenter", f"--net={near}", "sh", "-ec", DETOUR, "sh", far)
+
+        listener = inside(far, lambda: socket.create_server((GUEST_ADDRESS, PORT)))
+        undo.enter_context(nginx(folder / "test_host", far, TEST_HOST, listener))
+        with (folder / "test_host/bulk").open("wb") as file:
+            file.truncate(BULK_MIB << 20)
+
+        listener = socket.create_server(("127.0.0.1", 0))
+        address = "{}:{}".format(*listener.getsockname())
+        server = f"server {{ listen {address}; location / {{ proxy_pass http://guest; }} }}"
+        undo.enter_context(nginx(folder / "baseline", near, REVERSE_PROXY + server, listener))
+        headers = {"E2b-Sandbox-Id": sandbox.sandbox_id, "E2b-Sandbox-Port": str(PORT)}
+        yield host.url, f"http://{address}", headers | {"E2B-Traffic-Access-Token": sandbox.traffic_access_token}
+
+
+def as_lines(headers):
+    return [f"{name}: {value}" for name, value in headers.items()]
+
+
+def bulk_mib_per_s(url, headers):
+    """On a bare socket, since an HTTP client in Python would be slower than either proxy."""
+    address, buffer = httpx.URL(url), bytearray(1 << 20)
+
+    def download():
+        with socket.create_connection((address.host, address.port), timeout=60) as client:
+            client.sendall("\r\n".join(["GET /bulk HTTP/1.1", "Host: bench", *as_lines(headers), "", ""]).encode())
+            head, _, start = client.recv(4096).partition(b"\r\n\r\n")
+            assert head.startswith(b"HTTP/1.1 200"), head
+            left = (BULK_MIB << 20) - len(start)
+            while left:
+                count = client.recv_into(buffer)
+                assert count, "the stream broke off"
+                left -= count
+
+    return BULK_MIB / timed(download)[0] * 1000
+
+
+def small_requests_per_s(url, headers):
+    options = [f"--connections={SMALL_CONNECTIONS}", f"--duration={SMALL_S}", "--threads=1"]
+    options += [f"--header={line}" for line in as_lines(headers)]
+    report = subprocess.run(["wrk", *options, f"{url}/small"], check=True, capture_output=True, text=True).stdout
+    assert not re.search("Non-2xx|Socket errors", report), report
+    return float(re.search(r"Requests/sec:\s*(\S+)", report)[1])
+
+
+def measure(host):
+    with both_proxies(host) as (ours, baseline, headers):
+
+        def medians(rate):
+            rounds = [(rate(ours, headers), rate(baseline, headers)) for _ in range(1 + ROUNDS)]
+            return map(median, zip(*rounds[1:], strict=True))  # the first fills the page cache and the pools
+
+        bulk, small = medians(bulk_mib_per_s), medians(small_requests_per_s)
+    return [
+        Row("proxy: bulk stream", *bulk, BULK_TARGET, "MiB/s", higher_is_better=True),
+        Row("proxy: small requests", *small, SMALL_TARGET, "requests/s", higher_is_better=True),
+    ]
