@@ -138,7 +138,7 @@ async def open_agent(config: Config, plugins: PluginManager, *, set_up: Report |
         governor = Governor(providers, registry, admission, Hibernation(registry, admission, config))
         for chore in (governor.run_forever(), make_rounds(registry, providers.storage, events)):
             stack.push_async_callback(_cancel, asyncio.create_task(chore))
-        router = SandboxRouter(registry)
+        router = SandboxRouter(registry, cluster)
         if courier and not set_up:
             stack.push_async_callback(_cancel, asyncio.create_task(courier.run_forever()))
         if not cluster:

@@ -6,8 +6,6 @@ from contextlib import suppress
 from dataclasses import dataclass
 from typing import Any
 
-from aiohttp import web
-
 from agentenv_host import logs, metrics
 from agentenv_host.capacity.admission import Admission
 from agentenv_host.capacity.balance import Claim
@@ -19,7 +17,7 @@ from agentenv_host.plugin.files import write_whole
 from agentenv_host.plugin.host import Host
 from agentenv_host.plugin.manager import PluginManager
 from agentenv_host.plugin.placement import Candidate, Placing
-from agentenv_host.plugin.proxy import Peer, Router
+from agentenv_host.plugin.proxy import Router
 from agentenv_host.plugin.sandboxes import Ending
 from agentenv_host.providers import Providers
 from agentenv_host.sandboxes.custody import Consignment, platform_name, resident
@@ -153,8 +151,5 @@ class ThisNode(Node):
 
     # Traffic.
 
-    def sandbox_of(self, request: web.Request) -> str | None:
-        return self.providers.proxy.sandbox_of(request, self.router)
-
-    async def forward(self, request: web.Request, peer: Peer) -> web.StreamResponse:
-        return await self.providers.proxy.forward(request, peer)
+    def signer(self, method: str, path: str) -> str | None:
+        return self.router.signer(method, path)

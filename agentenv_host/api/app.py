@@ -1,4 +1,4 @@
-"""The application: the API behind its key, and the proxy beside it."""
+"""The application: the API behind its key."""
 
 import functools
 import hmac
@@ -31,17 +31,15 @@ OPEN_PATHS = ("/health", "/openapi.json")
 
 
 def make_app(agent: Agent, api_key: Callable[[], str]) -> web.Application:
-    proxy, cluster = agent.providers.proxy, agent.providers.cluster
+    cluster = agent.providers.cluster
 
     @web.middleware
     async def gate(request: web.Request, handler: Handler) -> web.StreamResponse:
-        if for_guest := proxy.claims(request):
-            handler = functools.partial(proxy.relay, router=agent.router)
-        elif not (_is_open(request) or (cluster and cluster.is_from_a_peer(request))):
+        if not (_is_open(request) or (cluster and cluster.is_from_a_peer(request))):
             given = _key_of(request).encode(errors="surrogateescape")
             if not hmac.compare_digest(given, api_key().encode()):
                 return Error(code=401, message=f"the X-API-Key header is {'wrong' if given else 'missing'}").response()
-        return await (cluster.handle(request, handler, for_guest=for_guest) if cluster else handler(request))
+        return await (cluster.handle(request, handler) if cluster else handler(request))
 
     app = web.Application(middlewares=[_errors_as_json, gate], client_max_size=MAX_BODY_BYTES)
     app.add_routes([web.get("/health", _health), web.get("/openapi.json", _document)])

@@ -1,13 +1,15 @@
-"""Listening. The API and the traffic for guests share each port."""
+"""Listening. The proxy takes every connection, and passes on to the API what is not for a guest."""
 
+import asyncio
 import logging
 import socket
 import ssl
 from collections.abc import AsyncIterator
-from contextlib import asynccontextmanager
+from contextlib import AsyncExitStack, asynccontextmanager
 
 from aiohttp import web
 from systemd import daemon
+from yarl import URL
 
 from agentenv_host.address import split_address
 from agentenv_host.agent import Agent
@@ -16,12 +18,10 @@ from agentenv_host.config import AgentSettings, TlsSettings
 from agentenv_host.home import stored_api_key
 from agentenv_host.plugin.envd import MAX_HEADER_BYTES
 from agentenv_host.plugin.errors import HostError, InvalidError, host_failure
+from agentenv_host.plugin.proxy import IDLE_CONNECTION_S, MAX_HEADERS, ProtocolFactory
 
 log = logging.getLogger(__name__)
 
-IDLE_CONNECTION_S = 3600
-"""Far above the SDKs' 300, since they do not repeat a request that finds its connection closed."""
-MAX_HEADERS = 128
 BACKLOG = 4096
 LINGER_AT_EXIT_S = 1
 
@@ -68,28 +68,32 @@ async def listening(agent: Agent, address: str, credentials: Credentials) -> Asy
         max_field_size=MAX_HEADER_BYTES,
         max_headers=MAX_HEADERS,
     )
-    await runner.setup()
-    try:
-        for site in _sites(runner, address, agent.config.agent.tls, credentials.context):
-            try:
-                await site.start()
-            except OSError as error:
-                raise HostError(
-                    f"cannot listen at {site.name}: {error.strerror}", hint="choose another address"
-                ) from error
-            log.info("ready at %s", site.name)
+    async with AsyncExitStack() as undo:
+        await runner.setup()
+        undo.push_async_callback(runner.cleanup)
+        assert runner.server
+        protocol = await undo.enter_async_context(agent.providers.proxy.serving(agent.router, runner.server))
+        # First, so that the agent does not report itself healthy and then fail to listen here.
+        if tls := agent.config.agent.tls:
+            undo.callback((await _listen(protocol, tls.listen, credentials.context)).close)
+        # Sockets that were passed in, as by systemd's socket activation, take the place of `address`.
+        places: list[socket.socket | str] = [socket.socket(fileno=fd) for fd in daemon.listen_fds()]
+        for place in places or [address]:
+            undo.callback((await _listen(protocol, place, None)).close)
         yield
         agent.admission.close()  # while those who wait can still be answered
-    finally:
-        await runner.cleanup()
 
 
-def _sites(runner: web.AppRunner, address: str, tls: TlsSettings | None, context: ssl.SSLContext) -> list[web.BaseSite]:
-    """Sockets that were passed in, as by systemd's socket activation, take the place of `address`."""
-    passed = [socket.socket(fileno=fd) for fd in daemon.listen_fds()]
-    sites: list[web.BaseSite] = [web.SockSite(runner, listener, backlog=BACKLOG) for listener in passed]
-    if not passed:
-        sites.append(web.TCPSite(runner, *split_address(address), backlog=BACKLOG))
-    if tls:  # first, so that the agent does not report itself healthy and then fail to listen here
-        sites.insert(0, web.TCPSite(runner, *split_address(tls.listen), ssl_context=context, backlog=BACKLOG))
-    return sites
+async def _listen(protocol: ProtocolFactory, place: socket.socket | str, tls: ssl.SSLContext | None) -> asyncio.Server:
+    loop = asyncio.get_running_loop()
+    host, port = split_address(place) if isinstance(place, str) else place.getsockname()[:2]
+    url = URL.build(scheme="https" if tls else "http", host=host, port=port)
+    try:
+        if isinstance(place, str):
+            server = await loop.create_server(protocol, host, port, ssl=tls, backlog=BACKLOG)
+        else:
+            server = await loop.create_server(protocol, sock=place, ssl=tls, backlog=BACKLOG)
+    except OSError as error:
+        raise HostError(f"cannot listen at {url}: {error.strerror}", hint="choose another address") from error
+    log.info("ready at %s", url)
+    return server

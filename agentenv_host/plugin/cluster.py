@@ -111,12 +111,8 @@ class Node(ABC):
     # Traffic.
 
     @abstractmethod
-    def sandbox_of(self, request: web.Request) -> str | None:
-        """Of a request for a guest. None if it is a signed URL that none of this node's sandboxes has signed."""
-
-    @abstractmethod
-    async def forward(self, request: web.Request, peer: Peer) -> web.StreamResponse:
-        """Stream a request whose body is unread, WebSockets included."""
+    def signer(self, method: str, path: str) -> str | None:
+        """The sandbox of this node whose token has signed that URL."""
 
 
 class Cluster(Provider, ABC):
@@ -135,8 +131,12 @@ class Cluster(Provider, ABC):
         """Whether another node vouches for its API key. It does not for what it relays to a guest."""
 
     @abstractmethod
-    async def handle(self, request: web.Request, here: Handler, *, for_guest: bool) -> web.StreamResponse:
-        """Every request that may be served passes through this. `here` serves it on this node."""
+    async def handle(self, request: web.Request, here: Handler) -> web.StreamResponse:
+        """Every request to the API that may be served passes through this. `here` serves it on this node."""
+
+    @abstractmethod
+    async def peer_for(self, sandbox_id: str | None, method: str, path: str, proof: str) -> Peer | None:
+        """Every request for a guest passes through this, as `Router.peer_for`. None has it served on this node."""
 
     @abstractmethod
     def notice(self, sandbox_id: str) -> None:

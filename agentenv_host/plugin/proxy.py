@@ -1,38 +1,45 @@
-"""The proxy provider: carries clients' traffic to guests, on the API's own port."""
+"""The proxy provider: takes every connection to the agent's ports, and carries each request to a guest or the API."""
 
 import asyncio
+import socket
 from abc import ABC, abstractmethod
-from collections.abc import Iterator
+from collections.abc import Awaitable, Callable
 from contextlib import AbstractAsyncContextManager
 from dataclasses import dataclass
-
-from aiohttp import ClientSession, web
 
 from agentenv_host.plugin.provider import Provider
 
 PEER_HEADER = "Agentenv-Peer"
 """Shows that a request comes from another node. A proxy must never let it reach a guest."""
 
+IDLE_CONNECTION_S = 3600
+"""How long a client's is kept. Far above the SDKs' 300, since they do not repeat a request that finds it closed."""
+MAX_HEADERS = 128
+
+ProtocolFactory = Callable[[], asyncio.Protocol]
+
 
 @dataclass(frozen=True)
 class Route:
-    """The way to one VM. It ends with that VM, so no connection is ever reused for another."""
+    """The way to one VM. It ends with that VM, and so must every connection that was made by it."""
 
-    session: ClientSession
-    """Reaches the guest at GUEST_ADDRESS. It keeps no cookies, decodes nothing and has no timeout."""
+    open_socket: Callable[[], socket.socket]
+    """Gives a TCP socket, not yet connected, for which GUEST_ADDRESS is this guest."""
     ended: asyncio.Future[str]
     """Resolves, to a sentence for the client, as the VM stops. A stopped VM closes no connection itself."""
 
 
 @dataclass(frozen=True)
 class Peer:
-    """The way to another node, for one request."""
+    """The way to another node. A connection may be kept for later requests with the same `url` and `ended`."""
 
-    route: Route
-    """Its session reaches `url`, and it ends if that node is lost."""
     url: str
+    connect: Callable[[asyncio.Protocol], Awaitable[None]]
+    """Gives the protocol a connection to that node, or raises OSError."""
+    ended: asyncio.Future[str]
+    """Resolves, to a sentence for the client, if that node is lost."""
     proof: str
-    """For PEER_HEADER."""
+    """For PEER_HEADER. It holds for one method and path."""
 
 
 @dataclass(frozen=True)
@@ -46,7 +53,21 @@ class Ingress:
 
 
 class Router(ABC):
-    """The proxy's view of the sandboxes. An unknown id raises NotFoundError."""
+    """The proxy's view of the sandboxes. An unknown id raises NotFoundError.
+
+    A `path` is a request's, with its query, exactly as the client encoded them.
+    """
+
+    @abstractmethod
+    def signer(self, method: str, path: str) -> str | None:
+        """The sandbox of this node whose token has signed that URL. A signed URL names its sandbox in no other way."""
+
+    @abstractmethod
+    async def peer_for(self, sandbox_id: str | None, method: str, path: str, proof: str) -> Peer | None:
+        """The other node that a request for a guest must go to, if any. Ask before `ingress` and `route`.
+
+        `sandbox_id` is None for a signed URL without a `signer`, and `proof` is the request's PEER_HEADER or empty.
+        """
 
     @abstractmethod
     async def ingress(self, sandbox_id: str) -> Ingress: ...
@@ -58,27 +79,17 @@ class Router(ABC):
         It may wake or resume the sandbox, so check `ingress` first. A paused one is not found.
         """
 
-    @abstractmethod
-    def access_tokens(self) -> Iterator[tuple[str, str]]:
-        """Each sandbox's id and envd token. A signed URL names its sandbox in no other way."""
-
 
 class Proxy(Provider, ABC):
     @abstractmethod
-    def claims(self, request: web.Request) -> bool:
-        """Whether the request is for a guest. Those skip the API and its key."""
+    def serving(self, router: Router, api: ProtocolFactory) -> AbstractAsyncContextManager[ProtocolFactory]:
+        """Gives what makes the protocol for each client's connection, behind any TLS. On exit it ends them all.
 
-    @abstractmethod
-    async def relay(self, request: web.Request, router: Router) -> web.StreamResponse:
-        """Answers 403 without a needed traffic token, and 502 for an absent sandbox or a closed port.
+        Each request of a connection goes its own way:
 
-        No guest may see the API key.
+        - To a guest, without the API key, PEER_HEADER, envd's control header or the traffic token. The answer is 403
+          without a needed traffic token, and 502 for an absent sandbox or a closed port.
+        - To a peer, as it is but for the API key and the proof. The answer is 503 if the peer is out of reach.
+        - If it names no sandbox, to a protocol from `api`, which speaks HTTP/1.1 and checks the key. Its transport
+          must tell of the client's in `get_extra_info`, and must close when the client leaves.
         """
-
-    @abstractmethod
-    def sandbox_of(self, request: web.Request, router: Router) -> str | None:
-        """Of a request that it claims. None for a signed URL that none of the router's sandboxes has signed."""
-
-    @abstractmethod
-    async def forward(self, request: web.Request, peer: Peer) -> web.StreamResponse:
-        """Pass any request on to another node as it is, but for the API key. If that is out of reach, answer 503."""

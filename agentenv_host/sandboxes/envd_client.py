@@ -79,6 +79,9 @@ class EnvdClient:
         self._session = session
         self._scale = timeout_scale
 
+    async def close(self) -> None:
+        await self._session.close()
+
     async def wait_until_booted(self) -> None:
         async with self._deadline("finish booting", BOOT_TIMEOUT_S):
             while not await self.is_healthy(timeout_s=0.5):

@@ -230,7 +230,7 @@ class Launcher:
 
     async def let_go(self, instance: Instance) -> None:
         """Close the agent's connections, and leave the VM as it is."""
-        await instance.route.session.close()
+        await instance.envd.close()
         await instance.vm.disconnect()
 
     async def release(self, slot: Slot, *, keep_unit: bool = False) -> None:
@@ -247,9 +247,10 @@ class Launcher:
 
     def _instance(self, slot: Slot, size: Size, claim: Claim, process: Process, vm: vmm.Vm) -> Instance:
         claim.pid, scale = process.pid, self._host.timeout_scale
-        session = guest_session(lambda: self._providers.network.open_socket(slot.number))
-        route = Route(session, asyncio.get_running_loop().create_future())
-        return Instance(slot, size, claim, process, vm, route, EnvdClient(session, scale), scale)
+        route = Route(lambda: self._providers.network.open_socket(slot.number), asyncio.Future())
+        return Instance(
+            slot, size, claim, process, vm, route, EnvdClient(guest_session(route.open_socket), scale), scale
+        )
 
     def _limits(self, size: Size) -> Limits:
         return Limits(

@@ -1,11 +1,16 @@
-"""Which VM a sandbox's traffic goes to."""
+"""Which VM, or which other node, a sandbox's traffic goes to."""
 
-from collections.abc import AsyncIterator, Iterator
+import base64
+import hashlib
+import hmac
+from collections.abc import AsyncIterator, Iterable
 from contextlib import asynccontextmanager
+from urllib.parse import parse_qsl
 
 from agentenv_host import metrics
+from agentenv_host.plugin.cluster import Cluster
 from agentenv_host.plugin.errors import NotFoundError
-from agentenv_host.plugin.proxy import Ingress, Route, Router
+from agentenv_host.plugin.proxy import Ingress, Peer, Route, Router
 from agentenv_host.sandboxes.lifecycle import REACHABLE, State
 from agentenv_host.sandboxes.registry import Registry
 
@@ -13,14 +18,18 @@ MIN_AUTO_RESUME_S = 300
 
 
 class SandboxRouter(Router):
-    def __init__(self, registry: Registry) -> None:
+    def __init__(self, registry: Registry, cluster: Cluster | None) -> None:
         self._registry = registry
+        self._cluster = cluster
+
+    def signer(self, method: str, path: str) -> str | None:
+        return signer_among(((each.record.id, each.record.access_token) for each in self._registry), method, path)
+
+    async def peer_for(self, sandbox_id: str | None, method: str, path: str, proof: str) -> Peer | None:
+        return await self._cluster.peer_for(sandbox_id, method, path, proof) if self._cluster else None
 
     async def ingress(self, sandbox_id: str) -> Ingress:
         return (await self._registry.get(sandbox_id)).record.ingress
-
-    def access_tokens(self) -> Iterator[tuple[str, str]]:
-        return ((sandbox.record.id, sandbox.record.access_token) for sandbox in self._registry)
 
     @asynccontextmanager
     async def route(self, sandbox_id: str) -> AsyncIterator[Route]:
@@ -43,3 +52,22 @@ class SandboxRouter(Router):
             if not sandbox.instance:
                 raise NotFoundError(f"sandbox {sandbox_id} was not found: it is paused")
             return sandbox.instance.route
+
+
+def signer_among(access_tokens: Iterable[tuple[str, str]], method: str, path: str) -> str | None:
+    """The sandbox whose token gives the URL's signature. Its envd checks that again, and its expiry."""
+
+    def encoded(text: str) -> bytes:
+        return text.encode(errors="surrogateescape")
+
+    query = dict(parse_qsl(path.partition("?")[2], keep_blank_values=True, errors="surrogateescape"))
+    operation = "read" if method in ("GET", "HEAD") else "write"
+    start = hashlib.sha256(encoded(f"{query.get('path', '')}:{operation}:{query.get('username', '')}:"))
+    expiry = encoded(f":{query['signature_expiration']}") if "signature_expiration" in query else b""
+    given = encoded(query.get("signature", ""))
+    for sandbox_id, token in access_tokens:
+        digest = start.copy()
+        digest.update(token.encode() + expiry)
+        if hmac.compare_digest(b"v1_" + base64.b64encode(digest.digest()).rstrip(b"="), given):
+            return sandbox_id
+    return None

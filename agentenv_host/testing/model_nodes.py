@@ -14,7 +14,6 @@ from agentenv_host.ids import new_id
 from agentenv_host.plugin.cluster import Cluster, Names, Node, Parcel, Resident
 from agentenv_host.plugin.errors import AgentenvError, ConflictError, NotFoundError
 from agentenv_host.plugin.placement import Candidate, Placing
-from agentenv_host.plugin.proxy import Peer
 from agentenv_host.plugin.sandboxes import Ending
 
 API_KEY = {"X-API-Key": "key"}
@@ -90,10 +89,7 @@ class ModelNode(Node):
     def rank(self, placing: Placing, candidates: Sequence[Candidate]) -> Sequence[Candidate]:
         return sorted(candidates, key=lambda candidate: candidate.vm_count)
 
-    def sandbox_of(self, request: web.Request) -> str | None:
-        raise AssertionError("a model has no guests")
-
-    async def forward(self, request: web.Request, peer: Peer) -> web.StreamResponse:
+    def signer(self, method: str, path: str) -> str | None:
         raise AssertionError("a model has no guests")
 
     def app(self) -> web.Application:
@@ -102,7 +98,7 @@ class ModelNode(Node):
             if not (API_KEY.items() <= request.headers.items() or self.cluster.is_from_a_peer(request)):
                 raise web.HTTPUnauthorized
             try:
-                return await self.cluster.handle(request, handler, for_guest=False)
+                return await self.cluster.handle(request, handler)
             except AgentenvError as error:
                 return Error.of(error).response()
 

@@ -9,18 +9,18 @@ from typing import Any
 
 import pytest
 import pytest_asyncio
-from aiohttp import ClientError, ClientResponse, ClientSession, ClientTimeout, web
-from aiohttp.test_utils import RawTestServer, TestServer
+from aiohttp import ClientError, ClientResponse, ClientSession, ClientTimeout, TCPConnector, web
+from aiohttp.test_utils import RawTestServer
 from yarl import URL
 
 from agentenv_host.plugin import envd
-from agentenv_host.plugin.proxy import PEER_HEADER, Ingress, Peer, Proxy, Route
+from agentenv_host.plugin.proxy import PEER_HEADER, Ingress, Peer, Proxy
 from agentenv_host.testing.hosts import TIMEOUT_SCALE
 from agentenv_host.testing.provider import ProviderSuite
-from agentenv_host.testing.web_guests import PORT, WebGuest, WebGuestRouter
+from agentenv_host.testing.web_guests import PORT, WebGuest, WebGuestRouter, front
 
 FIRST, SECOND, ABSENT = "a" * 20, "b" * 20, "c" * 20
-UNCLAIMED = 418
+FROM_THE_API = 418
 TRAFFIC_TOKEN = "E2B-Traffic-Access-Token"
 
 Guests = dict[str, WebGuest]
@@ -39,25 +39,63 @@ class ProxySuite(ProviderSuite[Proxy]):
                 await undo.enter_async_context(guest.running())
             yield guests
 
+    @pytest.fixture
+    def router(self, guests: Guests) -> WebGuestRouter:
+        return WebGuestRouter(guests)
+
+    @pytest.fixture
+    def waiting(self) -> list[str]:
+        """Has an entry for each request to /wait that the API holds. It never answers those."""
+        return []
+
     @pytest_asyncio.fixture
-    async def client(self, provider: Proxy, guests: Guests) -> AsyncIterator[ClientSession]:
-        """Of a server on loopback that has the proxy in front of it, as the agent's API has."""
+    async def client(self, provider: Proxy, router: WebGuestRouter, waiting: list[str]) -> AsyncIterator[ClientSession]:
+        """It has one connection at a time."""
 
-        async def gate(request: web.Request) -> web.StreamResponse:
-            if provider.claims(request):
-                return await provider.relay(request, WebGuestRouter(guests))
-            return web.Response(status=UNCLAIMED)
+        async def api(request: web.BaseRequest) -> web.StreamResponse:
+            if request.path == "/wait":
+                waiting.append(request.path)
+                try:
+                    await asyncio.Future()
+                finally:
+                    waiting.pop()
+            seen = [request.raw_path, request.headers.get("X-API-Key"), request.get_extra_info("peername")]
+            return web.json_response(seen, status=FROM_THE_API)
 
-        app = web.Application()
-        app.router.add_route("*", "/{path:.*}", gate)
         timeout = ClientTimeout(self.patience_s * TIMEOUT_SCALE)
-        async with TestServer(app) as server, ClientSession(server.make_url("/"), timeout=timeout) as client:
+        async with (
+            front(provider, router, web.Server(api, handler_cancellation=True)) as (address, port),
+            ClientSession(f"http://{address}:{port}", timeout=timeout, connector=TCPConnector(limit=1)) as client,
+        ):
             yield client
 
-    async def test_it_leaves_the_api_alone(self, client: ClientSession) -> None:
+    async def test_one_connection_reaches_the_api_and_each_guest(self, client: ClientSession) -> None:
+        origins = set()
         for path in ("/health", "/sandboxes", f"/sandboxes/{FIRST}", "/plugins/some/route"):
             async with client.get(path, headers={"X-API-Key": "key"}) as reply:
-                assert reply.status == UNCLAIMED, path
+                assert reply.status == FROM_THE_API, path
+                *seen, origin = await reply.json()
+                assert seen == [path, "key"]
+                origins.add(tuple(origin))
+            for sandbox_id in (FIRST, SECOND):
+                assert (await _seen(await client.get(path, headers=to(sandbox_id))))["sandbox"] == sandbox_id
+        assert [address for address, _ in origins] == ["127.0.0.1"]
+
+    async def test_a_client_that_leaves_releases_the_api_and_its_route(
+        self, client: ClientSession, guests: Guests, waiting: list[str]
+    ) -> None:
+        async def is_held() -> bool:
+            return bool(waiting or guests[FIRST].routes_open)
+
+        async def is_free() -> bool:
+            return not await is_held()
+
+        asking = asyncio.ensure_future(client.get("/wait"))
+        await self.until(is_held, "the request reaches the API")
+        asking.cancel()
+        await self.until(is_free, "the API's handler is cancelled")
+        (await self._open_echo(client, asyncio.Queue())).close()
+        await self.until(is_free, "the route is given back")
 
     async def test_headers_a_host_name_or_a_signature_pick_the_guest(
         self, client: ClientSession, guests: Guests
@@ -132,23 +170,28 @@ class ProxySuite(ProviderSuite[Proxy]):
             await websocket.send_str("there and back")
             assert await self.in_time(websocket.receive_str(), "an echo") == "there and back"
 
-    async def test_it_forwards_to_a_peer_all_but_the_api_key(self, provider: Proxy, guests: Guests) -> None:
-        async def as_the_peer(request: Any) -> web.StreamResponse:
-            sandbox_id = provider.sandbox_of(request, WebGuestRouter(guests))
-            seen = [request.headers.get(name) for name in (PEER_HEADER, TRAFFIC_TOKEN, "X-API-Key")]
-            return web.json_response([sandbox_id, request.raw_path, await request.text(), *seen])
+    async def test_it_forwards_to_a_peer_all_but_the_api_key(
+        self, client: ClientSession, router: WebGuestRouter
+    ) -> None:
+        async def as_the_peer(request: web.BaseRequest) -> web.StreamResponse:
+            seen = [request.headers.getall(name, []) for name in (PEER_HEADER, TRAFFIC_TOKEN, "X-API-Key")]
+            return web.json_response([request.raw_path, await request.text(), *seen])
 
-        async def as_the_front(request: Any) -> web.StreamResponse:
-            return await provider.forward(request, Peer(Route(session, asyncio.Future()), url, "proof"))
+        async def connect(protocol: asyncio.Protocol) -> None:
+            await asyncio.get_running_loop().create_connection(lambda: protocol, "127.0.0.1", port)
 
-        headers = to(FIRST) | {TRAFFIC_TOKEN: "token", "X-API-Key": "key", PEER_HEADER: "forged"}
-        async with RawTestServer(as_the_front) as front, ClientSession() as session:
-            async with RawTestServer(as_the_peer) as peer:
-                url = str(peer.make_url("")).removesuffix("/")
-                reply = await session.put(front.make_url("/a?b=c"), data="body", headers=headers)
-                assert await reply.json() == [FIRST, "/a?b=c", "body", "proof", "token", None]
-            async with session.get(front.make_url("/"), headers=headers) as reply:
-                assert reply.status == 503
+        headers = to(ABSENT) | {TRAFFIC_TOKEN: "token", "X-API-Key": "key", PEER_HEADER: "theirs"}
+        async with RawTestServer(as_the_peer) as peer:
+            port = peer.port or 0
+            router.peers[ABSENT] = router.peers[None] = Peer(
+                f"http://127.0.0.1:{port}", connect, asyncio.Future(), "ours"
+            )
+            reply = await client.put("/a?b=c", data="body", headers=headers)
+            assert await reply.json() == ["/a?b=c", "body", ["ours"], ["token"], []]
+            assert (await (await client.get("/files?signature=x")).json())[0] == "/files?signature=x"
+        assert router.asked == [(ABSENT, "PUT", "/a?b=c", "theirs"), (None, "GET", "/files?signature=x", "")]
+        async with client.get("/", headers=headers) as reply:
+            assert reply.status == 503
 
     async def _open_echo(self, client: ClientSession, more: asyncio.Queue[bytes]) -> ClientResponse:
         """A request whose body has begun, and has come back that far. An empty chunk in `more` ends it."""

@@ -1,7 +1,7 @@
 """Sandboxes for a proxy to reach: HTTP servers at the guests' address, each in a namespace of its own."""
 
 import asyncio
-from collections.abc import AsyncIterator, Iterator, Mapping
+from collections.abc import AsyncIterator, Mapping
 from contextlib import AsyncExitStack, asynccontextmanager, closing
 
 from aiohttp import web
@@ -9,8 +9,8 @@ from aiohttp import web
 from agentenv_host.plugin import envd
 from agentenv_host.plugin.errors import NotFoundError
 from agentenv_host.plugin.network import GUEST_ADDRESS
-from agentenv_host.plugin.proxy import Ingress, Route, Router
-from agentenv_host.sandboxes.envd_client import guest_session
+from agentenv_host.plugin.proxy import Ingress, Peer, ProtocolFactory, Proxy, Route, Router
+from agentenv_host.sandboxes.traffic import signer_among
 from agentenv_host.testing.namespaces import Namespace
 
 PORT = 8000
@@ -43,8 +43,7 @@ class WebGuest:
                 listener = namespace.socket()
                 listener.bind((GUEST_ADDRESS, port))
                 await web.SockSite(runner, listener).start()
-            session = await undo.enter_async_context(guest_session(namespace.socket))
-            self.route = Route(session, asyncio.get_running_loop().create_future())
+            self.route = Route(namespace.socket, asyncio.Future())
             yield
 
     async def _answer(self, request: web.BaseRequest) -> web.StreamResponse:
@@ -70,6 +69,16 @@ class WebGuest:
 class WebGuestRouter(Router):
     def __init__(self, guests: Mapping[str, WebGuest]) -> None:
         self._guests = guests
+        self.peers: dict[str | None, Peer] = {}
+        self.asked: list[tuple[str | None, str, str, str]] = []
+        """The arguments of each call of `peer_for`."""
+
+    def signer(self, method: str, path: str) -> str | None:
+        return signer_among(((guest.sandbox_id, guest.access_token) for guest in self._guests.values()), method, path)
+
+    async def peer_for(self, sandbox_id: str | None, method: str, path: str, proof: str) -> Peer | None:
+        self.asked.append((sandbox_id, method, path, proof))
+        return self.peers.get(sandbox_id)
 
     async def ingress(self, sandbox_id: str) -> Ingress:
         return self._find(sandbox_id).ingress
@@ -84,10 +93,15 @@ class WebGuestRouter(Router):
         finally:
             guest.routes_open -= 1
 
-    def access_tokens(self) -> Iterator[tuple[str, str]]:
-        return ((guest.sandbox_id, guest.access_token) for guest in self._guests.values())
-
     def _find(self, sandbox_id: str) -> WebGuest:
         if sandbox_id not in self._guests:
             raise NotFoundError(f"sandbox {sandbox_id} was not found")
         return self._guests[sandbox_id]
+
+
+@asynccontextmanager
+async def front(proxy: Proxy, router: Router, api: ProtocolFactory) -> AsyncIterator[tuple[str, int]]:
+    """Has the proxy serve a port on loopback, as the agent does. Gives its address."""
+    async with proxy.serving(router, api) as protocol:
+        with closing(await asyncio.get_running_loop().create_server(protocol, "127.0.0.1", 0)) as server:
+            yield server.sockets[0].getsockname()

@@ -12,6 +12,7 @@ from aiohttp.typedefs import Handler
 
 from agentenv_host.plugin.cluster import Node
 from agentenv_host.plugin.errors import MovedError, UnavailableError
+from agentenv_host.plugin.proxy import Peer
 from agentenv_plugins.cluster.dispatch import CANDIDACY, NODE_HEADER, TAKE, Dispatcher, fields_of
 from agentenv_plugins.cluster.estate import Estate
 from agentenv_plugins.cluster.ledger import Ledger, Reading
@@ -24,7 +25,7 @@ from agentenv_plugins.cluster.session import Session
 ATTEMPTS = 3
 STORED_WITHIN_S = 45
 POLL_S = 0.1
-_PROBE = "Agentenv-Probe"
+SIGNER = "/cluster/signer"
 
 _SANDBOX_ID = re.compile(r"[a-z0-9]{20}")
 _SANDBOX = re.compile(rf"(?:/v2)?/sandboxes/({_SANDBOX_ID.pattern})(?:/(.+))?")
@@ -45,15 +46,13 @@ class FrontDoor:
     lists: Lists
     timeout_scale: float
 
-    async def for_guest(self, request: web.Request, here: Handler) -> web.StreamResponse:
-        sandbox_id, is_relayed = self.node.sandbox_of(request), self.peers.hops(request, "open")
-        if is_relayed and _PROBE in request.headers:
-            return web.Response(status=204 if sandbox_id else 404)
-        if not sandbox_id:
-            owner = None if is_relayed else await self._signer(request)
+    async def for_guest(self, sandbox_id: str | None, method: str, path: str, proof: str) -> Peer | None:
+        hops = self.peers.hops_of(proof, "open", method, path)
+        if sandbox_id is None:
+            owner = None if hops else await self._signer(method, path)
         else:
-            owner = await self._owner(sandbox_id, is_relayed) if _SANDBOX_ID.fullmatch(sandbox_id) else None
-        return await (self.node.forward(request, self.peers.way_to(owner, request)) if owner else here(request))
+            owner = await self._owner(sandbox_id, hops) if _SANDBOX_ID.fullmatch(sandbox_id) else None
+        return self.peers.way_to(owner, method, path, hops) if owner else None
 
     async def for_api(self, request: web.Request, here: Handler) -> web.StreamResponse:
         path, is_relayed = request.path, self.peers.hops(request)
@@ -68,11 +67,13 @@ class FrontDoor:
             return await self.dispatcher.answer_candidacy(request)
         if is_relayed and path.startswith(TAKE):
             return await self.dispatcher.answer_take(path.removeprefix(TAKE))
+        if is_relayed and path == SIGNER:
+            return web.Response(status=204 if self.node.signer(*await request.json()) else 404)
         if not is_relayed:
             if request.method == "GET" and (merged := self._list_at(path)):
                 return await merged(request, here)
             if path.startswith("/uploads/") and (member := self._other(request.query.get("node"))):
-                return await self.node.forward(request, self.peers.way_to(member, request))
+                return await self.peers.stream(member, request)
             if member := await self._keeper(request):
                 return await self.peers.relay(member, request)
         if _TEMPLATES.fullmatch(path) and not path.endswith("/status"):
@@ -148,11 +149,10 @@ class FrontDoor:
             await self.node.remember(sandbox_id, grave.template, grave.started_at, grave.ending)
         return None
 
-    async def _signer(self, request: web.Request) -> Member | None:
+    async def _signer(self, method: str, path: str) -> Member | None:
         """Only the node that has a sandbox's token can tell that a URL was signed with it."""
         others = [member for member in self.session.view.members.values() if member.id != self.node.id]
-        path, failure = request.rel_url.raw_path_qs, None
-        probes = (self.peers.ask(member, request.method, path, headers={_PROBE: "1"}, kind="open") for member in others)
+        probes, failure = (self.peers.ask(member, "POST", SIGNER, [method, path]) for member in others), None
         for member, reply in zip(others, await asyncio.gather(*probes, return_exceptions=True), strict=True):
             if isinstance(reply, BaseException):
                 failure = reply

@@ -18,8 +18,8 @@ from yarl import URL
 from agentenv_host.plugin.envd import MAX_HEADER_BYTES
 from agentenv_host.plugin.errors import HostError, UnavailableError
 from agentenv_host.plugin.pages import NEXT_TOKEN
-from agentenv_host.plugin.proxy import PEER_HEADER, Peer, Route
-from agentenv_plugins.cluster.connections import watchful_connector
+from agentenv_host.plugin.proxy import PEER_HEADER, Peer
+from agentenv_plugins.cluster.connections import watch, watchful_connector
 from agentenv_plugins.cluster.schema import Member
 from agentenv_plugins.cluster.settings import ClusterSettings
 from agentenv_plugins.cluster.view import View
@@ -38,8 +38,9 @@ class Peers:
         self._timeout_s = settings.timeout_s * timeout_scale
         self._view = view
         self._me = node_id
+        self._tls, self._silence_s = settings.tls(for_etcd=False), 2 * settings.lost_after_s
         self._session = aiohttp.ClientSession(
-            connector=watchful_connector(settings.tls(for_etcd=False), 2 * settings.lost_after_s),
+            connector=watchful_connector(self._tls, self._silence_s),
             timeout=aiohttp.ClientTimeout(sock_connect=self._timeout_s),
             cookie_jar=aiohttp.DummyCookieJar(),
             auto_decompress=False,
@@ -50,43 +51,52 @@ class Peers:
     async def close(self) -> None:
         await self._session.close()
 
-    def hops(self, request: web.Request, kind: Kind = "api") -> int:
-        """How many nodes it has come through. Zero unless its proof is good."""
-        if not (proof := _PROOF.fullmatch(request.headers.get(PEER_HEADER, ""))):
-            return 0
-        hops, at = int(proof[1]), int(proof[2])
-        expected = self._proof(kind, self._me, request.method, request.rel_url.raw_path_qs, hops, at)
-        return hops if hmac.compare_digest(proof[0], expected) and abs(time.time() - at) <= MAX_CLOCK_SKEW_S else 0
+    def hops(self, request: web.Request) -> int:
+        """How many nodes a request to the API has come through. Zero unless its proof is good."""
+        return self.hops_of(request.headers.get(PEER_HEADER, ""), "api", request.method, request.rel_url.raw_path_qs)
 
-    def way_to(self, member: Member, request: web.Request) -> Peer:
-        """For a request that needs no API key, and is streamed."""
-        proof = self._proof(
-            "open", member.id, request.method, request.rel_url.raw_path_qs, self._next_hop(request, "open")
-        )
-        return Peer(Route(self._session, self._view.departure(member.id)), member.url, proof)
+    def hops_of(self, proof: str, kind: Kind, method: str, path: str) -> int:
+        if not (parts := _PROOF.fullmatch(proof)):
+            return 0
+        hops, at = int(parts[1]), int(parts[2])
+        expected = self._proof(kind, self._me, method, path, hops, at)
+        return hops if hmac.compare_digest(proof, expected) and abs(time.time() - at) <= MAX_CLOCK_SKEW_S else 0
+
+    def way_to(self, member: Member, method: str, path: str, hops: int) -> Peer:
+        """For a request to a guest, which has come through `hops` nodes."""
+
+        async def connect(protocol: asyncio.Protocol) -> None:
+            url = URL(member.url)
+            async with asyncio.timeout(self._timeout_s):
+                transport, _ = await asyncio.get_running_loop().create_connection(
+                    lambda: protocol,
+                    url.raw_host or "",
+                    url.port or 0,
+                    ssl=self._tls if url.scheme == "https" else None,
+                )
+            watch(transport.get_extra_info("socket"), self._silence_s)
+
+        proof = self._proof("open", member.id, method, path, _one_more(hops))
+        return Peer(member.url, connect, self._view.departure(member.id), proof)
+
+    async def stream(self, member: Member, request: web.Request) -> web.Response:
+        """An upload. It needs no API key, and its body may be of any size."""
+        return await self.send(member, request.method, request.rel_url.raw_path_qs, request.content, {}, kind="open")
 
     async def relay(self, member: Member, request: web.Request, headers: Mapping[str, str] = {}) -> web.Response:
         """A request to the API, whose body can be read again for another try."""
         origin = {"Host": request.host, "X-Forwarded-Proto": request.headers.get("X-Forwarded-Proto", request.scheme)}
         path, body = request.rel_url.raw_path_qs, await request.read()
         return await self.send(
-            member, request.method, path, body, origin | dict(headers), self._next_hop(request, "api")
+            member, request.method, path, body, origin | dict(headers), _one_more(self.hops(request))
         )
 
-    async def ask(
-        self,
-        member: Member,
-        method: str,
-        path: str,
-        body: Any = None,
-        headers: Mapping[str, str] = {},
-        kind: Kind = "api",
-    ) -> web.Response:
+    async def ask(self, member: Member, method: str, path: str, body: Any = None) -> web.Response:
         """For what a node answers at once, and may safely be asked twice."""
         content = b"" if body is None else json.dumps(body).encode()
         try:
             async with asyncio.timeout(self._timeout_s):
-                return await self.send(member, method, path, content, headers, kind=kind)
+                return await self.send(member, method, path, content, {})
         except (TimeoutError, HostError):
             raise _silence(member) from None
 
@@ -95,7 +105,7 @@ class Peers:
         member: Member,
         method: str,
         path: str,
-        body: bytes,
+        body: bytes | aiohttp.StreamReader,
         headers: Mapping[str, str],
         hops: int = 1,
         kind: Kind = "api",
@@ -127,11 +137,6 @@ class Peers:
             raise UnavailableError(f"node {member.id} does not accept this node's proof", hint=hint)
         return response
 
-    def _next_hop(self, request: web.Request, kind: Kind) -> int:
-        if (hops := self.hops(request, kind) + 1) > MAX_HOPS:
-            raise UnavailableError("the sandbox is moving between nodes", hint="try again")
-        return hops
-
     def _proof(self, kind: Kind, to: str, method: str, path: str, hops: int, at: int | None = None) -> str:
         start = f"{hops} {int(time.time()) if at is None else at}"
         signed = f"{start} {kind} {to} {method} {path}".encode(errors="surrogateescape")
@@ -142,6 +147,12 @@ def json_of(response: web.StreamResponse) -> Any:
     assert isinstance(response, web.Response)
     assert isinstance(response.body, bytes)
     return json.loads(response.body)
+
+
+def _one_more(hops: int) -> int:
+    if hops >= MAX_HOPS:
+        raise UnavailableError("the sandbox is moving between nodes", hint="try again")
+    return hops + 1
 
 
 def _silence(member: Member) -> UnavailableError:

@@ -10,6 +10,7 @@ from aiohttp.typedefs import Handler
 from agentenv_host.plugin.cluster import Cluster, Names, Node, Parcel, Resident
 from agentenv_host.plugin.errors import UnavailableError
 from agentenv_host.plugin.host import Host
+from agentenv_host.plugin.proxy import Peer
 from agentenv_plugins.cluster.dispatch import Dispatcher
 from agentenv_plugins.cluster.estate import Estate
 from agentenv_plugins.cluster.front_door import FrontDoor
@@ -56,8 +57,11 @@ class EtcdCluster(Cluster):
     def is_from_a_peer(self, request: web.Request) -> bool:
         return bool(self._peers.hops(request))
 
-    async def handle(self, request: web.Request, here: Handler, *, for_guest: bool) -> web.StreamResponse:
-        return await (self._door.for_guest if for_guest else self._door.for_api)(request, here)
+    async def handle(self, request: web.Request, here: Handler) -> web.StreamResponse:
+        return await self._door.for_api(request, here)
+
+    async def peer_for(self, sandbox_id: str | None, method: str, path: str, proof: str) -> Peer | None:
+        return await self._door.for_guest(sandbox_id, method, path, proof)
 
     def notice(self, sandbox_id: str) -> None:
         if self._ownership:  # otherwise the next to join looks at them all

@@ -1,10 +1,14 @@
-"""Proxying: streams HTTP, server-sent events and WebSockets between clients and guests."""
+"""Proxying: streams HTTP, server-sent events and WebSockets between clients and guests.
+
+Every request takes one path. `relay` reads it from a `wire` and finds its `target`, and an `exchange` carries it over a
+connection from one of the `pools`. For a small request that path starts no task and arms no timer, which makes it fast.
+"""
 
 from collections.abc import Sequence
 
 from agentenv_host.plugin.hooks import hookimpl
 from agentenv_host.plugin.proxy import Proxy
-from agentenv_plugins.proxy.relay import HttpProxy
+from agentenv_plugins.proxy.provider import HttpProxy
 
 
 @hookimpl

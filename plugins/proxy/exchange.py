@@ -1,154 +1,121 @@
-"""One request's way to a guest or another node, and back. Bodies are streamed both ways, and no stream times out."""
+"""One request's way to its far end, and back. Bodies are streamed both ways, and no stream times out."""
 
 import asyncio
-import json
-import socket
-import struct
-from abc import ABC, abstractmethod
-from typing import Any
-
-from aiohttp import ClientConnectorError, ClientError, ClientResponse, ConnectionTimeoutError, web
-from multidict import CIMultiDict
-from yarl import URL
 
 from agentenv_host.plugin import envd
-from agentenv_host.plugin.network import GUEST_ADDRESS
-from agentenv_host.plugin.proxy import Peer, Route
-from agentenv_plugins.proxy import headers, tunnel
-from agentenv_plugins.proxy.target import Target
+from agentenv_host.plugin.errors import GuestError, InvalidError
+from agentenv_plugins.proxy import bodies, heads, tunnel
+from agentenv_plugins.proxy.message import Message, WireError
+from agentenv_plugins.proxy.pools import Pool
+from agentenv_plugins.proxy.wire import Client, Link
+
+_IDEMPOTENT = (b"GET", b"HEAD", b"OPTIONS", b"TRACE", b"PUT", b"DELETE")
+_ENVD_STREAM = envd.STREAM_CONTENT_TYPE.encode()
 
 
-class _Exchange(ABC):
-    _far_end: str
-    _if_unreachable: tuple[int, str]
-    _may_be_envd: bool
-
-    def __init__(self, request: web.Request, route: Route) -> None:
+class Exchange:
+    def __init__(self, client: Client, request: Message, pool: Pool, port: int | None = None) -> None:
+        """`port` is the guest's, if the request is for one."""
+        self._client = client
         self._request = request
-        self._route = route
-        self._response: web.StreamResponse | None = None
-        self._frames: envd.FrameSplitter | None = None
+        self._pool = pool
+        self._is_for_envd = port == envd.PORT
+        self._link: Link | None = None
+        self._upload: asyncio.Task[None] | None = None
+        self._is_replying = False
+        self._is_in_frames = False
 
-    @abstractmethod
-    async def _ask(self) -> ClientResponse: ...
-
-    async def run(self) -> web.StreamResponse:
-        forwarding = asyncio.create_task(self._forward())
-        status, problem = 502, ""
+    async def run(self, head: bytes) -> None:
+        """Raises an AgentenvError only while the client has been sent nothing."""
+        pool, task = self._pool, self._client.task
+        pool.users.add(task)
         try:
-            outcomes: list[asyncio.Future[Any]] = [forwarding, self._route.ended]
-            await asyncio.wait(outcomes, return_when=asyncio.FIRST_COMPLETED)
-            if forwarding.done():
-                return forwarding.result()
-        except (ClientConnectorError, ConnectionTimeoutError):
-            status, problem = self._if_unreachable
-        except (ClientError, ConnectionError, ValueError) as error:
-            problem = f"{self._far_end} broke off its reply ({type(error).__name__})"
-        finally:
-            forwarding.cancel()
-        return await self._fail(status, self._route.ended.result() if self._route.ended.done() else problem)
-
-    async def _forward(self) -> web.StreamResponse:
-        async with await self._ask() as reply:
-            if reply.status != 101:
-                return await self._stream_back(reply)
-            if not headers.asks_for_websocket(self._request.headers):
-                raise ValueError("an upgrade that nobody asked for would hand the guest the client's next requests")
-            return await self._upgrade(reply)
-
-    async def _send(self, url: str, crossing: CIMultiDict[str]) -> ClientResponse:
-        request = self._request
-        return await self._route.session.request(
-            request.method,
-            URL(url, encoded=True),
-            headers=crossing,
-            data=request.content.iter_any() if request.body_exists else None,
-            allow_redirects=False,
-            skip_auto_headers=("Accept", "Accept-Encoding", "Content-Type", "User-Agent"),
-        )
-
-    async def _upgrade(self, reply: ClientResponse) -> web.StreamResponse:
-        response = self._response = web.StreamResponse(
-            status=101, headers=headers.for_client(reply.headers, upgraded=True)
-        )
-        response.force_close()
-        await response.prepare(self._request)
-        await tunnel.splice(self._request, reply)
-        return response
-
-    async def _stream_back(self, reply: ClientResponse) -> web.StreamResponse:
-        response = self._response = web.StreamResponse(status=reply.status, headers=headers.for_client(reply.headers))
-        if self._may_be_envd and reply.content_type == envd.STREAM_CONTENT_TYPE:
-            self._frames = envd.FrameSplitter()  # only whole frames go out, so one of ours can follow
-        await response.prepare(self._request)
-        async for chunk in reply.content.iter_any():
-            if ready := b"".join(self._frames.feed(chunk)) if self._frames else chunk:
-                await response.write(ready)
-        await response.write_eof()
-        return response
-
-    async def _fail(self, status: int, message: str) -> web.StreamResponse:
-        """Say so in the clearest way that is still open."""
-        if self._response is None:
-            return error_reply(status, message)
-        transport = self._request.transport
-        if transport and self._frames:
-            trailer = {"error": {"code": "unavailable", "message": message}}
-            await self._response.write_eof(envd.frame(trailer, envd.END_OF_STREAM))
-        elif transport:
-            # A reset, because some clients take a plain close for the end of the body.
-            linger = struct.pack("ii", 1, 0)
-            transport.get_extra_info("socket").setsockopt(socket.SOL_SOCKET, socket.SO_LINGER, linger)
-            transport.abort()
-        return self._response
-
-
-class GuestExchange(_Exchange):
-    def __init__(self, request: web.Request, route: Route, target: Target, host: str | None) -> None:
-        super().__init__(request, route)
-        self._target = target
-        self._headers = headers.for_guest(request.headers, host)
-        self._far_end = f"the sandbox's port {target.port}"
-        self._if_unreachable = 502, f"the sandbox is running, but its port is not open: {target.port}"
-        self._may_be_envd = target.port == envd.PORT
-
-    async def _ask(self) -> ClientResponse:
-        try:
-            return await self._send_to(self._target.port)
-        except ClientConnectorError:
-            # None of the body has been read yet, so the request can still go another way.
-            if not (relay_port := await self._loopback_relay()):
+            link, reply = await self._ask(head)
+            await self._pass_back(link, reply)
+            if self._has_ended_cleanly(reply):
+                pool.keep(link)
+                self._link = None
+        except WireError as error:
+            self._fail(f"{pool.far_end} broke off its reply ({error})")
+        except asyncio.CancelledError:
+            if pool.farewell is None or task.uncancel():  # it is not the pool that cancels us, or not only
                 raise
-            return await self._send_to(relay_port)
+            self._fail(pool.farewell)
+        finally:
+            pool.users.remove(task)
+            if self._upload:
+                self._upload.cancel()
+            if self._link:
+                self._link.transport.abort()
 
-    async def _send_to(self, port: int) -> ClientResponse:
-        return await self._send(f"http://{GUEST_ADDRESS}:{port}{self._target.path}", self._headers)
+    async def _ask(self, head: bytes) -> tuple[Link, Message]:
+        request, kept = self._request, self._pool.take()
+        link = self._link = kept or await self._pool.connect()
+        self._send(link, head)
+        try:
+            reply = await link.next_message()
+            while reply.status < 200 and not reply.upgrades:
+                reply = await link.next_message()
+        except WireError:
+            if not kept or request.method not in _IDEMPOTENT or request.declares_a_body:
+                raise
+            link.transport.abort()  # a server may close a kept connection just as it is used again
+            self._pool.close()
+            return await self._ask(head)
+        if reply.upgrades and not request.upgrades:
+            raise WireError("an upgrade that nobody asked for would hand it the client's next requests")
+        return link, reply
 
-    async def _loopback_relay(self) -> int | None:
-        """The port on which envd relays to a service that listens on the guest's loopback alone."""
-        url, order = f"http://{GUEST_ADDRESS}:{envd.PORT}/loopback", {"port": self._target.port}
-        control = {envd.CONTROL_HEADER: "1"}
-        async with self._route.session.post(url, json=order, headers=control, allow_redirects=False) as reply:
-            if reply.status != 200:
-                return None
-            match json.loads(await envd.read_short(reply.content.read)):
-                case {"port": int(port)} if port != envd.PORT:
-                    return port
-            raise ValueError("envd named no port")
+    def _send(self, link: Link, head: bytes) -> None:
+        request = self._request
+        if request.upgrades:  # until the far end agrees, it would read what follows as requests that nobody has checked
+            link.write(head)
+            return
+        encode = bodies.in_chunks if request.chunked else bodies.as_it_is
+        link.write(head, *encode(self._client.take(request), request.whole))
+        if not request.whole:
+            self._upload = asyncio.create_task(self._send_the_rest(link, encode))
 
+    async def _send_the_rest(self, link: Link, encode: bodies.Encoding) -> None:
+        try:
+            await self._client.copy(self._request, link, encode=encode)
+        except WireError:
+            link.transport.abort()
 
-class PeerExchange(_Exchange):
-    def __init__(self, request: web.Request, peer: Peer) -> None:
-        super().__init__(request, peer.route)
-        self._peer = peer
-        self._far_end = f"the node at {peer.url}"
-        self._if_unreachable = 503, f"{self._far_end} is not answering"
-        self._may_be_envd = request.content_type == envd.STREAM_CONTENT_TYPE
+    async def _pass_back(self, link: Link, reply: Message) -> None:
+        client, request = self._client, self._request
+        self._is_replying = True
+        if reply.upgrades:
+            client.write(heads.for_client(reply, request, heads.UPGRADE))
+            await tunnel.splice(client, request, link, reply)
+        elif request.method == b"HEAD" or reply.status in (204, 304):
+            length = None if reply.status == 204 else reply.length
+            client.write(heads.for_client(reply, request, heads.content_length(length)))
+        elif reply.length is not None:
+            await link.copy(reply, client, heads.for_client(reply, request, heads.content_length(reply.length)))
+        elif not request.is_http_1_1:
+            request.keep_alive = False
+            await link.copy(reply, client, heads.for_client(reply, request, b""))
+        elif self._is_for_envd and reply.headers.get(b"content-type", b"").startswith(_ENVD_STREAM):
+            client.write(heads.for_client(reply, request, heads.CHUNKED))
+            self._is_in_frames = True
+            await link.copy(reply, client, encode=bodies.in_whole_frames())
+        else:
+            await link.copy(reply, client, heads.for_client(reply, request, heads.CHUNKED), bodies.in_chunks)
 
-    async def _ask(self) -> ClientResponse:
-        url = self._peer.url + self._request.rel_url.raw_path_qs
-        return await self._send(url, headers.for_peer(self._request.headers, self._peer.proof))
+    def _has_ended_cleanly(self, reply: Message) -> bool:
+        """So that nothing of this exchange could be taken for part of the next on its connection."""
+        is_sent = self._request.whole and (not self._upload or self._upload.done())
+        return is_sent and reply.whole and reply.keep_alive and not reply.unread
 
-
-def error_reply(status: int, message: str, more_headers: dict[str, str] | None = None) -> web.Response:
-    return web.json_response({"code": status, "message": message}, status=status, headers=more_headers)
+    def _fail(self, problem: str) -> None:
+        """Say so in the clearest way that is still open."""
+        client = self._client
+        if self._is_in_frames:
+            client.write(*bodies.last_frame(problem))
+        elif self._is_replying:
+            client.reset()
+        elif client.failure and not self._request.whole:
+            raise InvalidError(f"the request's body is broken: {client.failure}")
+        else:
+            raise GuestError(problem)

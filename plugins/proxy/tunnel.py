@@ -5,55 +5,39 @@ So close codes, extensions and messages of any size pass exactly as they were se
 
 import asyncio
 from contextlib import suppress
-from typing import Any
 
-from aiohttp import ClientResponse, StreamReader, web
-from aiohttp.base_protocol import BaseProtocol
-from aiohttp.http import StreamWriter
+from agentenv_plugins.proxy.message import Message, WireError
+from agentenv_plugins.proxy.wire import Client, Link, Wire
 
-BUFFER_BYTES = 1 << 16
 FAREWELL_S = 5
-"""How long the last bytes of a side that has closed may take to reach the other."""
+"""How long the last bytes of a client that has closed may take to reach the far end."""
 
 
-class _Side:
-    """Takes a connection over from aiohttp, in the place of its WebSocket parser."""
-
-    def __init__(self, protocol: BaseProtocol) -> None:
-        loop = asyncio.get_running_loop()
-        self.reader = StreamReader(protocol, BUFFER_BYTES, loop=loop)  # pauses the socket while it is full
-        self.writer = StreamWriter(protocol, loop)
-
-    def feed_data(self, data: bytes) -> tuple[bool, bytes]:
-        self.reader.feed_data(data)
-        return False, b""
-
-    def feed_eof(self) -> None:
-        self.reader.feed_eof()
-
-
-async def splice(request: web.Request, reply: ClientResponse) -> None:
+async def splice(client: Client, request: Message, link: Link, reply: Message) -> None:
     """Until either side closes. Call once the client has been sent the 101."""
-    if reply.connection is None or reply.connection.protocol is None:
-        return  # the guest has closed already
-    client: Any = _Side(request.protocol)
-    guest = _Side(reply.connection.protocol)
-    request.protocol.set_parser(client)
-    reply.connection.protocol.set_parser(guest, guest.reader)
-
-    inward, outward = asyncio.create_task(_copy(client, guest)), asyncio.create_task(_copy(guest, client))
+    inward = asyncio.create_task(_copy(client, request, link))
     try:
-        await asyncio.wait([inward, outward], return_when=asyncio.FIRST_COMPLETED)
+        await _copy(link, reply, client)
     except asyncio.CancelledError:
-        if request.transport is None:  # it is the client's leaving that cancels us
-            await asyncio.wait([inward], timeout=FAREWELL_S)
+        if client.failure:  # it is the client's leaving that cancels us
+            with suppress(TimeoutError):
+                async with asyncio.timeout(FAREWELL_S):
+                    await inward
+                    _finish_sending(link.transport)
+                    await _copy(link, reply, client)
         raise
     finally:
         inward.cancel()
-        outward.cancel()
 
 
-async def _copy(source: _Side, sink: _Side) -> None:
-    with suppress(ConnectionError):
-        async for chunk in source.reader.iter_any():
-            await sink.writer.write(chunk)
+async def _copy(source: Wire, message: Message, sink: Wire) -> None:
+    with suppress(WireError):  # the other side can tell from the frames whether it ended in order
+        await source.copy(message, sink)
+
+
+def _finish_sending(transport: asyncio.Transport) -> None:
+    """Closing a connection to a guest resets it, and so would drop what is still on its way."""
+    if not transport.is_closing() and transport.can_write_eof():
+        transport.write_eof()
+    else:
+        transport.close()

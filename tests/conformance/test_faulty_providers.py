@@ -3,21 +3,22 @@
 import asyncio
 import dataclasses
 import shutil
-from contextlib import nullcontext
+from contextlib import asynccontextmanager
+from unittest import mock
 
 import pytest
 
-from agentenv_host.plugin import envd
 from agentenv_host.plugin.errors import GuestError
 from agentenv_host.plugin.network import EgressPolicy
 from agentenv_host.testing.density import DensitySuite
 from agentenv_host.testing.network import NetworkingSuite, OfflineNetworkingSuite
-from agentenv_host.testing.proxy import ProxySuite
+from agentenv_host.testing.proxy import FIRST, ProxySuite
 from agentenv_host.testing.storage import StorageSuite
 from agentenv_plugins.balloon.controller import BalloonDensity
 from agentenv_plugins.netns.networking import NamespaceNetworking
 from agentenv_plugins.oci.source import OciSettings, OciSource
-from agentenv_plugins.proxy.relay import HttpProxy
+from agentenv_plugins.proxy import heads, relay
+from agentenv_plugins.proxy.provider import HttpProxy
 from agentenv_plugins.ublk_overlaybd.storage import FuseStorage
 from tests.conformance.faults import caught_by
 from tests.conformance.offers import OciSuite
@@ -137,35 +138,46 @@ class Http(HttpProxy):
         pass
 
 
-@caught_by(ProxySuite, "test_it_leaves_the_api_alone")
-class TestClaimOnEverything(Http):
-    def claims(self, request):
-        return True
+class Patched(Http):
+    @asynccontextmanager
+    async def serving(self, router, api):
+        with mock.patch.object(*self.fault):
+            async with super().serving(router, api) as protocol:
+                yield protocol
+
+
+@caught_by(ProxySuite, "test_one_connection_reaches_the_api_and_each_guest")
+class TestClaimOnEverything(Patched):
+    fault = relay, "target_of", lambda request: (FIRST, 8000, request.path)
+
+
+@caught_by(ProxySuite, "test_no_guest_sees_the_control_header_or_the_api_key")
+class TestControlHeaderLetThrough(Patched):
+    fault = heads, "_NOT_FOR_GUESTS", heads._NOT_FOR_PEERS
 
 
 @caught_by(ProxySuite, "test_private_ports_need_their_token_before_anything_is_woken")
 class TestRouteBeforeTheToken(Http):
-    async def relay(self, request, router):
-        async with router.route(request.headers["E2b-Sandbox-Id"]):
-            return await super().relay(request, router)
+    def serving(self, router, api):
+        async def ingress(sandbox_id, real=router.ingress):
+            async with router.route(sandbox_id):
+                return await real(sandbox_id)
 
-
-@caught_by(ProxySuite, "test_no_guest_sees_the_control_header_or_the_api_key")
-class TestControlHeaderLetThrough(Http):
-    async def relay(self, request, router):
-        async with router.route(request.headers["E2b-Sandbox-Id"]) as route:
-            route.session.headers[envd.CONTROL_HEADER] = request.headers[envd.CONTROL_HEADER]
-            return await super().relay(request, router)
+        router.ingress = ingress
+        return super().serving(router, api)
 
 
 @pytest.mark.full
 @caught_by(ProxySuite, "test_a_stream_breaks_when_its_vm_stops", hangs=True)
 class TestDeafToTheEndOfAVm(Http):
-    async def relay(self, request, router):
-        async with router.route(request.headers["E2b-Sandbox-Id"]) as route:
-            deaf = dataclasses.replace(route, ended=asyncio.Future())
-        router.route = lambda sandbox_id: nullcontext(deaf)
-        return await super().relay(request, router)
+    def serving(self, router, api):
+        @asynccontextmanager
+        async def route(sandbox_id, real=router.route):
+            async with real(sandbox_id) as found:
+                yield dataclasses.replace(found, ended=asyncio.Future())
+
+        router.route = route
+        return super().serving(router, api)
 
 
 # Images.

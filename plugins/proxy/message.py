@@ -1,0 +1,34 @@
+"""What the proxy knows of a request or a reply."""
+
+from dataclasses import dataclass, field
+
+
+class WireError(Exception):
+    """The connection has closed, or the other side has sent what is not HTTP. Never quotes what it sent."""
+
+
+@dataclass(slots=True)
+class Message:
+    """It is handed on once its head is complete, and its body arrives in `unread` from then on."""
+
+    method: bytes = b""
+    path: bytes = b""
+    """With the query, exactly as they were encoded."""
+    status: int = 0
+    is_http_1_1: bool = True
+    keep_alive: bool = False
+    lines: list[tuple[bytes, bytes]] = field(default_factory=list)
+    """Each header's name in lower case, and its whole line."""
+    headers: dict[bytes, bytes] = field(default_factory=dict)
+    """By name in lower case. The values of a repeated one are joined."""
+    length: int | None = None
+    chunked: bool = False
+    upgrades: bool = False
+    """To a WebSocket. Its body is then all that follows on the connection."""
+    unread: list[bytes] = field(default_factory=list)
+    whole: bool = False
+    """All of its body has arrived."""
+
+    @property
+    def declares_a_body(self) -> bool:
+        return self.chunked or bool(self.length)

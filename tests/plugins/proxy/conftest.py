@@ -1,0 +1,71 @@
+"""The proxy on uvloop, between a client and a guest whose every byte the test writes."""
+
+import asyncio
+from contextlib import AsyncExitStack, closing
+from types import SimpleNamespace
+
+import pytest
+import uvloop
+from aiohttp import web
+
+from agentenv_host.plugin import envd
+from agentenv_host.plugin.network import GUEST_ADDRESS
+from agentenv_host.plugin.proxy import Route
+from agentenv_host.testing.namespaces import Namespace
+from agentenv_host.testing.web_guests import PORT, WebGuest, WebGuestRouter, front
+from agentenv_plugins.proxy.provider import HttpProxy
+from tests.plugins.proxy.ends import SANDBOX, End, in_time
+
+
+def pytest_asyncio_loop_factories():
+    return {"uvloop": uvloop.new_event_loop}
+
+
+async def _api(request):
+    if request.path == "/file":
+        return web.FileResponse(__file__)
+    if request.path == "/websocket":
+        await (websocket := web.WebSocketResponse()).prepare(request)
+        await websocket.send_str(await websocket.receive_str())
+        return websocket
+    size = int(request.query.get("size", 0))
+    return web.Response(
+        body=b"x" * size if size else b"%d bytes for %b" % (len(await request.read()), request.host.encode())
+    )
+
+
+@pytest.fixture
+async def rig():
+    """`connect()` gives a new client's end, and `accept()` the guest's end of the next connection to it."""
+    accepted, ends, guest = asyncio.Queue(), [], WebGuest(SANDBOX)
+
+    def new_end(*streams):
+        ends.append(End(*streams))
+        return ends[-1]
+
+    async def connect():
+        return new_end(*await asyncio.open_connection(*address))
+
+    async with AsyncExitStack() as undo:
+        namespace = undo.enter_context(closing(Namespace.create()))
+        namespace.ip(f"address add {GUEST_ADDRESS}/32 dev lo")
+        guest.route = Route(namespace.socket, asyncio.Future())
+        for port in (PORT, envd.PORT):
+            (listener := namespace.socket()).bind((GUEST_ADDRESS, port))
+            server = await asyncio.start_server(lambda *streams: accepted.put_nowait(new_end(*streams)), sock=listener)
+            undo.callback(server.close)
+        proxy, router = await undo.enter_async_context(AsyncExitStack()), WebGuestRouter({SANDBOX: guest})
+        address = await proxy.enter_async_context(
+            front(HttpProxy(), router, web.Server(_api, handler_cancellation=True))
+        )
+        yield SimpleNamespace(
+            connect=connect,
+            accept=lambda: in_time(accepted.get()),
+            stop=proxy.aclose,
+            accepted=accepted,
+            address=address,
+            guest=guest,
+            router=router,
+        )
+        for end in ends:
+            end.writer.transport.abort()
