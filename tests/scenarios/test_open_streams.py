@@ -1,6 +1,11 @@
-"""A stopped VM closes no connection, so the proxy has to."""
+"""Streams stay open, however many, until their VM stops. That closes no connection, so the proxy has to."""
 
+import re
+import resource
 from concurrent.futures import ThreadPoolExecutor, wait
+from contextlib import ExitStack, closing
+from http.client import HTTPConnection
+from pathlib import Path
 
 import httpx
 import pytest
@@ -8,6 +13,7 @@ from e2b import SandboxNotRunningException
 
 from tests.hosts.host import TIMEOUT_SCALE
 from tests.hosts.keeper import guest_request
+from tests.scenarios.shell import run
 from tests.scenarios.websocket import close_code, websocket
 
 DEADLINE_S = 2 * TIMEOUT_SCALE
@@ -46,3 +52,34 @@ def test_a_snapshot_and_a_fork_leave_the_sources_streams_open(sandbox):
     sandbox.fork()
     command.send_stdin("it\n")
     assert command.wait().stdout == "got it\n"
+
+
+@pytest.mark.portable
+def test_many_streams_at_once_each_get_their_events_and_their_end(host, sandbox, keeper, amount, record_property):
+    count, options = amount(100, 2000, lab=None), guest_request(host, sandbox.sandbox_id)
+    _, most_files = resource.getrlimit(resource.RLIMIT_NOFILE)
+    resource.setrlimit(resource.RLIMIT_NOFILE, (most_files, most_files))
+
+    def open_stream():
+        connection = HTTPConnection(host.url.removeprefix("http://"), timeout=options["timeout"])
+        undo.enter_context(closing(connection)).request("GET", "/stream", headers=options["headers"])
+        return connection, connection.getresponse()
+
+    def agents_kib():
+        return int(re.search(r"VmRSS:\s*(\d+)", Path(f"/proc/{host.agent_pid()}/status").read_text())[1])
+
+    with ExitStack() as undo:
+        before_kib = agents_kib()
+        streams = [open_stream() for _ in range(count)]
+        for text in ("one", "two"):
+            assert keeper.ask(f"announce/{text}") == count
+            assert {reply.read1() for _, reply in streams} == {f"data: {text}\n\n".encode()}
+        record_property(f"MiB added to the agent by {count} streams", (agents_kib() - before_kib) >> 10)
+
+        for connection, _ in streams[::2]:
+            connection.close()
+        host.wait(lambda: int(run(sandbox, "ss -Ht state established 'sport = 8000' | wc -l")) == count // 2)
+        sandbox.kill()
+        for _, reply in streams[1::2]:
+            with pytest.raises(ConnectionResetError):
+                reply.read1()
