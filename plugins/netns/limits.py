@@ -2,11 +2,10 @@
 
 from pathlib import Path
 
-from pyroute2 import AsyncIPRoute
+from pyroute2 import IPRoute
 
 from agentenv_host.plugin.limits import files_check, setting_check, sysctl_check
 from agentenv_host.plugin.provider import Check, Demand
-from agentenv_plugins.netns.netlink import configure
 from agentenv_plugins.netns.settings import NetnsSettings
 
 FILES_PER_SANDBOX = 8
@@ -39,13 +38,8 @@ def network_checks(demand: Demand, settings: NetnsSettings) -> list[Check]:
 
 def neighbour_limit() -> int:
     """By netlink, since only the first network namespace has the sysctl."""
-    limits: list[int | None] = []
-
-    async def ask(netlink: AsyncIPRoute) -> None:
-        tables = await netlink.get_ntables()
-        limits.extend([table.get("NDTA_THRESH3") async for table in tables if table.get("NDTA_NAME") == "arp_cache"])
-
-    configure(ask)
+    with IPRoute() as netlink:
+        limits = [table.get("NDTA_THRESH3") for table in netlink.get_ntables() if table.get("NDTA_NAME") == "arp_cache"]
     return max(filter(None, limits), default=0)
 
 

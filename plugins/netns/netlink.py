@@ -1,25 +1,37 @@
-"""pyroute2, for threads that move between namespaces."""
+"""rtnetlink, for threads that move between namespaces. Every call blocks.
 
-import asyncio
-from collections.abc import Awaitable, Callable
+pyroute2 encodes the requests. That takes far longer than the kernel's work, so callers keep the bytes that recur.
+"""
+
+import os
+import socket
+import struct
+from contextlib import closing
 from pathlib import Path
 
-from pyroute2 import AsyncIPRoute, NetlinkError
+from pyroute2 import IPBatch
 
 NUD_PERMANENT = 0x80
+_LENGTH = struct.Struct("I")
+_ACKNOWLEDGEMENT = struct.Struct("16xi")
+_MAX_REPLY_BYTES = 4096
 
 
-def configure(steps: Callable[[AsyncIPRoute], Awaitable[object]]) -> None:
-    """Blocks, and acts on the calling thread's namespace. Raises OSError."""
+def new_batch() -> closing[IPBatch]:
+    """The changes asked of it are not made, but encoded in its `batch`."""
+    return closing(IPBatch())
 
-    async def session() -> None:
-        async with AsyncIPRoute(groups=0) as netlink:
-            await steps(netlink)
 
-    try:
-        asyncio.run(session())
-    except NetlinkError as error:
-        raise OSError(*error.args[:2]) from error
+def send(requests: bytes) -> None:
+    """In the calling thread's namespace. Raises OSError at the first that fails."""
+    with socket.socket(socket.AF_NETLINK, socket.SOCK_RAW, socket.NETLINK_ROUTE) as kernel:
+        while requests:
+            (length,) = _LENGTH.unpack_from(requests)
+            kernel.send(requests[:length])
+            requests = requests[length + -length % 4 :]
+            (error,) = _ACKNOWLEDGEMENT.unpack_from(kernel.recv(_MAX_REPLY_BYTES))
+            if error:
+                raise OSError(-error, os.strerror(-error))
 
 
 def disable_ipv6(link: str) -> None:

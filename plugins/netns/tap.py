@@ -1,15 +1,14 @@
 """A sandbox's namespace as it begins: one tap, and no way out."""
 
 import fcntl
+import functools
 import socket
 import struct
 from pathlib import Path
 
-from pyroute2 import AsyncIPRoute
-
 from agentenv_host.plugin import network
-from agentenv_plugins.netns import namespace
-from agentenv_plugins.netns.netlink import NUD_PERMANENT, configure, disable_ipv6
+from agentenv_plugins.netns import namespace, netlink
+from agentenv_plugins.netns.netlink import NUD_PERMANENT, disable_ipv6
 
 TUN = Path("/dev/net/tun")
 _TUNSETIFF, _TUNSETPERSIST, _TUNSETOWNER = 0x400454CA, 0x400454CB, 0x400454CC
@@ -24,12 +23,14 @@ def build(path: Path, uid: int) -> None:
             fcntl.ioctl(tun, _TUNSETIFF, request)
             fcntl.ioctl(tun, _TUNSETOWNER, uid)
             fcntl.ioctl(tun, _TUNSETPERSIST, 1)
-        configure(_be_the_gateway)
+        netlink.send(_be_the_gateway(socket.if_nametoindex(network.TAP)))
 
 
-async def _be_the_gateway(netlink: AsyncIPRoute) -> None:
+@functools.cache
+def _be_the_gateway(index: int) -> bytes:
     """Both MAC addresses are fixed, so a restored guest's ARP cache is right and ours needs no round trip."""
-    index = socket.if_nametoindex(network.TAP)
-    await netlink.link("set", index=index, address=network.GATEWAY_MAC, state="up")
-    await netlink.addr("add", index=index, address=network.GATEWAY_ADDRESS, prefixlen=network.PREFIX_LENGTH)
-    await netlink.neigh("add", ifindex=index, dst=network.GUEST_ADDRESS, lladdr=network.GUEST_MAC, state=NUD_PERMANENT)
+    with netlink.new_batch() as ip:
+        ip.link("set", index=index, address=network.GATEWAY_MAC, state="up")
+        ip.addr("add", index=index, address=network.GATEWAY_ADDRESS, prefixlen=network.PREFIX_LENGTH)
+        ip.neigh("add", ifindex=index, dst=network.GUEST_ADDRESS, lladdr=network.GUEST_MAC, state=NUD_PERMANENT)
+        return bytes(ip.batch)
