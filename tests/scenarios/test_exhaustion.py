@@ -61,8 +61,10 @@ def test_a_vm_that_the_hosts_oom_killer_ends_is_the_hosts_fault(host, sandbox):
 def test_the_hosts_disk_fills_under_running_guests(host, sandbox, keeper):
     keeper.grow(256, 256, sync=True)
     snapshot_id, at_snapshot = sandbox.create_snapshot().snapshot_id, keeper.copy()
-    doomed, paused = sandbox.fork(count=2, timeout=3600)
+    doomed, reader, paused = sandbox.fork(count=3, timeout=3600)
     paused.pause()
+    # Once a commit of its journal has failed, ext4 refuses reads too. This one will commit nothing.
+    run(reader, "fsfreeze --freeze /", user="root")
 
     def io_error(sandbox_id):
         return json.loads(host.agentenv("inspect", "--json", sandbox_id))["ioError"]
@@ -73,7 +75,8 @@ def test_the_hosts_disk_fills_under_running_guests(host, sandbox, keeper):
             run(writer, "dd if=/dev/zero of=big bs=1M count=16 conv=fsync || :")
             assert "lack of space" in host.wait(lambda: io_error(writer.sandbox_id))  # noqa: B023
         assert keeper.ask("memory") == keeper.memory
-        assert zlib.crc32(sandbox.files.read("/home/user/kept", format="bytes")) == keeper.disk[0]
+        assert zlib.crc32(reader.files.read("/home/user/kept", format="bytes")) == keeper.disk[0]
+        assert io_error(reader.sandbox_id) is None
         assert doomed.kill()
 
     ending = host.ending(doomed)
