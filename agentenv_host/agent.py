@@ -32,9 +32,11 @@ from agentenv_host.sandboxes.capture import Capturer
 from agentenv_host.sandboxes.custody import Custody
 from agentenv_host.sandboxes.endings import Endings
 from agentenv_host.sandboxes.events import Events
+from agentenv_host.sandboxes.fitter import Fitter
 from agentenv_host.sandboxes.launcher import Launcher
 from agentenv_host.sandboxes.orchestrator import Orchestrator
 from agentenv_host.sandboxes.origins import Origins
+from agentenv_host.sandboxes.pool import Pool
 from agentenv_host.sandboxes.records import RecordStore
 from agentenv_host.sandboxes.recovery import recover, taking_over
 from agentenv_host.sandboxes.registry import Registry
@@ -62,6 +64,7 @@ class Agent:
     node_id: str
     providers: Providers
     admission: Admission
+    pool: Pool
     drain: Drain
     registry: Registry
     endings: Endings
@@ -111,7 +114,9 @@ async def open_agent(config: Config, plugins: PluginManager, *, set_up: Report |
         events = Events(plugins.observers(host), host.timeout_scale)
         stack.callback(events.close)
         reviews = Reviews(plugins.reviewers(host), lambda: registry.summaries(paused=False), config)
-        launcher = Launcher(host, providers, slots, guests, admission, config)
+        fitter = Fitter(host.runtime, providers, slots, config, on_freed=catalog.changed.set)
+        pool = Pool(fitter, catalog, config, lambda: admission.drained)
+        launcher = Launcher(host, providers, fitter, pool, guests, admission)
         capturer = Capturer(providers.storage, host.timeout_scale)
         custody = Custody(cluster, depot, catalog)
         machinery = Machinery(launcher, capturer, catalog, RecordStore(database), endings, events, reviews, custody)
@@ -133,6 +138,7 @@ async def open_agent(config: Config, plugins: PluginManager, *, set_up: Report |
         upkeep = Upkeep(catalog, cache, providers.storage, courier.wake if courier else lambda: None)
         for chore in (upkeep.run_forever(), tools.uploads.sweep_forever()):
             stack.push_async_callback(_cancel, asyncio.create_task(chore))
+        stack.push_async_callback(pool.empty)
         stack.push_async_callback(_let_go, registry, launcher)
         stack.push_async_callback(providers.density.finish)
         governor = Governor(providers, registry, admission, Hibernation(registry, admission, config))
@@ -155,6 +161,7 @@ async def open_agent(config: Config, plugins: PluginManager, *, set_up: Report |
             node_id=node_id,
             providers=providers,
             admission=admission,
+            pool=pool,
             drain=drain,
             registry=registry,
             endings=endings,

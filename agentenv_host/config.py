@@ -112,6 +112,17 @@ class CapacitySettings(Settings):
         return self
 
 
+class PoolSettings(Settings):
+    table = "pool"
+    live = True
+    slots: int = Field(default=24, ge=0, le=4096)
+    """Kept ready, each with its network and its disk's device."""
+    vmms: int = Field(default=16, ge=0)
+    """How many of those also have their VMM started, if it is one that can be."""
+    loaded: int = Field(default=4, ge=0)
+    """How many of those VMMs have loaded the snapshot that creates keep asking for."""
+
+
 class TemplateSettings(Settings):
     table = "templates"
     live = True
@@ -136,7 +147,15 @@ class PluginSettings(Settings):
     review_timeout_s: float = Field(default=10, gt=0)
 
 
-_CORE = AgentSettings, ProviderSettings, SandboxSettings, CapacitySettings, TemplateSettings, PluginSettings
+_CORE = (
+    AgentSettings,
+    ProviderSettings,
+    SandboxSettings,
+    CapacitySettings,
+    PoolSettings,
+    TemplateSettings,
+    PluginSettings,
+)
 
 
 class _Table(Generic[SettingsT]):
@@ -154,6 +173,7 @@ class Config:
     providers = _Table(ProviderSettings)
     sandboxes = _Table(SandboxSettings)
     capacity = _Table(CapacitySettings)
+    pool = _Table(PoolSettings)
     templates = _Table(TemplateSettings)
     plugins = _Table(PluginSettings)
 

@@ -29,6 +29,17 @@ class NodeMemory(Reply):
     pressure: str
 
 
+class NodePool(Reply):
+    slots: int
+    """Ready for a sandbox."""
+    vmms: int
+    """Those among them whose VMM is waiting."""
+    loaded: int
+    """Those among these whose VMM has loaded a snapshot."""
+    busy: bool
+    """Whether slots are being made ready or cleared."""
+
+
 class NodeDisk(Reply):
     total_bytes: int
     free_bytes: int
@@ -44,6 +55,7 @@ class Node(Reply):
     sandbox_paused_count: int
     sandbox_waiting_count: int
     memory: NodeMemory
+    pool: NodePool
     disk: NodeDisk
 
 
@@ -92,6 +104,7 @@ def _agent_of(call: Call) -> Agent:
 async def _this_node(agent: Agent) -> Node:
     shared, balance = await agent.admission.shared_bytes(), agent.admission.balance()
     states = agent.registry.count_by_state()
+    slots, vmms, loaded = agent.pool.counts
     return Node(
         id=agent.node_id,
         status="draining" if agent.admission.drained else "ready",
@@ -108,6 +121,7 @@ async def _this_node(agent: Agent) -> Node:
             reclaimed_bytes=balance.reclaimed,
             pressure=balance.pressure.name.lower(),
         ),
+        pool=NodePool(slots=slots, vmms=vmms, loaded=loaded, busy=agent.pool.is_busy),
         disk=NodeDisk(
             total_bytes=balance.host.disk_total, free_bytes=balance.host.disk_free, promised_bytes=balance.promised_disk
         ),
@@ -132,9 +146,16 @@ async def set_status(call: Call, body: SetStatus) -> Node:
     agent = _agent_of(call)
     if body.status == "draining":
         await agent.drain.begin()
+        await agent.pool.empty()
     else:
         agent.drain.undo()
     return await _this_node(agent)
+
+
+@operations.add("DELETE", "/nodes/{id}/pool", status=204)
+async def empty_pool(call: Call) -> None:
+    """Give up the spare slots until the next start, and wait until those of ended VMs have been cleared."""
+    await _agent_of(call).pool.empty()
 
 
 @operations.add("GET", "/nodes/{id}/sandboxes", status=200)
@@ -172,6 +193,7 @@ async def collect(call: Call, body: Collect) -> Collected:
     """Delete cached build steps and idle uploads. With `all`, everything that can be pulled or made again."""
     agent = _agent_of(call)
     before = await asyncio.to_thread(gauges.folder_bytes, agent.config.agent.home)
+    await agent.pool.empty()
     agent.uploads.sweep(kept_s=0)
     await agent.cache.prune()
     await agent.upkeep.collect(emptying_cache=body.all)

@@ -4,14 +4,23 @@ import ctypes
 import errno
 import os
 import re
+import struct
+from collections.abc import Iterator
+from contextlib import contextmanager
 from pathlib import Path
 
 MS_NOSUID = 0x2
 MS_NODEV = 0x4
 MS_BIND = 0x1000
+CLONE_FS = 0x200
+CLONE_NEWNS = 0x20000
 CLONE_NEWNET = 0x40000000
 _MNT_DETACH = 0x2
 _PUNCH_HOLE_KEEPING_SIZE = 0x3
+_OPEN_TREE, _MOVE_MOUNT, _MOUNT_SETATTR = 428, 429, 442  # on every architecture
+_AT_FDCWD, _AT_EMPTY_PATH = -100, 0x1000
+_OPEN_TREE_CLONE, _MOVE_MOUNT_F_EMPTY_PATH = 0x1, 0x4
+_MOUNT_ATTR_RDONLY, _MS_PRIVATE = 0x1, 0x40000
 
 _libc = ctypes.CDLL(None, use_errno=True)
 
@@ -32,6 +41,24 @@ def unmount(target: Path, *, lazily: bool = True) -> None:
     failed = _libc.umount2(bytes(target), _MNT_DETACH if lazily else 0)
     if failed and ctypes.get_errno() not in (errno.EINVAL, errno.ENOENT):
         _check(-1, target)
+
+
+@contextmanager
+def detached_bind(source: Path, *, writable: bool) -> Iterator[int]:
+    """A descriptor of a bind mount that is in no mount namespace yet."""
+    fd = _libc.syscall(_OPEN_TREE, _AT_FDCWD, bytes(source), _OPEN_TREE_CLONE | os.O_CLOEXEC)
+    _check(min(fd, 0), source)
+    try:
+        change = struct.pack("4Q", 0 if writable else _MOUNT_ATTR_RDONLY, 0, _MS_PRIVATE, 0)
+        _check(_libc.syscall(_MOUNT_SETATTR, fd, b"", _AT_EMPTY_PATH, change, ctypes.c_size_t(len(change))), source)
+        yield fd
+    finally:
+        os.close(fd)
+
+
+def attach_mount(fd: int, folder_fd: int, target: Path) -> None:
+    """Put a detached mount at `target` under the folder, which is in the calling thread's mount namespace."""
+    _check(_libc.syscall(_MOVE_MOUNT, fd, b"", folder_fd, bytes(target), _MOVE_MOUNT_F_EMPTY_PATH), target)
 
 
 def unshare(flags: int) -> None:

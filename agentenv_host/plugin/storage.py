@@ -41,6 +41,13 @@ class BlockStorage(Provider, ABC):
     layer_format: str
     """Providers with the same format can read each other's layers."""
 
+    async def prepare_disk(self, slot: int, size_bytes: int) -> Path | None:
+        """For a provider whose devices are slow to make: make a blank one, for the slot's root disk to become.
+
+        Nobody opens it before `attach_disk`, which may return another after all.
+        """
+        return None
+
     @abstractmethod
     async def attach_disk(self, slot: int, drive: int, layers: Layers) -> Path:
         """A writable disk, as a file or block device: `layers` under a new upper layer. Drive 0 is the root."""

@@ -92,6 +92,10 @@ class Supervisor(Provider, ABC):
         """Start the program, and return once it has been executed."""
 
     @abstractmethod
+    async def amend(self, name: str, confinement: Confinement) -> None:
+        """Replace the devices and limits of a confined process with these."""
+
+    @abstractmethod
     async def find(self, name: str) -> Process | None:
         """The live process of that name, whichever agent started it."""
 

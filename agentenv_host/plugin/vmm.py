@@ -74,6 +74,11 @@ class Jail(ABC):
 
     @property
     @abstractmethod
+    def started(self) -> bool:
+        """Whether `run` has been called."""
+
+    @property
+    @abstractmethod
     def pid(self) -> int: ...
 
     @abstractmethod
@@ -82,7 +87,7 @@ class Jail(ABC):
 
     @abstractmethod
     def put(self, name: str, content: bytes) -> None:
-        """Leave a file for the VMM to read. Call before `run`."""
+        """Leave a file for the VMM to read. Call before its guest starts."""
 
     @abstractmethod
     def take(self, name: str) -> BinaryIO:
@@ -142,9 +147,22 @@ class Vmm(Provider, ABC):
     """Then only `Vm.ended_by_guest` can put a clean exit down to the guest."""
     reports_free_pages = False
     """Whether its balloon has free page reporting. It may be set as late as `start`."""
+    starts_ahead = False
+    """Whether it has `start_ahead` and `load_ahead`."""
 
     @abstractmethod
     def identity(self) -> VmmIdentity: ...
+
+    async def start_ahead(self, jail: Jail) -> None:
+        """Run the VMM before its machine is known, and return once it waits for one.
+
+        The core exposes the rest later, and then calls `boot`, `restore` or `load_ahead` with the same jail.
+        """
+        raise NotImplementedError
+
+    async def load_ahead(self, jail: Jail, machine: Machine, state: bytes) -> None:
+        """As `restore`, but the guest runs no instruction until the core calls `attach` and `Vm.thaw`."""
+        raise NotImplementedError
 
     @abstractmethod
     async def boot(self, jail: Jail, machine: Machine, kernel_arguments: Sequence[str]) -> Vm:

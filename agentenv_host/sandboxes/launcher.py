@@ -2,13 +2,12 @@
 
 import asyncio
 import logging
-from collections.abc import AsyncIterator, Sequence
-from contextlib import AsyncExitStack, asynccontextmanager
+from collections.abc import AsyncIterator, Hashable, Sequence
+from contextlib import AbstractContextManager, AsyncExitStack, asynccontextmanager
 
 from agentenv_host.capacity import gauges
 from agentenv_host.capacity.admission import Admission
 from agentenv_host.capacity.balance import Claim
-from agentenv_host.config import Config
 from agentenv_host.ids import new_id
 from agentenv_host.metrics import phase
 from agentenv_host.plugin import network, vmm
@@ -17,47 +16,35 @@ from agentenv_host.plugin.host import Host
 from agentenv_host.plugin.proxy import Route
 from agentenv_host.plugin.sandboxes import Ending
 from agentenv_host.plugin.storage import DiskFault
-from agentenv_host.plugin.supervisor import Exit, Limits, Line, Process
+from agentenv_host.plugin.supervisor import Exit, Line, Process
 from agentenv_host.providers import Providers
 from agentenv_host.sandboxes.envd_client import EnvdClient, Identity, guest_session
+from agentenv_host.sandboxes.fitter import Berth, Fitter
 from agentenv_host.sandboxes.inquest import verdict
 from agentenv_host.sandboxes.instance import VMM_TIMEOUT_S, Instance
-from agentenv_host.sandboxes.slots import Slot, SlotTable, unit_of
+from agentenv_host.sandboxes.pool import Likeness, Pool
+from agentenv_host.sandboxes.slots import Slot, unit_of
 from agentenv_host.snapshots.catalog import Snapshot
 from agentenv_host.snapshots.manifest import Drive, Manifest, Platform, Size
-from agentenv_host.supervisor.jail import VmJail
-from agentenv_host.supervisor.users import claim_uid_range
 from agentenv_host.templates.guest import GuestStore
 
 log = logging.getLogger(__name__)
 
-VMM_OWN_BYTES = 256 << 20
-VMM_OWN_TASKS = 128
-KERNEL_ARGUMENTS = (
-    *("console=ttyS0", "quiet", "panic=-1"),
-    "init_on_alloc=0",  # or the guest would write to each page just before its balloon gives that up
-    f"agentenv.address={network.GUEST_ADDRESS}/{network.PREFIX_LENGTH}",
-    f"agentenv.gateway={network.GATEWAY_ADDRESS}",
-)
-
 
 class Launcher:
     def __init__(
-        self,
-        host: Host,
-        providers: Providers,
-        slots: SlotTable,
-        guests: GuestStore,
-        admission: Admission,
-        config: Config,
+        self, host: Host, providers: Providers, fitter: Fitter, pool: Pool, guests: GuestStore, admission: Admission
     ) -> None:
         self._host = host
         self._providers = providers
-        self._slots = slots
+        self._fitter = fitter
+        self._pool = pool
         self._guests = guests
-        self._first_uid = claim_uid_range(host.runtime)
         self._admission = admission
-        self._config = config
+
+    def new_id(self, order: Hashable = None) -> AbstractContextManager[str]:
+        """For a new sandbox, which is to start in the block. Equal orders are likely to lead to one snapshot."""
+        return self._pool.new_id(order)
 
     async def boot_platform(self, drives: Sequence[Drive] = ()) -> Platform:
         """What a VM booted now would run on."""
@@ -73,7 +60,7 @@ class Launcher:
     @asynccontextmanager
     async def slot_without_vm(self) -> AsyncIterator[Slot]:
         """For a disk that the host itself writes."""
-        slot = await self._slots.claim(new_id(), await self.boot_platform())
+        slot = await self._fitter.claim(new_id(), await self.boot_platform())
         try:
             yield slot
         finally:
@@ -118,68 +105,47 @@ class Launcher:
         memory = None if boot else snapshot.manifest.memory
         platform = memory.platform if memory else await self.boot_platform(snapshot.manifest.drives)
         claim = Claim(size.memory_mib << 20, snapshot.manifest.disk_mib << 20)
-        async with self._admission.starting(claim, returning=returning, replacing=replacing), AsyncExitStack() as undo:
-            with phase("slot"):
-                slot = await self._slots.claim(identity.sandbox_id, platform)
-            undo.push_async_callback(self.release, slot)
-            jail = self._jail(slot)
-            try:
-                with host_failure("start the VM"):
-                    with phase("network"):
-                        namespace = await self._providers.network.attach(slot.number, self._uid(slot))
-                        if egress:
-                            await self.set_egress(slot, egress)
-                    with phase("disks"):
-                        jail.create(namespace, self._limits(size))
-                        await self._furnish(slot, jail, snapshot, boot=not memory)
-                    with phase("vmm"):
-                        vm = await self._start_vmm(jail, platform.machine(size), snapshot, boot=not memory)
-                instance = self._instance(slot, size, claim, jail.process, vm)
-                undo.push_async_callback(self.let_go, instance)
-                if not memory:
-                    with phase("boot"):
-                        await instance.while_alive(instance.envd.wait_until_booted())
-                        await instance.while_alive(instance.envd.prepare(snapshot.manifest.drives, identity.defaults))
-                with phase("greeting"):
-                    await instance.while_alive(instance.envd.greet(identity))
-                claim.initial = gauges.private_bytes(jail.pid) if memory else 0
-            except (GuestError, HostError) as error:
-                if jail.started and (output := await self._providers.supervisor.last_output(slot.unit)):
-                    raise type(error)(f"{error.message}; its last output: {output!r}", hint=error.hint) from error
-                raise
+        likeness = Likeness(platform, size, claim.disk, egress, snapshot.id if memory else None) if egress else None
+        async with (
+            self._admission.starting(claim, returning=returning, replacing=replacing),
+            self._pool.berth_for(identity.sandbox_id, platform, likeness) as berth,
+            self._quoting_output(berth),
+            AsyncExitStack() as undo,
+        ):
+            with host_failure("start the VM"):
+                await self._fitter.open_egress(berth, egress)
+                booting = None if memory else await self._guests.get()
+                vm, process = await self._fitter.start_vm(berth, snapshot, size, booting)
+            instance = self._instance(berth.slot, size, claim, process, vm)
+            undo.push_async_callback(self.let_go, instance)
+            if not memory:
+                with phase("boot"):
+                    await instance.while_alive(instance.envd.wait_until_booted())
+                    await instance.while_alive(instance.envd.prepare(snapshot.manifest.drives, identity.defaults))
+            with phase("greeting"):
+                await instance.while_alive(instance.envd.greet(identity))
+            if memory:
+                claim.initial = gauges.private_bytes(process.pid)
+                self._fitter.working_sets.record(snapshot, process.pid)
             undo.pop_all()
         return instance
 
-    async def _furnish(self, slot: Slot, jail: VmJail, snapshot: Snapshot, *, boot: bool) -> None:
-        storage, manifest = self._providers.storage, snapshot.manifest
-        jail.expose(await storage.attach_disk(slot.number, 0, manifest.disk), vmm.ROOT_DISK, writable=True)
-        jail.expose(await storage.attach_read_only(slot.number, slot.platform.tools), vmm.TOOLS_DISK)
-        for number, drive in enumerate(manifest.drives, 1):
-            if drive.read_only:
-                jail.expose(await storage.attach_read_only(slot.number, drive.disk), vmm.drive_path(number))
-            else:
-                disk = await storage.attach_disk(slot.number, number, drive.disk)
-                jail.expose(disk, vmm.drive_path(number), writable=True)
-        if boot:
-            guest = await self._guests.get()
-            jail.expose(guest.kernel, vmm.KERNEL)
-            jail.expose(guest.initramfs, vmm.INITRAMFS)
-        else:
-            write_open = self._providers.vmm.opens_memory_for_writing
-            image = await storage.attach_memory(slot.number, snapshot.id, manifest.memory_layers, write_open=write_open)
-            jail.expose(image, vmm.MEMORY_IMAGE, writable=write_open)
-
-    async def _start_vmm(self, jail: VmJail, machine: vmm.Machine, snapshot: Snapshot, *, boot: bool) -> vmm.Vm:
-        provider, state = self._providers.vmm, snapshot.vmm_state or b""
-        starting = provider.boot(jail, machine, KERNEL_ARGUMENTS) if boot else provider.restore(jail, machine, state)
-        return await asyncio.wait_for(starting, VMM_TIMEOUT_S * self._host.timeout_scale)
+    @asynccontextmanager
+    async def _quoting_output(self, berth: Berth) -> AsyncIterator[None]:
+        try:
+            yield
+        except (GuestError, HostError) as error:
+            supervisor = self._providers.supervisor
+            if berth.jail and berth.jail.started and (output := await supervisor.last_output(berth.slot.unit)):
+                raise type(error)(f"{error.message}; its last output: {output!r}", hint=error.hint) from error
+            raise
 
     async def find(self, slot: Slot) -> Process | None:
         return await self._providers.supervisor.find(slot.unit)
 
     async def adopt(self, slot: Slot, process: Process, size: Size, disk_mib: int) -> Instance:
         """Take over the VM that an earlier agent started."""
-        jail = self._jail(slot)
+        jail = self._fitter.jail_of(slot)
         jail.process = process
         with host_failure("adopt the VM"):
             async with asyncio.timeout(VMM_TIMEOUT_S * self._host.timeout_scale):
@@ -220,7 +186,7 @@ class Launcher:
         """`reason` finishes the sentence that open streams end with."""
         instance.route.ended.set_result(f"sandbox {instance.slot.sandbox_id} was not found: {reason}")
         with phase("teardown"):
-            await self.release(instance.slot)
+            await self._fitter.vacate(instance.slot)
         if not keep_claim:
             self.release_claim(instance.claim)
         await self.let_go(instance)
@@ -234,37 +200,10 @@ class Launcher:
         await instance.vm.disconnect()
 
     async def release(self, slot: Slot, *, keep_unit: bool = False) -> None:
-        """Remove whatever the slot has. If that fails it stays claimed, and the next start-up tries again."""
-        try:
-            if not keep_unit:
-                await self._providers.supervisor.end(slot.unit)
-            await self._jail(slot).remove()
-            await self._providers.network.release(slot.number)
-            await self._providers.storage.release(slot.number)
-            await self._slots.free(slot)
-        except (AgentenvError, OSError) as error:
-            log.error("cannot clean up slot %d of sandbox %s: %s", slot.number, slot.sandbox_id, error)
+        await self._fitter.release(slot, keep_unit=keep_unit)
 
     def _instance(self, slot: Slot, size: Size, claim: Claim, process: Process, vm: vmm.Vm) -> Instance:
         claim.pid, scale = process.pid, self._host.timeout_scale
         route = Route(lambda: self._providers.network.open_socket(slot.number), asyncio.Future())
-        return Instance(
-            slot, size, claim, process, vm, route, EnvdClient(guest_session(route.open_socket), scale), scale
-        )
-
-    def _limits(self, size: Size) -> Limits:
-        return Limits(
-            processors=size.cpu_count + 1,  # one for the VMM's devices
-            # A capture copies the guest's pages to a tmpfs, and those count for the VMM that wrote them.
-            memory_bytes=int((size.memory_mib << 20) * 2.1) + VMM_OWN_BYTES,
-            tasks=size.cpu_count + VMM_OWN_TASKS,
-            disk_bytes_per_s=self._config.sandboxes.disk_mib_per_s << 20,
-            disk_requests_per_s=self._config.sandboxes.disk_requests_per_s,
-        )
-
-    def _jail(self, slot: Slot) -> VmJail:
-        root = self._host.runtime / "jails" / str(slot.number)
-        return VmJail(root, self._uid(slot), slot.unit, slot.sandbox_id, self._providers.supervisor)
-
-    def _uid(self, slot: Slot) -> int:
-        return self._first_uid + slot.number
+        envd = EnvdClient(guest_session(route.open_socket), scale)
+        return Instance(slot, size, claim, process, vm, route, envd, scale)

@@ -96,7 +96,7 @@ class Orchestrator:
 
     @_uninterrupted
     async def create(self, asked: Creation) -> Record:
-        with logs.about(sandbox_id := new_id()):
+        with self._with.launcher.new_id((asked.template, asked.start)) as sandbox_id, logs.about(sandbox_id):
             async with (
                 self._with.reviews.approval(asked.proposal(sandbox_id)) as approved,
                 self._with.catalog.hold() as hold,
@@ -129,7 +129,8 @@ class Orchestrator:
 
         parent = await self.get(sandbox_id)
         async with AsyncExitStack() as approvals, self._with.catalog.hold() as hold:
-            answers = await asyncio.gather(*(approve(new_id()) for _ in range(count)))
+            child_ids = [approvals.enter_context(self._with.launcher.new_id()) for _ in range(count)]
+            answers = await asyncio.gather(*map(approve, child_ids))
             vetoes: list[Outcome] = [answer for answer in answers if isinstance(answer, AgentenvError)]
             if len(vetoes) == count:
                 return vetoes, None

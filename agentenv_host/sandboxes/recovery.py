@@ -8,6 +8,7 @@ from pathlib import Path
 
 from agentenv_host import logs, metrics
 from agentenv_host.plugin.errors import AgentenvError, ConflictError
+from agentenv_host.plugin.files import write_whole
 from agentenv_host.plugin.sandboxes import Ending, Reason
 from agentenv_host.plugin.supervisor import Line
 from agentenv_host.providers import Providers
@@ -41,8 +42,7 @@ def taking_over(runtime: Path, providers: Providers, *, vms_exist: bool) -> Iter
             hint="start the agent with the old ones, and pause or kill those sandboxes first",
         )
     yield not note.exists()
-    (draft := note.with_suffix(".draft")).write_text(names)
-    draft.replace(note)
+    write_whole(note, names, durable=False)
 
 
 async def recover(machinery: Machinery, slots: list[Slot], *, host_restarted: bool) -> list[Sandbox]:

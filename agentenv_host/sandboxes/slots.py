@@ -47,6 +47,11 @@ class SlotTable:
 
         return await self._database.run(insert, durable=False)
 
+    async def reassign(self, slot: Slot) -> None:
+        statement = "UPDATE slots SET sandbox_id = ?, platform = ? WHERE number = ?"
+        values = slot.sandbox_id, slot.platform.model_dump_json(), slot.number
+        await self._database.run(lambda db: db.execute(statement, values).close(), durable=False)
+
     async def free(self, slot: Slot) -> None:
         statement = "DELETE FROM slots WHERE number = ?"
         await self._database.run(lambda db: db.execute(statement, (slot.number,)).close(), durable=False)

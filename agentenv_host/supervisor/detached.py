@@ -10,7 +10,7 @@ from typing import Any
 
 from agentenv_host.plugin.errors import HostError
 from agentenv_host.plugin.provider import Check
-from agentenv_host.plugin.supervisor import MAX_OUTPUT_LINES, Exit, Line, Process, Program, Supervisor
+from agentenv_host.plugin.supervisor import MAX_OUTPUT_LINES, Confinement, Exit, Line, Process, Program, Supervisor
 from agentenv_host.process_stat import ProcessStat
 from agentenv_host.supervisor._spawn import ffi, lib
 from agentenv_host.supervisor.console import MAX_LINE_BYTES, Console
@@ -74,6 +74,9 @@ class DetachedSupervisor(Supervisor):
             pid = await asyncio.to_thread(_spawn, program, output_fd, record_file.fileno())
             process = self._processes[program.name] = _Detached(pid, output)
         return process
+
+    async def amend(self, name: str, confinement: Confinement) -> None:
+        """There are no limits here, and the nodes in its root are all that decides which devices it opens."""
 
     async def find(self, name: str) -> Process | None:
         return self._find(name)

@@ -8,12 +8,23 @@ import stat
 import struct
 import tempfile
 from collections.abc import Sequence
+from dataclasses import dataclass
 from pathlib import Path
 from typing import BinaryIO
 
 from agentenv_host.plugin.errors import HostError, host_failure
 from agentenv_host.plugin.supervisor import Bind, Confinement, Limits, Process, Program, Supervisor
+from agentenv_host.plugin.threads import in_own_thread
 from agentenv_host.plugin.vmm import WORK, Jail
+from agentenv_host.supervisor.late_binds import add_binds
+
+
+@dataclass(frozen=True)
+class _Node:
+    source: Path
+    inode: int
+    """Tells a device from an earlier one of the same name."""
+    is_own_disk: bool
 
 
 class VmJail(Jail):
@@ -32,8 +43,7 @@ class VmJail(Jail):
         self._sandbox_id = sandbox_id
         self._supervisor = supervisor
         self._binds: list[Bind] = []
-        self._devices: list[Path] = []
-        self._disks: list[Path] = []
+        self._nodes: dict[str, _Node] = {}
 
     def create(self, network_namespace: Path, limits: Limits) -> None:
         self._limits = limits
@@ -54,12 +64,14 @@ class VmJail(Jail):
         status = source.stat()
         if stat.S_ISBLK(status.st_mode) or stat.S_ISCHR(status.st_mode):
             # A node of the VMM's own, so that the host's keeps its owner and mode.
+            node = _Node(source, status.st_ino, writable and stat.S_ISBLK(status.st_mode))
+            if self._nodes.get(target) == node:
+                return
             with host_failure(f"make {inside}"):
+                inside.unlink(missing_ok=True)
                 os.mknod(inside, stat.S_IFMT(status.st_mode) | (0o600 if writable else 0o400), status.st_rdev)
             os.chown(inside, self._uid, self._uid)
-            self._devices.append(source)
-            if writable and stat.S_ISBLK(status.st_mode):
-                self._disks.append(source)
+            self._nodes[target] = node
             return
         if stat.S_ISDIR(status.st_mode):
             inside.mkdir()
@@ -68,11 +80,25 @@ class VmJail(Jail):
         self._binds.append(Bind(source, target, writable))
 
     async def run(self, argv: Sequence[str]) -> None:
-        jail = Confinement(
-            self._root, self._uid, self._network_namespace, self._binds, self._devices, self._disks, self._limits
-        )
+        jail = self._confinement()
         program = Program(self._unit, "agentenv sandbox", argv, confinement=jail, sandbox_id=self._sandbox_id)
         self.process = await self._supervisor.run(program)
+        self._as_started = len(self._binds), dict(self._nodes), self._limits
+
+    async def catch_up(self, limits: Limits) -> None:
+        """Before its guest starts, give a VMM that was started ahead its limits and all that was exposed since."""
+        self._limits = limits
+        if not self.started:
+            return
+        bound, *granted = self._as_started
+        if granted != [self._nodes, limits]:
+            await self._supervisor.amend(self._unit, self._confinement())
+        await in_own_thread(lambda: add_binds(self.pid, self._root, self._binds[bound:]))
+
+    def _confinement(self) -> Confinement:
+        devices = [node.source for node in self._nodes.values()]
+        disks = [node.source for node in self._nodes.values() if node.is_own_disk]
+        return Confinement(self._root, self._uid, self._network_namespace, self._binds, devices, disks, self._limits)
 
     @property
     def started(self) -> bool:

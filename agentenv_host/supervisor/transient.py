@@ -14,10 +14,10 @@ from systemd import journal
 
 from agentenv_host.plugin.errors import HostError, host_failure
 from agentenv_host.plugin.provider import Check
-from agentenv_host.plugin.supervisor import MAX_OUTPUT_LINES, Exit, Line, Process, Program, Supervisor
+from agentenv_host.plugin.supervisor import MAX_OUTPUT_LINES, Confinement, Exit, Line, Process, Program, Supervisor
 from agentenv_host.supervisor.console import MAX_LINE_BYTES
 from agentenv_host.supervisor.pidfd import WatchedProcess
-from agentenv_host.supervisor.unit_properties import unit_properties
+from agentenv_host.supervisor.unit_properties import allowances, unit_properties
 
 JOB_TIMEOUT_S = 60
 MAX_CALLS = 64
@@ -60,6 +60,18 @@ class SystemdSupervisor(Supervisor):
             return process
         output = await self.last_output(program.name)
         raise HostError(f"{unit} did not start: {output or result}", hint=f"see journalctl -u {unit}")
+
+    async def amend(self, name: str, confinement: Confinement) -> None:
+        wanted = allowances(confinement).items()
+        # A list is added to the one that the unit has, unless an empty one comes first.
+        properties = [[key, Variant(signature, [])] for key, (signature, _) in wanted if signature.startswith("a")]
+        properties += [[key, Variant(*value)] for key, value in wanted]
+        try:
+            await self._call(
+                _MANAGER_PATH, _MANAGER, "SetUnitProperties", "sba(sv)", f"{name}.service", True, properties
+            )
+        except DBusError as error:
+            raise HostError(f"systemd refused to change {name}: {error.text}") from error
 
     async def find(self, name: str) -> Process | None:
         if pid := await self._property(f"{name}.service", "Service", "MainPID"):

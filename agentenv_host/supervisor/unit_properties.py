@@ -39,10 +39,6 @@ def _confined(jail: Confinement) -> Properties:
     def binds(*, writable: bool) -> list[list[object]]:
         return [[str(b.source), b.target, False, _MS_REC] for b in jail.binds if b.writable == writable]
 
-    def on_disks(limit: int) -> tuple[str, object]:
-        return "a(st)", [[str(disk), limit] for disk in jail.disks]
-
-    limits = jail.limits
     return {
         "Type": ("s", "exec"),
         "Slice": ("s", "agentenv.slice"),
@@ -70,6 +66,22 @@ def _confined(jail: Confinement) -> Properties:
         "BindReadOnlyPaths": ("a(ssbt)", binds(writable=False)),
         "NetworkNamespacePath": ("s", str(jail.network_namespace)),
         "DevicePolicy": ("s", "closed"),
+        **allowances(jail),
+        # A guest writes the console. It may neither push the host's own lines out of the journal, nor set a priority.
+        "LogRateLimitIntervalUSec": ("t", 300_000_000),
+        "LogRateLimitBurst": ("u", 300),
+        "SyslogLevelPrefix": ("b", False),
+    }
+
+
+def allowances(jail: Confinement) -> Properties:
+    """The properties that can change while the unit runs."""
+
+    def on_disks(limit: int) -> tuple[str, object]:
+        return "a(st)", [[str(disk), limit] for disk in jail.disks]
+
+    limits = jail.limits
+    return {
         "DeviceAllow": ("a(ss)", [[str(device), "rw"] for device in jail.devices]),
         "CPUQuotaPerSecUSec": ("t", int(limits.processors * 1_000_000)),
         "MemoryMax": ("t", limits.memory_bytes),
@@ -78,8 +90,4 @@ def _confined(jail: Confinement) -> Properties:
         "IOWriteBandwidthMax": on_disks(limits.disk_bytes_per_s),
         "IOReadIOPSMax": on_disks(limits.disk_requests_per_s),
         "IOWriteIOPSMax": on_disks(limits.disk_requests_per_s),
-        # A guest writes the console. It may neither push the host's own lines out of the journal, nor set a priority.
-        "LogRateLimitIntervalUSec": ("t", 300_000_000),
-        "LogRateLimitBurst": ("u", 300),
-        "SyslogLevelPrefix": ("b", False),
     }

@@ -20,7 +20,7 @@ from agentenv_host.plugin.manager import PluginManager
 from agentenv_host.plugin.storage import BlockStorage, Layer, Layers
 from agentenv_host.plugin.supervisor import Limits
 from agentenv_host.providers import Choice
-from agentenv_host.sandboxes.launcher import KERNEL_ARGUMENTS
+from agentenv_host.sandboxes.fitter import KERNEL_ARGUMENTS
 from agentenv_host.supervisor.jail import VmJail
 from agentenv_host.supervisor.users import claim_uid_range
 from agentenv_host.testing.hosts import TIMEOUT_SCALE, running
@@ -75,19 +75,25 @@ class Machines:
         self._undo = undo
         self._slots = iter(range(1 << 10))
 
-    async def start(self, provider: vmm.Vmm, saved: Saved | None = None) -> Guest:
-        """Boot or restore. Every VM has fresh disks."""
+    async def start(self, provider: vmm.Vmm, saved: Saved | None = None, *, ahead: bool = False) -> Guest:
+        """Boot or restore. Every VM has fresh disks. With `ahead`, as the pool does it, and a restore stays frozen."""
         slot = next(self._slots)
         jail = await self._new_jail(slot)
+        if ahead:
+            await provider.start_ahead(jail)
         disks = [await self._add_disk(slot, drive, jail) for drive in range(len(MACHINE.disks()))]
         if saved:
             writable = provider.opens_memory_for_writing
             image = await self._storage.attach_memory(slot, saved.memory[-1].id, saved.memory, write_open=writable)
             jail.expose(image, vmm.MEMORY_IMAGE, writable=writable)
-            vm = await provider.restore(jail, MACHINE, saved.state)
+            await jail.catch_up(_LIMITS)
+            if ahead:
+                await provider.load_ahead(jail, MACHINE, saved.state)
+            vm = await (provider.attach(jail, MACHINE) if ahead else provider.restore(jail, MACHINE, saved.state))
         else:
             jail.expose(self._guest_folder / "kernel", vmm.KERNEL)
             jail.expose(await asyncio.to_thread(self._write_initramfs), vmm.INITRAMFS)
+            await jail.catch_up(_LIMITS)
             vm = await provider.boot(jail, MACHINE, [*KERNEL_ARGUMENTS, "conformance=yes"])
         guest = Guest(slot, jail, disks, saved.memory if saved else (), vm)
         self._undo.push_async_callback(_disconnect, guest)

@@ -83,6 +83,23 @@ class StorageSuite(ProviderSuite[BlockStorage]):
         assert _read(disks[2]) == {**BASE, 1: 12}
         assert _read(await provider.attach_disk(0, 0, base)) == BASE
 
+    async def test_a_prepared_slot_gets_the_disk_that_it_asks_for_or_leaves_nothing(
+        self, provider: BlockStorage, base: Layers
+    ) -> None:
+        for slot, count in zip(SLOTS, (BLOCKS, 2 * BLOCKS, BLOCKS), strict=True):
+            await provider.prepare_disk(slot, count * BLOCK_BYTES)
+        for slot in (0, 1):
+            with _opened(disk := await provider.attach_disk(slot, 0, base)) as fd:
+                assert os.lseek(fd, 0, os.SEEK_END) == BLOCKS * BLOCK_BYTES
+                _write(fd, {1: 10})
+            assert _read(disk) == {**BASE, 1: 10}
+        await provider.switch_disk(0, 0)
+        sealed = await provider.seal_disk(0, 0)
+        for slot in SLOTS:
+            await provider.release(slot)
+        assert await provider.detached_layers() == {layer.id for layer in (*base, *sealed)}
+        assert await self.content((*base, *sealed)) == {**BASE, 1: 10}
+
     async def test_what_slots_share_never_changes_and_outlasts_each_of_them(
         self, provider: BlockStorage, base: Layers
     ) -> None:

@@ -36,8 +36,8 @@ class VmmSuite(ProviderSuite[Vmm]):
         async with machines_on(plugin_host, kernels[0].parent) as self._machines:
             yield self._machines
 
-    async def start(self, saved: Saved | None = None) -> Guest:
-        return await self.in_time(self._machines.start(self._latest, saved), "the VM starts")
+    async def start(self, saved: Saved | None = None, *, ahead: bool = False) -> Guest:
+        return await self.in_time(self._machines.start(self._latest, saved, ahead=ahead), "the VM starts")
 
     async def run(self, guest: Guest, script: str) -> str:
         try:
@@ -68,8 +68,7 @@ class VmmSuite(ProviderSuite[Vmm]):
         await self.run(guest, "echo written | dd of=/dev/vda conv=fsync")
         await guest.vm.freeze()
         assert (await asyncio.to_thread(guest.disks[0].read_bytes)).startswith(b"written\n")
-        with pytest.raises(TimeoutError):
-            await asyncio.wait_for(machines.run(guest, "true"), SILENCE_S * TIMEOUT_SCALE)
+        await self._check_silence(guest)
 
         await guest.vm.disconnect()
         later = await start_agent()
@@ -83,13 +82,16 @@ class VmmSuite(ProviderSuite[Vmm]):
         await self.in_time(guest.jail.process.wait(), "the VMM ends when its guest reboots")
         assert await guest.vm.ended_by_guest() in (True, None)
 
-    async def test_clones_continue_from_their_captures(self, machines: Machines) -> None:
-        original = await self.start()
+    async def test_clones_continue_from_their_captures(self, machines: Machines, provider: Vmm) -> None:
+        original = await self.start(ahead=provider.starts_ahead)
         await self.run(original, "echo booted >/story")
         first = await self.save(original)
         await self.run(original, "echo original >>/story")
 
-        clone = await self.start(first)
+        clone = await self.start(first, ahead=provider.starts_ahead)
+        if provider.starts_ahead:
+            await self._check_silence(clone)
+            await clone.vm.thaw()
         assert await self.run(clone, "cat /story; echo clone >>/story") == "booted\n"
         assert await self.run(original, "cat /story") == "booted\noriginal\n"
         second = await self.save(clone)
@@ -102,6 +104,10 @@ class VmmSuite(ProviderSuite[Vmm]):
         third = await self.start(await self.save(clone, previous_lost=True))
         assert await self.run(third, "md5sum /noise") == digest, "the pages of a lost capture are missing"
         await self._check_balloon(third)
+
+    async def _check_silence(self, guest: Guest) -> None:
+        with pytest.raises(TimeoutError):
+            await asyncio.wait_for(self._machines.run(guest, "true"), SILENCE_S * TIMEOUT_SCALE)
 
     async def _check_balloon(self, guest: Guest) -> None:
         async def holds(size_mib: int) -> bool:

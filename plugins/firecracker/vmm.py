@@ -1,11 +1,10 @@
 """Boot, capture and restore on Firecracker."""
 
 import asyncio
-import json
 import mmap
 import os
 import re
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from pathlib import Path
 
 from agentenv_host.plugin import cpu, network, vmm
@@ -16,7 +15,7 @@ from agentenv_plugins.firecracker import api, limits, release
 from agentenv_plugins.firecracker.features import OLDEST, Features
 
 _BINARY = "/firecracker"
-_STATE, _PAGES, _CONFIGURATION = "state", "pages", "vm.json"
+_STATE, _PAGES = "state", "pages"
 # A keyboard controller reset is how a guest ends Firecracker. The rest skips probing for absent hardware.
 _KERNEL_ARGUMENTS = ("reboot=k", "pci=off", "i8042.noaux", "i8042.nomux", "i8042.dumbkbd")
 
@@ -24,6 +23,7 @@ _KERNEL_ARGUMENTS = ("reboot=k", "pci=off", "i8042.noaux", "i8042.nomux", "i8042
 class Firecracker(Vmm):
     name = "firecracker"
     rank = 10
+    starts_ahead = True
 
     def __init__(self, settings: release.FirecrackerSettings, home: Path) -> None:
         self._settings = settings
@@ -62,59 +62,67 @@ class Firecracker(Vmm):
         # The snapshot format changes only with the minor version.
         return VmmIdentity(self.name, "{}.{}".format(*self._features.version), cpu.model())
 
+    async def start_ahead(self, jail: Jail) -> None:
+        await self._run(jail)
+        (await jail.connect(api.SOCKET)).close()
+
     async def boot(self, jail: Jail, machine: Machine, kernel_arguments: Sequence[str]) -> Vm:
-        jail.put(_CONFIGURATION, json.dumps(self._configuration(machine, kernel_arguments)).encode())
-        await self._run(jail, "--config-file", f"{WORK}/{_CONFIGURATION}")
+        await self._run(jail)
+        for path, body in self._configuration(machine, kernel_arguments):
+            await api.call(jail, "PUT", path, body)
+        await api.call(jail, "PUT", "/actions", {"action_type": "InstanceStart"})
         return await self.attach(jail, machine)
 
     async def restore(self, jail: Jail, machine: Machine, state: bytes) -> Vm:
+        await self._load(jail, state, resume=True)
+        return await self.attach(jail, machine)
+
+    async def load_ahead(self, jail: Jail, machine: Machine, state: bytes) -> None:
+        await self._load(jail, state, resume=False)
+
+    async def attach(self, jail: Jail, machine: Machine) -> Vm:
+        return _FirecrackerVm(jail, diffs=self._features.diffs_are_sound(machine.memory_mib))
+
+    async def _load(self, jail: Jail, state: bytes, *, resume: bool) -> None:
         jail.put(_STATE, state)
         await self._run(jail)
         load: dict[str, object] = {
             "snapshot_path": f"{WORK}/{_STATE}",
             "mem_backend": {"backend_type": "File", "backend_path": vmm.MEMORY_IMAGE},
             self._features.dirty_tracking_key: True,
-            "resume_vm": True,
+            "resume_vm": resume,
         }
         await api.call(jail, "PUT", "/snapshot/load", load)
         jail.discard(_STATE)
-        return await self.attach(jail, machine)
 
-    async def attach(self, jail: Jail, machine: Machine) -> Vm:
-        return _FirecrackerVm(jail, diffs=self._features.diffs_are_sound(machine.memory_mib))
-
-    async def _run(self, jail: Jail, *arguments: str) -> None:
+    async def _run(self, jail: Jail) -> None:
+        if jail.started:
+            return
         jail.expose(self._binary, _BINARY)
         for device in (cpu.KVM, Path("/dev/net/tun"), Path("/dev/urandom")):
             jail.expose(device, str(device), writable=True)
-        await jail.run([_BINARY, "--api-sock", f"{WORK}/{api.SOCKET}", "--level", "Warning", *arguments])
+        await jail.run([_BINARY, "--api-sock", f"{WORK}/{api.SOCKET}", "--level", "Warning"])
 
-    def _configuration(self, machine: Machine, kernel_arguments: Sequence[str]) -> dict[str, object]:
-        configuration: dict[str, object] = {
-            "boot-source": {
-                "kernel_image_path": vmm.KERNEL,
-                "initrd_path": vmm.INITRAMFS,
-                "boot_args": " ".join([*kernel_arguments, *_KERNEL_ARGUMENTS]),
-            },
-            "machine-config": {
-                "vcpu_count": machine.cpu_count,
-                "mem_size_mib": machine.memory_mib,
-                "track_dirty_pages": True,
-            },
-            "drives": [
-                {"drive_id": Path(path).stem, "path_on_host": path, "is_root_device": False}
-                # Without Writeback the guest is offered no flush, and its fsync stops in our page cache.
-                | ({"is_read_only": True} if read_only else {"cache_type": "Writeback"})
-                for path, read_only in machine.disks()
-            ],
-            "network-interfaces": [{"iface_id": "eth0", "host_dev_name": network.TAP, "guest_mac": network.GUEST_MAC}],
-        }
+    def _configuration(
+        self, machine: Machine, kernel_arguments: Sequence[str]
+    ) -> Iterator[tuple[str, dict[str, object]]]:
+        """Each resource of the API, with what is put there."""
+        arguments = " ".join([*kernel_arguments, *_KERNEL_ARGUMENTS])
+        yield "/boot-source", {"kernel_image_path": vmm.KERNEL, "initrd_path": vmm.INITRAMFS, "boot_args": arguments}
+        size = {"vcpu_count": machine.cpu_count, "mem_size_mib": machine.memory_mib}
+        yield "/machine-config", {**size, "track_dirty_pages": True}
+        for path, read_only in machine.disks():
+            # Without Writeback the guest is offered no flush, and its fsync stops in our page cache.
+            mode = {"is_read_only": read_only, "cache_type": "Unsafe" if read_only else "Writeback"}
+            name = Path(path).stem
+            yield f"/drives/{name}", {"drive_id": name, "path_on_host": path, "is_root_device": False, **mode}
+        card = {"host_dev_name": network.TAP, "guest_mac": network.GUEST_MAC}
+        yield "/network-interfaces/eth0", {"iface_id": "eth0", **card}
         if balloon := machine.balloon:
             device: dict[str, object] = {"amount_mib": 0, "deflate_on_oom": balloon.deflate_on_oom}
             if self._features.free_page_reporting:
                 device["free_page_reporting"] = balloon.free_page_reporting
-            configuration["balloon"] = device
-        return configuration
+            yield "/balloon", device
 
 
 class _FirecrackerVm(Vm):

@@ -17,6 +17,7 @@ import dns.rdataclass
 import dns.rdatatype
 from pydantic import BaseModel, ConfigDict
 
+from agentenv_host.plugin.files import write_whole
 from agentenv_host.plugin.network import GATEWAY_ADDRESS
 from agentenv_plugins.netns import namespace, nftables, sandbox_rules, upstream
 from agentenv_plugins.netns.dns_server import DnsServer
@@ -119,6 +120,4 @@ class Gateway:
     def _write(self, session: nftables.Session, commands: Sequence[Json], state: State) -> None:
         if commands:
             session.run(commands)
-        draft = self._state_file.with_suffix(".draft")
-        draft.write_text(state.model_dump_json())
-        draft.replace(self._state_file)
+        write_whole(self._state_file, state.model_dump_json(), durable=False)

@@ -9,6 +9,7 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
+from agentenv_host.plugin.files import write_whole
 from agentenv_plugins.ublk_overlaybd.engine import Disk
 from agentenv_plugins.ublk_overlaybd.protocol import Kind
 
@@ -27,6 +28,7 @@ class ExportRecord:
     number: int
     """The ublk device's number, or the FUSE node's id."""
     layers: list[str]
+    """Empty for a blank disk, made ahead of its sandbox."""
     uppers: list[str]
     slots: list[int]
     drive: int
@@ -59,7 +61,7 @@ class Export:
         A guest caches its own disk, so only the copy in a sealed layer, which others share, is of any use.
         """
         record, now = self.record, time.monotonic()
-        is_memory = record.kind in (Kind.MEMORY, Kind.MEMORY_WRITE_OPEN)
+        is_memory = record.kind.is_memory
         if record.slots:
             self.attached_at = now
         if self.disk.was_used():
@@ -74,7 +76,5 @@ class Export:
     def update(self, **changes: Any) -> None:
         """Records live on a tmpfs, so a rename is all that it takes to outlast a kill."""
         record = dataclasses.replace(self.record, **changes)
-        draft = self.record_path.with_suffix(".draft")
-        draft.write_text(json.dumps({"format": FORMAT} | vars(record)))
-        draft.replace(self.record_path)
+        write_whole(self.record_path, json.dumps({"format": FORMAT} | vars(record)), durable=False)
         self.record = record

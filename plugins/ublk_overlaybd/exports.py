@@ -7,13 +7,14 @@ import time
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
 
-from agentenv_host.plugin.errors import AgentenvError, HostError
+from agentenv_host.plugin.errors import AgentenvError, CapacityError, HostError
 from agentenv_plugins.ublk_overlaybd.chunk_cache import ChunkCache
-from agentenv_plugins.ublk_overlaybd.engine import Disk
+from agentenv_plugins.ublk_overlaybd.engine import Disk, Stack
 from agentenv_plugins.ublk_overlaybd.export import Export, ExportRecord
 from agentenv_plugins.ublk_overlaybd.faults import Fault, Faults
 from agentenv_plugins.ublk_overlaybd.fuse_front import FuseFront
 from agentenv_plugins.ublk_overlaybd.layer_store import LayerStore
+from agentenv_plugins.ublk_overlaybd.lsmt import NO_PARENT
 from agentenv_plugins.ublk_overlaybd.protocol import UBLK_CONTROL, Kind, Places
 from agentenv_plugins.ublk_overlaybd.ublk_front import UblkFront
 
@@ -40,21 +41,50 @@ class Exports:
 
     # Attaching and releasing.
 
+    def prepare(self, slot: int, key: str, size: int) -> str:
+        """A blank ublk device, which `attach` fills if it comes with this key and layers of this size."""
+        name = _name_of(Kind.DISK, True, key)
+        with self._lock:
+            self._create(ExportRecord(name, Kind.DISK, True, 0, [], [], [slot], 0), Stack(size=size))
+            return str(self._exports[name].path)
+
     def attach(self, slot: int, kind: str, key: str, layers: list[str], ublk: bool, drive: int) -> str:
         """Slots that ask for the same kind and key get the same export."""
-        name = hashlib.sha256(f"{kind} {ublk} {key}".encode()).hexdigest()[:32]
-        sealed = None if name in self._exports else self._store.stack(layers)  # slow, so outside the lock
+        name = _name_of(kind, ublk, key)
+        shared = None if kind == Kind.DISK else self._exports.get(name)
+        sealed = shared.disk.sealed if shared else self._store.stack(layers)  # slow, so outside the lock
         with self._lock:
+            if kind == Kind.DISK:
+                self._take_over_blank(name, layers, sealed)
             if name not in self._exports:
-                self._create(ExportRecord(name, Kind(kind), ublk, 0, layers, [], [slot], drive))
-            elif kind == Kind.DISK:
-                raise HostError(f"slot {slot} already has a disk {drive}")
+                self._create(ExportRecord(name, Kind(kind), ublk, 0, layers, [], [slot], drive), sealed)
+            if kind == Kind.DISK and not drive:  # before its guest has run
+                self._forget_faults(slot)
             export = self._exports[name] = self._exports.pop(name)
             if slot not in export.record.slots:
                 self._note_failures(export)  # earlier ones are not this slot's
                 export.update(slots=[*export.record.slots, slot])
-            del sealed
             return str(export.path)
+
+    def _take_over_blank(self, name: str, layers: list[str], sealed: Stack) -> None:
+        if not (export := self._exports.get(name)):
+            return
+        if export.record.layers:
+            raise HostError(f"slot {export.record.slots[0]} already has a disk {export.record.drive}")
+        if export.disk.size != sealed.size:
+            self._remove(export)
+            return
+        blank, upper = export.record.uppers, self._store.create_upper(sealed.size, layers[-1])
+        export.update(layers=layers, uppers=[upper.info.uuid])
+        export.disk.set_layers(sealed, [upper])
+        self._store.delete(blank)
+
+    def _forget_faults(self, slot: int) -> None:
+        """What befell a slot as it waited in the pool is not its sandbox's."""
+        for export in self._exports.values():
+            if export.record.kind is Kind.READ_ONLY_DISK and slot in export.record.slots:
+                self._note_failures(export)
+        self._faults.clear(slot)
 
     def release(self, slot: int) -> None:
         with self._lock:
@@ -175,18 +205,30 @@ class Exports:
 
     def _open_disk(self, record: ExportRecord) -> Disk:
         uppers = [self._store.open_upper(layer_id) for layer_id in record.uppers]
-        is_memory = record.kind in (Kind.MEMORY, Kind.MEMORY_WRITE_OPEN)
-        return Disk(self._store.stack(record.layers), uppers, uncached=is_memory)
+        sealed = self._store.stack(record.layers) if record.layers else Stack(size=uppers[0].info.virtual_bytes)
+        return Disk(sealed, uppers, uncached=record.kind.is_memory)
 
-    def _create(self, record: ExportRecord) -> None:
+    def _add_device(self, disk: Disk, *, is_blank: bool) -> int:
+        """When the kernel has no more, one that is only kept ready makes way for one that is needed."""
+        try:
+            return self._ublk().add(disk)
+        except CapacityError:
+            blanks = [export for export in self._exports.values() if not export.record.layers]
+            if is_blank or not blanks:
+                raise
+        self._remove(blanks[-1])
+        return self._ublk().add(disk)
+
+    def _create(self, record: ExportRecord, sealed: Stack) -> None:
         with ExitStack() as undo:
-            disk = self._open_disk(record)
+            disk = Disk(sealed, uncached=record.kind.is_memory)
             if record.kind is Kind.DISK:
-                disk.set_layers(disk.sealed, [self._store.create_upper(disk.size, record.layers[-1])])
+                parent = record.layers[-1] if record.layers else NO_PARENT
+                disk.set_layers(sealed, [self._store.create_upper(disk.size, parent)])
             uppers = [upper.info.uuid for upper in disk.uppers]
             undo.callback(self._store.delete, uppers)
             if record.ublk:
-                number = self._ublk().add(disk)
+                number = self._add_device(disk, is_blank=not record.layers)
                 undo.callback(self._ublk().remove, number)
                 path = self._ublk().node(number)
             else:
@@ -234,3 +276,7 @@ class Exports:
             for number in self._ublk().strays(known):
                 log.warning("removing ublk device %d, which was left half made", number)
                 self._ublk().remove(number)
+
+
+def _name_of(kind: str, ublk: bool, key: str) -> str:
+    return hashlib.sha256(f"{kind} {ublk} {key}".encode()).hexdigest()[:32]

@@ -22,6 +22,10 @@ class Kind(enum.StrEnum):
     MEMORY = "memory"
     MEMORY_WRITE_OPEN = "memory-write-open"
 
+    @property
+    def is_memory(self) -> bool:
+        return self in (Kind.MEMORY, Kind.MEMORY_WRITE_OPEN)
+
 
 @dataclass(frozen=True)
 class Places:

@@ -73,7 +73,7 @@ class FuseStorage(BlockStorage):
         await self._server.stop_if_unused()
 
     async def attach_disk(self, slot: int, drive: int, layers: Layers) -> Path:
-        return await self._attach(slot, Kind.DISK, f"{slot} {drive}", layers, ublk=self.uses_ublk, drive=drive)
+        return await self._attach(slot, Kind.DISK, _disk_key(slot, drive), layers, ublk=self.uses_ublk, drive=drive)
 
     async def attach_read_only(self, slot: int, layers: Layers) -> Path:
         key = " ".join(_ids(layers))
@@ -162,6 +162,15 @@ class UblkStorage(FuseStorage):
     def checks_for(self, demand: Demand) -> Sequence[Check]:
         return [*super().checks_for(demand), limits.device_check(demand)]
 
+    async def prepare_disk(self, slot: int, size_bytes: int) -> Path:
+        return Path(await self._server.call("prepare", slot=slot, key=_disk_key(slot, 0), size=size_bytes))
+
+    async def attach_disk(self, slot: int, drive: int, layers: Layers) -> Path:
+        device = await super().attach_disk(slot, drive, layers)
+        with host_failure("drop a disk's page cache"):
+            _drop_caches([str(device)])  # a program that scans devices may have read it while it was blank
+        return device
+
 
 def ublk_checks(kernel_release: str) -> list[Check]:
     version, crashes = linux.kernel_version(kernel_release), bool(_CRASHING_KERNELS.match(kernel_release))
@@ -195,6 +204,10 @@ async def _in_store(doing: str, work: Callable[[], ResultT]) -> ResultT:
         except OSError as error:
             # Its frames hold layers open, and on a full disk that would keep deleted ones from freeing space.
             raise error.with_traceback(None) from None
+
+
+def _disk_key(slot: int, drive: int) -> str:
+    return f"{slot} {drive}"
 
 
 def _ids(layers: Layers) -> list[str]:

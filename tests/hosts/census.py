@@ -20,6 +20,7 @@ find "/proc/$agent/fd" -type l -not -lname 'socket:*' -printf 'descriptor %l\n' 
 
 
 def take_census(host):
+    host.empty_pool()
     # A file that goes as it is being listed makes find complain, and is rightly left out.
     done = host.execute(["bash", "-c", _SCRIPT, "bash", str(host.home), str(host.runtime), str(host.agent_pid())])
     census = Counter(done.stdout.splitlines())

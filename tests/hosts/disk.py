@@ -13,6 +13,7 @@ _FILL = """
 
 @contextmanager
 def filled(host, *, leaving_mib):
+    host.spares()  # or a slot that is being cleared would make room again
     host.sh(_FILL, host.home, leaving_mib or 1)
     try:
         yield "No space left"

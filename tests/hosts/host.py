@@ -8,6 +8,7 @@ import sys
 import time
 import uuid
 from abc import ABC, abstractmethod
+from contextlib import contextmanager
 from pathlib import Path
 
 import httpx
@@ -20,6 +21,8 @@ CACHE = REPOSITORY / ".cache"
 AGENTENV = Path(sys.executable).with_name("agentenv")
 API_KEY = "e2b_" + "5eed" * 10
 DOCKER_CONFIG = "docker.json"
+SMALL_POOL = {"slots": 2, "vmms": 1, "loaded": 1}
+"""Each test begins with an empty pool, and would spend more on filling the usual one than on its own work."""
 TIMEOUT_SCALE = float(os.environ.get("AGENTENV_TIMEOUT_SCALE", "1"))
 """The one setting that every deadline of the tests, and of the agents under test, is multiplied by."""
 
@@ -54,6 +57,7 @@ def config_text(home, *, scale, production, registry, memory_mib=512, firecracke
         "agent": {"home": str(home), "cache": str(CACHE / "guest"), "api_key": API_KEY, "timeout_scale": scale},
         "providers": {"supervisor": supervisor, "vmm": vmm, "storage": storage},
         "sandboxes": {"memory_mib": memory_mib},
+        "pool": SMALL_POOL,
         "netns": {"dns_servers": [internet.RESOLVER], "open_private_ranges": [internet.OPENED_RANGE]},
         "firecracker": {"binary": str(firecracker)} if firecracker else {},
         "oci": {
@@ -76,6 +80,7 @@ class Host(ABC):
     """Guests run under two layers of emulation, so tests use smaller counts and sizes."""
     memory_mib = 512
     scale = TIMEOUT_SCALE
+    pool = SMALL_POOL
     url: str
     home: Path
     runtime: Path
@@ -96,6 +101,10 @@ class Host(ABC):
 
     @abstractmethod
     def stop_agent(self, *, crash=False): ...
+
+    @abstractmethod
+    def reload(self, **tables):
+        """Give the running agent these settings besides its own."""
 
     @abstractmethod
     def replace_dead_agent(self): ...
@@ -122,6 +131,20 @@ class Host(ABC):
     def restart_agent(self, *, crash=False):
         self.stop_agent(crash=crash)
         self.start_agent()
+
+    def resize_pool(self, sizes):
+        self.pool = sizes
+        self.reload()
+        self.empty_pool()
+
+    @contextmanager
+    def pool_of(self, slots, vmms=0, loaded=0):
+        usual = self.pool
+        self.resize_pool({"slots": slots, "vmms": vmms, "loaded": loaded})
+        try:
+            yield
+        finally:
+            self.resize_pool(usual)
 
     def wait(self, condition, seconds=20, what=""):
         return eventually(condition, seconds * self.scale, what)
@@ -193,8 +216,16 @@ class Host(ABC):
         return done.stderr.partition("Error: ")[2]
 
     def node(self):
-        (node,) = self.api("GET", "/nodes").json()
-        return node
+        return self.api("GET", "/nodes/self").raise_for_status().json()
+
+    def spares(self):
+        """How many have reached each stage, once the agent has stopped making them and clearing slots."""
+        pool = self.wait(lambda: not (pool := self.node()["pool"])["busy"] and pool, 120, "the pool settles")
+        return pool["slots"], pool["vmms"], pool["loaded"]
+
+    def empty_pool(self):
+        """All that the host then has belongs to its sandboxes, or is shared."""
+        self.api("DELETE", "/nodes/self/pool").raise_for_status()
 
     def ending(self, sandbox):
         """Waits for it."""

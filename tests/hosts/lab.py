@@ -101,6 +101,15 @@ class Lab(Host):
             self.run("systemctl", "kill", "--signal=KILL", "agentenv-host")
         self.run("systemctl", "stop", "agentenv-host.socket", "agentenv-host")
 
+    def reload(self, **tables):
+        def count():
+            return self.run("journalctl", "--unit=agentenv-host", "--output=cat").count("the settings have been")
+
+        seen = count()
+        text = lab_image.lab_config(scale=self.scale, memory_mib=self.memory_mib, pool=self.pool, **tables)
+        self.sh('printf %s "$2" >"$1"; kill -HUP "$3"', lab_image.CONFIG, text, self.agent_pid())
+        self.wait(lambda: count() > seen)
+
     def restart_machine(self):
         self.power_off()
         self._boot()

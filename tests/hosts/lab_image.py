@@ -18,6 +18,7 @@ from tests.hosts.host import AGENTENV, CACHE, REPOSITORY, config_text
 
 FILES = Path(__file__).with_name("lab_files")
 HOME = Path("/var/lib/agentenv")
+CONFIG = Path("/etc/agentenv/config.toml")
 REGISTRY = "10.0.2.100:5000"
 DISK_BYTES = 8 << 30
 PYTHON = "3.13"
@@ -44,6 +45,11 @@ def build_kernel(folder):
     return files.kernel, initramfs
 
 
+def lab_config(**options):
+    inside = {"firecracker": "/usr/local/bin/firecracker", "agent": {"listen": "0.0.0.0:7480"}}
+    return config_text(HOME, production=True, registry=REGISTRY, **inside, **options)
+
+
 def build_disk(folder, *, scale, memory_mib):
     """Debian, our wheel, and a home that the portable stack has set up."""
     disk, extras = folder / "lab.ext4", folder / "extras"
@@ -62,12 +68,11 @@ def build_disk(folder, *, scale, memory_mib):
     _put(extras / "usr/local/bin/firecracker", firecracker_for_tests().read_bytes())
     _put(extras / "usr/local/bin/lab-commands", (FILES / "commands.py").read_text())
     _put(extras / "etc/systemd/system/lab-commands.service", (FILES / "lab-commands.service").read_text(), 0o644)
-    common = {"scale": scale, "registry": REGISTRY, "memory_mib": memory_mib}
-    inside = {"firecracker": "/usr/local/bin/firecracker", "agent": {"listen": "0.0.0.0:7480"}}
-    _put(extras / "etc/agentenv/config.toml", config_text(HOME, production=True, **common, **inside))
+    common = {"scale": scale, "memory_mib": memory_mib}
+    _put(extras / CONFIG.relative_to("/"), lab_config(**common))
 
     config = folder / "outside.toml"
-    config.write_text(config_text(extras / HOME.relative_to("/"), production=False, **common))
+    config.write_text(config_text(extras / HOME.relative_to("/"), production=False, registry=REGISTRY, **common))
     subprocess.run([AGENTENV, "setup"], env=os.environ | {"AGENTENV_CONFIG": str(config)}, check=True)
 
     with subprocess.Popen(["tar", "-C", extras, "-c", "."], stdout=subprocess.PIPE) as tar:

@@ -69,9 +69,8 @@ class LocalHost(Host):
     def _configure(self, **tables):
         firecracker = firecracker_for_tests() if self.production else None
         options = {"production": self.production, "registry": self.registry, "firecracker": firecracker}
-        tables = {
-            name: self.lasting_settings.get(name, {}) | tables.get(name, {}) for name in self.lasting_settings | tables
-        }
+        lasting = {"pool": self.pool} | self.lasting_settings
+        tables = {name: lasting.get(name, {}) | tables.get(name, {}) for name in lasting | tables}
         self.config.write_text(config_text(self.home, scale=self.scale, **options, **tables))
 
     @contextmanager
@@ -92,7 +91,7 @@ class LocalHost(Host):
         self.restart_agent()
 
     def reload(self, **tables):
-        """Give the running agent these settings besides its own. Returns what it logs about that."""
+        """Returns what the agent logs about that."""
         self._configure(**tables)
         seen = len(self.whole_log())
         self._agent.send_signal(signal.SIGHUP)

@@ -187,3 +187,38 @@ def test_an_operation_is_whole_or_absent(host, saboteur, sandbox, amount, record
     else:
         assert not survives(named=kind.telling_step, after=1)
     operation.as_snapshot.copy(host.create(operation.snapshot).sandbox_id).verify()
+
+
+@pytest.mark.parametrize(("work", "telling_step"), [("prepare", "Networking.attach"), ("clear", "Storage.release")])
+def test_work_in_the_background_leaves_nothing(host, baseline, saboteur, amount, work, telling_step):
+    """That is the making of spare slots, and the clearing of a killed sandbox's."""
+    note = saboteur / "last_step"
+
+    def is_noted():
+        return host.execute(["test", "-e", str(note)]).returncode == 0
+
+    def has_settled():
+        """A request to a dead agent would wait in its socket for the next one."""
+        with suppress(httpx.TransportError):
+            return not host.api("GET", "/nodes/self", timeout=1).json()["pool"]["busy"]
+
+    def survives(**plan):
+        host.api("PUT", "/plugins/saboteur/plan", {"during": work, **plan}).raise_for_status()
+        created = host.api("POST", "/sandboxes", {"templateID": "base"}).raise_for_status().json()
+        if work == "clear":
+            with suppress(httpx.TransportError):
+                host.api("DELETE", f"/sandboxes/{created['sandboxID']}")
+        host.wait(lambda: is_noted() or has_settled())
+        if died := is_noted():
+            host.run("rm", note)
+            host.replace_dead_agent()
+        host.api("PUT", "/plugins/saboteur/plan", {}).raise_for_status()
+        assert host.states() == ({} if work == "clear" else {created["sandboxID"]: "running"})
+        host.clear()
+        baseline.wait_for_return()
+        return not died
+
+    if amount(False, True, lab=(False, False)):
+        assert next(number for number in itertools.count(1) if survives(after=number)) > 3
+    else:
+        assert not survives(named=telling_step, after=1)

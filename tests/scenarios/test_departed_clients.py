@@ -29,6 +29,7 @@ def test_a_fork_is_finished_but_for_the_one_child_of_eight_that_fails(host, sand
         return [item["sandboxID"] for item in host.api("GET", "/v2/sandboxes").json()]
 
     keeper.grow(256, 256)
+    host.empty_pool()
     host.run("touch", host.runtime / "netns/4")
     _ask_and_leave(host, sandbox, "fork", {"count": 8, "timeout": 3600})
     host.wait(lambda: len(listed()) == 8, 60)

@@ -55,7 +55,7 @@ def jail(host):
 @contextmanager
 def firewall(host):
     """The rules are in place by then, and only their record fails."""
-    draft = Places(host.runtime).state(0).with_suffix(".draft")
+    draft = Places(host.runtime).state(0).with_name(".0.json.draft")
     host.run("mkdir", draft)
     try:
         yield "base"
@@ -67,6 +67,7 @@ def firewall(host):
 def route(host):
     with host.create():
         address = host.run("ip", "-4", "route", "show", "dev", link_name(tag_of(host.home), 0)).split()[0]
+    host.empty_pool()
     host.run("ip", "route", "add", "blackhole", address)
     try:
         yield "base"
@@ -148,6 +149,7 @@ REASONS = {
 )
 def test_it_leaves_nothing_and_its_slot_serves_the_next(host, baseline, obstacle):
     with obstacle(host) as template:
+        host.empty_pool()  # so that the create takes every step itself, in the first slot
         reply = host.api("POST", "/sandboxes", {"templateID": template})
     assert reply.is_server_error
     assert re.search(REASONS[obstacle], reply.json()["message"])
@@ -155,4 +157,5 @@ def test_it_leaves_nothing_and_its_slot_serves_the_next(host, baseline, obstacle
     host.clear()
     baseline.wait_for_return()
     assert run(host.create(), "echo alive") == "alive\n"
+    host.empty_pool()
     assert host.sql("SELECT number FROM slots") == [[0]]

@@ -40,6 +40,7 @@ def test_forks_share_the_past_and_nothing_after_it(host, sandbox, keeper, amount
 @pytest.mark.portable
 def test_one_child_fails_alone(host, sandbox, amount):
     count = amount(2, 8, lab=None)
+    host.empty_pool()
     host.run("touch", host.runtime / "netns/2")
     children = sandbox.fork(count=count)
     assert sorted(type(child).__name__ for child in children) == ["Sandbox"] * (count - 1) + ["SandboxException"]

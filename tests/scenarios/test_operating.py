@@ -18,6 +18,7 @@ def test_drain_pauses_all_and_admits_nothing_until_it_is_undone(host, sandbox, k
     host.wait(lambda: host.node()["sandboxHibernatedCount"])
     try:
         assert host.agentenv("drain") == "The host is drained. Paused sandboxes: 3.\n"
+        assert host.spares() == (0, 0, 0)
         assert running_vms(host) == 0
         host.restart_agent()
         assert host.node()["status"] == "draining"
@@ -65,17 +66,20 @@ def test_metrics_time_each_phase_of_each_operation(host):
 
     before, sandbox = scrape(), host.create()
     sandbox.pause()
+    host.empty_pool()
     host.api("POST", f"/sandboxes/{sandbox.sandbox_id}/resume").raise_for_status()
+    host.spares()
     sandbox.fork()[0].kill()
     after = scrape()
 
-    start = ["admission", "slot", "network", "disks", "vmm", "greeting", "record"]
+    in_a_spare = ["admission", "slot", "disks", "vmm", "greeting", "record"]
+    start = [*in_a_spare, "network", "egress"]
     capture = ["turn", "flush", "save", "switch", "memory", "seal", "record"]
     for operation, phases in {
         "create": ["template", *start],
         "pause": [*capture, "teardown"],
         "resume": start,
-        "fork": {*capture, *start},
+        "fork": {*capture, *in_a_spare},
         "kill": ["record", "teardown"],
     }.items():
         assert growth("agentenv_operation_seconds_count", operation, "ok") == 1

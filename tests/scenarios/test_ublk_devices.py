@@ -25,6 +25,13 @@ CREATE = {"templateID": "base", "timeout": 3600}
 FIRST_BLOCK = "import fcntl, sys; print(int.from_bytes(fcntl.ioctl(0, 1, bytes(4)), sys.byteorder))"  # FIBMAP
 
 
+@pytest.fixture(scope="module", autouse=True)
+def _no_pool(host, baseline):
+    """So that each create makes its own device."""
+    with host.pool_of(0):
+        yield
+
+
 def on_host(host, *order):
     return host.run("python3", "-P", "-c", _SCRIPT, *order).split()
 
@@ -98,6 +105,20 @@ def test_at_the_kernels_limit_a_create_is_refused_at_once_and_quietly(host, sand
         assert logged_count() - before <= 2 * attempts
         sandbox.kill()
         assert run(host.create(), "echo alive") == "alive\n"
+
+
+@pytest.mark.lab
+def test_at_the_kernels_limit_a_spares_blank_device_makes_way(host):
+    """A resume can use no spare that has a VMM."""
+    with host.pool_of(1, vmms=1):
+        resumed = host.create()
+        resumed.files.write("own", "kept")
+        resumed.pause()
+        assert host.spares() == (1, 1, 0)
+        with all_devices_taken(host, 64) as refusals:
+            assert resumed.connect().files.read("own") == "kept"
+            assert len(host.run("cat", refusals).split()) == 1
+        assert run(host.create(), "ls; echo robbed but alive") == "robbed but alive\n"
 
 
 def test_a_control_call_that_the_kernel_never_answers_times_out(host):

@@ -22,11 +22,15 @@ from agentenv_host.plugin.vmm import Vm, Vmm
 from agentenv_host.sandboxes.envd_client import EnvdClient
 
 ONLY_LOOK = {"find", "is_wanted", "output", "last_output", "faults", "disk_bytes", "is_healthy", "flush_disk"}
+IN_BACKGROUND = {"prepare", "clear"}
+"""Their steps count only for a plan that names them as `during`."""
 plan = {}
 
 
 def step(name):
-    if plan and current_operation.get() and plan.get("named", "") in name:
+    operation = current_operation.get()
+    is_meant = operation == plan["during"] if "during" in plan else operation and operation not in IN_BACKGROUND
+    if plan and is_meant and plan.get("named", "") in name:
         plan["after"] -= 1
         if not plan["after"]:
             Path(__file__).with_name("last_step").write_text(name)
