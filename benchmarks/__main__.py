@@ -11,11 +11,13 @@ from pathlib import Path
 import click
 
 from agentenv_host.cli.output import print_table
+from agentenv_host.config import PoolSettings
 from tests.hosts import STACKS, can_run_production, open_host
 
 ON_A_HOST = ("create", "burst", "resume", "snapshot", "fork", "block", "proxy", "scale", "density")
 WITHOUT_A_HOST = ("cluster",)
 TOO_LARGE_FOR_THE_LAB = ("proxy", "scale", "density")
+LAB_POOL = {"slots": 4, "vmms": 3, "loaded": 2}
 
 
 @contextlib.contextmanager
@@ -37,6 +39,7 @@ def measure(name, where):
 
 def on_a_host(names, stack, folder):
     with open_host(stack, folder, small_disk=False) as host:
+        host.resize_pool(LAB_POOL if host.emulated_twice else PoolSettings().model_dump())
         for name in names:
             yield from measure(name, host)
             host.clear()

@@ -63,6 +63,7 @@ class Side:
             self.ask("metrics", "GET", "/metrics")
             time.sleep(0.02)
         self.ask("kill", "DELETE", f"/sandboxes/{sandbox_id}")
+        self.host.spares()  # so that its work does not fall into the other side's turn
 
     def cpu_ms(self):
         return 1000 * sum(map(cpu_seconds, (self.host.agent_pid(), self.host.pid_of(self.host.block_server_unit))))
@@ -78,6 +79,7 @@ def measure(host):
     with ExitStack() as undo:
         folder = Path(undo.enter_context(tempfile.TemporaryDirectory(dir=host.folder.parent)))
         other = undo.enter_context(local_host(folder, production=host.production, small_disk=False))
+        other.resize_pool(host.pool)
         sides = many, few = Side(other, MANY), Side(host, FEW)
         undo.callback(many.forget_paused)
         os.sync()

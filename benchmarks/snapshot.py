@@ -1,4 +1,4 @@
-"""That neither unflushed writes nor a long history make snapshots slow."""
+"""How long a capture freezes its guest, and that neither unflushed writes nor a long history make that slow."""
 
 from statistics import median
 
@@ -11,18 +11,37 @@ _TIME_A_FLUSH = """
 import os, sys, time
 with open(sys.argv[1], "wb", buffering=0) as file:
     os.unlink(file.name)
+    data, started = os.urandom(1 << 20), time.perf_counter()
     for _ in range(int(sys.argv[2])):
-        file.write(b"x" * (1 << 20))
-    started = time.perf_counter()
+        file.write(data)
+    written = time.perf_counter()
     os.fsync(file.fileno())
-    print((time.perf_counter() - started) * 1000)
+    print((written - started) * 1000, (time.perf_counter() - written) * 1000)
 """
+
+
+def _write_and_flush(host, mib):
+    """The milliseconds of each."""
+    return [float(ms) for ms in host.run("python3", "-c", _TIME_A_FLUSH, host.home / "flushed", mib).split()]
 
 
 def _capture(host, sandbox):
     """The freeze, as the agent reports it, and the time to the reply."""
     elapsed, reply = timed(lambda: host.api("POST", f"/sandboxes/{sandbox.sandbox_id}/snapshots"))
     return milliseconds_in(reply.raise_for_status().headers["Server-Timing"])["freeze"], elapsed
+
+
+def dirty_memory(host):
+    mib, freezes, writes = 32 if host.emulated_twice else 256, [], []
+    for _ in range(5):
+        with host.create() as sandbox:
+            fill = f"mount -t tmpfs -o size={mib}m dirty /mnt && yes $RANDOM | head -c {mib}M >/mnt/pages"
+            run(sandbox, fill, user="root")
+            freezes.append(_capture(host, sandbox)[0])
+        host.clear()
+        host.run("sync")
+        writes.append(sum(_write_and_flush(host, mib)))
+    return [Row(f"freeze with {mib} MiB of dirty memory, against writing it", median(freezes), median(writes), 1.5)]
 
 
 def unflushed_writes(host):
@@ -38,7 +57,7 @@ def unflushed_writes(host):
             host.clear()
             host.wait_for_collection()
             host.run("sync")
-        flushes.append(float(host.run("python3", "-c", _TIME_A_FLUSH, host.home / "flushed", mib)))
+        flushes.append(_write_and_flush(host, mib)[1])
     (freeze_idle, reply_idle), (freeze, reply) = (map(median, zip(*captures[n], strict=True)) for n in (0, mib))
     return [
         Row(f"freeze added by {mib} MiB unflushed, against flushing it", freeze - freeze_idle, median(flushes), 0.1),
@@ -70,4 +89,4 @@ def long_history(host):
 
 
 def measure(host):
-    return unflushed_writes(host) + long_history(host)
+    return dirty_memory(host) + unflushed_writes(host) + long_history(host)
