@@ -1,6 +1,5 @@
 """Layers coming in from blobs, and going out as blobs. Every call blocks."""
 
-import dataclasses
 import errno
 import hashlib
 import os
@@ -61,8 +60,7 @@ def _in_disk_order(store: LayerStore, layer_id: str) -> Iterator[Iterator[bytes]
     with tempfile.TemporaryFile(dir=store.folder) as file:
         index = stack.write_merged(file, store.reserve_bytes)
         info = lsmt.LayerInfo(str(uuid.UUID(layer_id)), lsmt.NO_PARENT, stack.size)
-        count = len(index.entries) // lsmt.ENTRY_BYTES
-        info = dataclasses.replace(info, index_offset=index.data_end, entry_count=count)
+        info = info.sealed(index.entries, index.data_end)
 
         def pieces() -> Iterator[bytes]:
             yield lsmt.encode_header(info)

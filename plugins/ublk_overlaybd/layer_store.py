@@ -4,7 +4,6 @@
 layer whose data is in a registry or the snapshot store.
 """
 
-import dataclasses
 import io
 import os
 import shutil
@@ -146,8 +145,7 @@ class LayerStore:
 
     def _finish(self, file: BinaryIO, info: lsmt.LayerInfo, index: Index) -> Layer:
         """Add the index. Doing so again writes the same bytes, so a failed seal can be repeated."""
-        count = len(index.entries) // lsmt.ENTRY_BYTES
-        info = dataclasses.replace(info, index_offset=index.data_end, entry_count=count)
+        info = info.sealed(index.entries, index.data_end)
         tail = lsmt.encode_tail(info, index.entries)
         fd = file.fileno()
         _write_all(fd, tail, index.data_end)

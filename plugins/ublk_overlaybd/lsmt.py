@@ -4,7 +4,7 @@ A layer is a header, data, a sorted index of 16-byte entries, and a trailer. All
 """
 
 import struct
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 HEADER_BYTES = 4096
 ENTRY_BYTES = 16
@@ -26,6 +26,9 @@ class LayerInfo:
     index_offset: int = 0
     """Also where the data ends. Zero until the layer is sealed."""
     entry_count: int = 0
+
+    def sealed(self, index: bytes, data_end: int) -> "LayerInfo":
+        return replace(self, index_offset=data_end, entry_count=len(index) // ENTRY_BYTES)
 
 
 def encode_header(info: LayerInfo) -> bytes:
