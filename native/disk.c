@@ -1,16 +1,22 @@
 #include "disk.h"
 
 #include "file_io.h"
+#include "workers.h"
 
 #include <errno.h>
 #include <pthread.h>
 #include <stdatomic.h>
 #include <stdlib.h>
 #include <string.h>
+#include <time.h>
+
+#define NS_PER_SECOND 1000000000
+#define BRIEF_WRITE_NS 15000  /* about what it costs to sleep and be woken */
+#define SLOW_WRITE_NS 1000000 /* longer than the page cache takes over the largest request */
 
 struct disk {
     uint64_t size;
-    bool uncached;
+    enum read_mode read_mode;
     atomic_uint failures;
     atomic_bool was_used;
 
@@ -21,6 +27,7 @@ struct disk {
 
     /* One writer at a time costs nothing: the host's filesystem locks the file for each write anyway. */
     pthread_mutex_t write_lock;
+    _Atomic uint64_t write_began_ns;
 };
 
 struct disk *disk_open(uint64_t size, const struct layer_stack *sealed, bool uncached)
@@ -29,7 +36,7 @@ struct disk *disk_open(uint64_t size, const struct layer_stack *sealed, bool unc
     if (disk)
         *disk = (struct disk){
             .size = size,
-            .uncached = uncached,
+            .read_mode = uncached ? READ_AND_DROP : READ_AND_CACHE,
             .layers_lock = PTHREAD_RWLOCK_WRITER_NONRECURSIVE_INITIALIZER_NP,
             .sealed = sealed,
             .write_lock = PTHREAD_MUTEX_INITIALIZER,
@@ -89,31 +96,49 @@ static bool in_bounds(const struct disk *disk, uint64_t length, uint64_t offset)
 }
 
 /* Read through the lowest `depth` upper layers. Needs layers_lock. */
-static int read_through(struct disk *disk, size_t depth, char *buffer, uint64_t length, uint64_t offset)
+static int read_through(struct disk *disk, size_t depth, char *buffer, uint64_t length, uint64_t offset,
+                        enum read_mode mode)
 {
     if (depth == 0)
-        return stack_read(disk->sealed, buffer, length, offset, disk->uncached);
+        return stack_read(disk->sealed, buffer, length, offset, mode);
     int fd, error = 0;
     struct mapping run;
     for (uint64_t done = 0; done < length && !error; done += run.length) {
         if (!upper_locate(disk->uppers[depth - 1], offset + done, length - done, &run, &fd))
-            error = read_through(disk, depth - 1, buffer + done, run.length, run.offset);
+            error = read_through(disk, depth - 1, buffer + done, run.length, run.offset, mode);
         else if (run.zeroed)
             memset(buffer + done, 0, run.length);
+        else if (mode == READ_AT_ONCE)
+            error = read_if_cached(fd, buffer + done, run.length, run.file_offset) ? 0 : -EAGAIN;
         else
             error = read_exactly(fd, buffer + done, run.length, run.file_offset);
     }
     return error;
 }
 
+bool disk_read_at_once(struct disk *disk, void *buffer, uint64_t length, uint64_t offset)
+{
+    if (disk->read_mode == READ_AND_DROP || !in_bounds(disk, length, offset) ||
+        pthread_rwlock_tryrdlock(&disk->layers_lock))
+        return false;
+    atomic_store_explicit(&disk->was_used, true, memory_order_relaxed);
+    int error = read_through(disk, disk->upper_count, buffer, length, offset, READ_AT_ONCE);
+    pthread_rwlock_unlock(&disk->layers_lock);
+    return !error;
+}
+
 int disk_read(struct disk *disk, void *buffer, uint64_t length, uint64_t offset)
 {
+    if (disk_read_at_once(disk, buffer, length, offset))
+        return 0;
     if (!in_bounds(disk, length, offset))
         return -EINVAL;
     atomic_store_explicit(&disk->was_used, true, memory_order_relaxed);
+    worker_begin_wait();
     pthread_rwlock_rdlock(&disk->layers_lock);
-    int error = read_through(disk, disk->upper_count, buffer, length, offset);
+    int error = read_through(disk, disk->upper_count, buffer, length, offset, disk->read_mode);
     pthread_rwlock_unlock(&disk->layers_lock);
+    worker_end_wait();
     return noting(disk, DISK_READ_FAILED, error);
 }
 
@@ -121,7 +146,7 @@ static int patch_block(struct disk *disk, const char *data, uint64_t length, uin
 {
     char block[BLOCK_BYTES];
     uint64_t within = offset % BLOCK_BYTES;
-    int error = read_through(disk, disk->upper_count, block, sizeof block, offset - within);
+    int error = read_through(disk, disk->upper_count, block, sizeof block, offset - within, disk->read_mode);
     if (error)
         return error;
     if (data)
@@ -131,14 +156,47 @@ static int patch_block(struct disk *disk, const char *data, uint64_t length, uin
     return upper_write(disk->uppers[disk->upper_count - 1], block, sizeof block, offset - within);
 }
 
+static uint64_t now_ns(void)
+{
+    struct timespec now;
+    clock_gettime(CLOCK_MONOTONIC, &now);
+    return (uint64_t)now.tv_sec * NS_PER_SECOND + now.tv_nsec;
+}
+
+/* Queueing behind a quick write is not worth another thread, which would only join the queue. Any write may
+ * turn out slow, though, so the wait begins at the latest when it is our turn. */
+static void begin_write(struct disk *disk)
+{
+    int late;
+    while ((late = pthread_mutex_trylock(&disk->write_lock)) &&
+           now_ns() < disk->write_began_ns + BRIEF_WRITE_NS)
+        continue;
+    if (late) {
+        uint64_t slow_ns = disk->write_began_ns + SLOW_WRITE_NS;
+        struct timespec slow = {slow_ns / NS_PER_SECOND, slow_ns % NS_PER_SECOND};
+        late = pthread_mutex_clocklock(&disk->write_lock, CLOCK_MONOTONIC, &slow);
+    }
+    worker_begin_wait();
+    if (late)
+        pthread_mutex_lock(&disk->write_lock);
+    disk->write_began_ns = now_ns();
+    pthread_rwlock_rdlock(&disk->layers_lock);
+}
+
+static void end_write(struct disk *disk)
+{
+    pthread_rwlock_unlock(&disk->layers_lock);
+    worker_end_wait(); /* first, or the next writer would find no thread ready */
+    pthread_mutex_unlock(&disk->write_lock);
+}
+
 /* NULL `data` stands for zeros. */
 static int change(struct disk *disk, const char *data, uint64_t length, uint64_t offset)
 {
     if (!in_bounds(disk, length, offset))
         return -EINVAL;
     atomic_store_explicit(&disk->was_used, true, memory_order_relaxed);
-    pthread_rwlock_rdlock(&disk->layers_lock);
-    pthread_mutex_lock(&disk->write_lock);
+    begin_write(disk);
     bool writable = disk->upper_count;
     int error = writable ? 0 : -EROFS;
     for (uint64_t done = 0, step; done < length && !error; done += step) {
@@ -152,8 +210,7 @@ static int change(struct disk *disk, const char *data, uint64_t length, uint64_t
             error = upper_write(disk->uppers[disk->upper_count - 1], piece, step, at);
         }
     }
-    pthread_mutex_unlock(&disk->write_lock);
-    pthread_rwlock_unlock(&disk->layers_lock);
+    end_write(disk);
     return writable ? noting(disk, DISK_WRITE_FAILED, error) : error;
 }
 
@@ -170,10 +227,12 @@ int disk_discard(struct disk *disk, uint64_t length, uint64_t offset)
 int disk_flush(struct disk *disk)
 {
     int error = 0;
+    worker_begin_wait();
     pthread_rwlock_rdlock(&disk->layers_lock);
     for (size_t i = 0; i < disk->upper_count && !error; i++)
         error = upper_flush(disk->uppers[i]);
     pthread_rwlock_unlock(&disk->layers_lock);
+    worker_end_wait();
     return error;
 }
 

@@ -26,6 +26,9 @@ int disk_discard(struct disk *disk, uint64_t length, uint64_t offset);
 int disk_flush(struct disk *disk);
 int disk_flush_for_guest(struct disk *disk); /* the same, but its failure counts below */
 
+/* For a thread that must not wait. False if it would have to, or if the read fails: disk_read knows why. */
+bool disk_read_at_once(struct disk *disk, void *buffer, uint64_t length, uint64_t offset);
+
 enum disk_failure {
     DISK_READ_FAILED = 1,
     DISK_WRITE_FAILED = 2

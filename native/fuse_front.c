@@ -19,6 +19,8 @@
 #define PROTOCOL_MINOR 31   /* all that we use */
 #define CACHE_SECONDS 86400 /* a node never changes, and fuse_remove tells the kernel when it goes */
 #define NAME_BYTES 24
+/* Where in a worker's buffer a request goes, so that the data of a write starts on a page. */
+#define REQUEST_START (BLOCK_BYTES - sizeof(struct fuse_in_header) - sizeof(struct fuse_write_in))
 
 struct node {
     uint64_t id;
@@ -132,7 +134,7 @@ static ssize_t negotiate(union body *body)
                  (FUSE_ASYNC_READ | FUSE_ASYNC_DIO | FUSE_BIG_WRITES | FUSE_MAX_PAGES | FUSE_PARALLEL_DIROPS),
         .max_background = 1024,
         .congestion_threshold = 1024,
-        .max_write = MAX_REQUEST_BYTES,
+        .max_write = PIECE_BYTES,
         .max_pages = MAX_REQUEST_BYTES / BLOCK_BYTES,
     };
     return sizeof body->init_reply;
@@ -251,8 +253,9 @@ static ssize_t serve_file(const struct node *node, uint32_t opcode, union body *
 
 static void serve(void *request, void *buffer)
 {
+    (void)buffer;
     const struct fuse_in_header header = *(struct fuse_in_header *)request;
-    union body *body = (union body *)((char *)buffer + sizeof header);
+    union body *body = (union body *)((char *)request + sizeof header);
     struct node *node;
     ssize_t result;
 
@@ -275,17 +278,18 @@ static void serve(void *request, void *buffer)
 
 static void *take(void *buffer)
 {
-    while (read(folder.fd, buffer, WORKER_BUFFER_BYTES) < 0)
+    char *request = (char *)buffer + REQUEST_START;
+    while (read(folder.fd, request, WORKER_BUFFER_BYTES - REQUEST_START) < 0)
         if (errno != EINTR && errno != ENOENT)
             return NULL; /* unmounted */
-    return buffer;
+    return request;
 }
 
 int fuse_serve(int fd)
 {
     static struct workers workers = {.take = take, .serve = serve};
     folder.fd = fd;
-    return workers_add(&workers);
+    return workers_start(&workers);
 }
 
 int fuse_resend(int fd)

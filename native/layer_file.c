@@ -27,19 +27,21 @@ static int read_chunk(const struct layer_file *file, uint64_t chunk, void *buffe
         return 0;
     }
 
-    worker_stalls();
+    worker_begin_stall();
     fd = file->fetch(file->context, chunk);
-    worker_goes_on();
+    worker_end_stall();
     return fd < 0 ? fd : read_and_close(fd, buffer, length, offset);
 }
 
 int layer_file_read(const struct layer_file *file, void *buffer, size_t length, uint64_t offset,
-                    bool uncached)
+                    enum read_mode mode)
 {
+    if (mode == READ_AT_ONCE)
+        return !file->fetch && read_if_cached(file->fd, buffer, length, offset) ? 0 : -EAGAIN;
     int error = 0;
     if (!file->fetch) {
         error = read_exactly(file->fd, buffer, length, offset);
-        if (uncached)
+        if (mode == READ_AND_DROP)
             posix_fadvise(file->fd, offset, length, POSIX_FADV_DONTNEED);
         return error;
     }

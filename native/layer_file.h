@@ -3,7 +3,6 @@
  * A chunk is a file named by its number. It appears whole and never changes, but may be deleted at any
  * moment. Any thread may read. The owner keeps all that the fields point to until the last read ends. */
 #pragma once
-#include <stdbool.h>
 #include <stddef.h>
 #include <stdint.h>
 
@@ -20,6 +19,11 @@ struct layer_file {
     uint8_t *was_read; /* one a chunk, for the cache's eviction to look at and clear */
 };
 
-/* With `uncached`, the bytes do not stay in a local file's page cache. */
+enum read_mode {
+    READ_AND_CACHE,
+    READ_AND_DROP, /* the bytes do not stay in a local file's page cache */
+    READ_AT_ONCE,  /* -EAGAIN for whatever might wait, and for any failure */
+};
+
 int layer_file_read(const struct layer_file *file, void *buffer, size_t length, uint64_t offset,
-                    bool uncached);
+                    enum read_mode mode);

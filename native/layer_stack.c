@@ -83,7 +83,8 @@ static size_t first_ending_after(const struct layer_stack *stack, uint64_t offse
     return low;
 }
 
-int stack_read(const struct layer_stack *stack, void *buffer, size_t length, uint64_t offset, bool uncached)
+int stack_read(const struct layer_stack *stack, void *buffer, size_t length, uint64_t offset,
+               enum read_mode mode)
 {
     char *cursor = buffer;
     uint64_t end = offset + length;
@@ -100,7 +101,7 @@ int stack_read(const struct layer_stack *stack, void *buffer, size_t length, uin
 
         size_t count = min_u64(extent_end(extent), end) - offset;
         uint64_t file_offset = extent->file_offset + (offset - extent->offset);
-        int error = layer_file_read(extent->file, cursor, count, file_offset, uncached);
+        int error = layer_file_read(extent->file, cursor, count, file_offset, mode);
         if (error)
             return error;
         cursor += count;

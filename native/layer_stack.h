@@ -23,7 +23,8 @@ struct layer_stack {
 int stack_push(const struct layer_stack *below, const struct layer_file *file,
                const struct layer_index *index, uint64_t virtual_size, struct layer_stack *merged);
 
-/* What no layer maps reads as zeros. With `uncached`, the bytes do not stay in the layers' page cache. */
-int stack_read(const struct layer_stack *stack, void *buffer, size_t length, uint64_t offset, bool uncached);
+/* What no layer maps reads as zeros. */
+int stack_read(const struct layer_stack *stack, void *buffer, size_t length, uint64_t offset,
+               enum read_mode mode);
 
 void stack_free(struct layer_stack *stack);

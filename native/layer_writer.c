@@ -79,10 +79,11 @@ static int add_changed_blocks(struct writer *writer, int source_fd, const struct
     for (size_t length; offset < end && !error; offset += length) {
         length = min_u64(end - offset, CHUNK_BYTES);
         error = read_exactly(source_fd, writer->fresh, length, offset);
-        bool has_all = stack_read(parent, writer->old, length, offset, false) == 0;
+        bool has_all = stack_read(parent, writer->old, length, offset, READ_AND_CACHE) == 0;
         for (size_t at = 0; at < length && !error; at += BLOCK_BYTES) {
             const char *block = writer->fresh + at;
-            int unread = has_all ? 0 : stack_read(parent, writer->old + at, BLOCK_BYTES, offset + at, false);
+            int unread =
+                has_all ? 0 : stack_read(parent, writer->old + at, BLOCK_BYTES, offset + at, READ_AND_CACHE);
             /* A lazy layer has no descriptor here. Its blocks count as changed, rather than be fetched. */
             if (unread && unread != -EBADF)
                 error = unread;
@@ -120,8 +121,9 @@ static int add_extent(struct writer *writer, const struct extent *extent)
     int error = 0;
     for (size_t done = 0, length; done < extent->length && !error; done += length) {
         length = min_u64(extent->length - done, CHUNK_BYTES);
-        error = layer_file_read(extent->file, writer->fresh, length, extent->file_offset + done, false)
-                    ?: writer_add(writer, writer->fresh, length, extent->offset + done);
+        error =
+            layer_file_read(extent->file, writer->fresh, length, extent->file_offset + done, READ_AND_CACHE)
+                ?: writer_add(writer, writer->fresh, length, extent->offset + done);
     }
     return error;
 }

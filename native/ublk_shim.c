@@ -7,7 +7,9 @@
 #include <errno.h>
 #include <liburing.h>
 #include <linux/capability.h>
+#include <poll.h>
 #include <pthread.h>
+#include <semaphore.h>
 #include <stdio.h>
 #include <stdlib.h>
 #include <string.h>
@@ -19,9 +21,15 @@
 
 #define RING_ENTRIES 256
 #define COMPLETION_ENTRIES 16384 /* past this the kernel keeps an overflow list, and loses nothing */
+/* A disk takes one write at a time. A second can be copied out of its request meanwhile, and any more would
+ * only keep workers from other disks. */
+#define MAX_WRITERS 2
+/* Small writes that follow one another are answered together, which wakes the ring thread once. */
+#define BATCH_BYTES (64 << 10)
 #define DESCRIPTOR_BYTES (QUEUE_DEPTH * sizeof(struct ublksrv_io_desc))
 
-/* A tag is always in one place: the kernel, the list to serve, a worker, or the list to submit. */
+/* A tag is always in one place: the kernel, its queue's held writes, the list to serve, a worker,
+ * or the list to submit. */
 struct tag {
     struct ublk_queue *queue;
     uint16_t number;
@@ -36,37 +44,104 @@ struct ublk_queue {
     struct disk *disk;
     const struct ublksrv_io_desc *descriptors; /* the kernel writes these, one a tag */
     unsigned live_tags;
+    int writers; /* writes that are with a worker or on the list to serve */
+    struct tag_list held_writes;
     struct tag tags[QUEUE_DEPTH];
 };
 
 static struct {
+    struct workers workers;
     struct io_uring ring; /* the ring thread's alone */
     int wake_fd;
-    eventfd_t wake_count;
 
-    pthread_mutex_t lock; /* guards both lists and each queue's live_tags */
-    pthread_cond_t has_work;
+    pthread_mutex_t lock; /* guards the rest, and each queue's counts and list */
+    int sleepers;         /* workers that wait for has_work, less those already woken */
+    sem_t has_work;
     pthread_cond_t tag_ended;
     struct tag_list to_serve;
     struct tag_list to_submit;
 } shim = {
     .lock = PTHREAD_MUTEX_INITIALIZER,
-    .has_work = PTHREAD_COND_INITIALIZER,
     .tag_ended = PTHREAD_COND_INITIALIZER,
     .to_serve = STAILQ_HEAD_INITIALIZER(shim.to_serve),
     .to_submit = STAILQ_HEAD_INITIALIZER(shim.to_submit),
 };
 
-static void hand_to_ring(struct tag *tag, unsigned command, int result)
+static const struct ublksrv_io_desc *request_of(const struct tag *tag)
 {
-    tag->command = command;
-    tag->result = result;
+    return &tag->queue->descriptors[tag->number];
+}
+
+static bool is_write(const struct tag *tag)
+{
+    unsigned operation = ublksrv_get_op(request_of(tag));
+    return operation != UBLK_IO_OP_READ && operation != UBLK_IO_OP_FLUSH;
+}
+
+static uint64_t length_of(const struct tag *tag)
+{
+    return (uint64_t)request_of(tag)->nr_sectors * SECTOR_BYTES;
+}
+
+static uint64_t offset_of(const struct tag *tag)
+{
+    return request_of(tag)->start_sector * SECTOR_BYTES;
+}
+
+/* Moves `length` bytes, which start `done` bytes into the request, by way of `buffer`. */
+typedef int piece_mover(const struct tag *tag, void *buffer, uint64_t length, uint64_t done);
+
+static int deliver(const struct tag *tag, void *buffer, uint64_t length, uint64_t done)
+{
+    return write_exactly(tag->queue->fd, buffer, length, REQUEST_DATA_OFFSET(tag->number) + done);
+}
+
+static int read_piece(const struct tag *tag, void *buffer, uint64_t length, uint64_t done)
+{
+    return disk_read(tag->queue->disk, buffer, length, offset_of(tag) + done)
+               ?: deliver(tag, buffer, length, done);
+}
+
+static int read_piece_at_once(const struct tag *tag, void *buffer, uint64_t length, uint64_t done)
+{
+    bool cached = disk_read_at_once(tag->queue->disk, buffer, length, offset_of(tag) + done);
+    return cached ? deliver(tag, buffer, length, done) : -EAGAIN;
+}
+
+static int write_piece(const struct tag *tag, void *buffer, uint64_t length, uint64_t done)
+{
+    return read_exactly(tag->queue->fd, buffer, length, REQUEST_DATA_OFFSET(tag->number) + done)
+               ?: disk_write(tag->queue->disk, buffer, length, offset_of(tag) + done);
+}
+
+/* Returns the bytes moved, or -errno. */
+static int move_in_pieces(const struct tag *tag, void *buffer, piece_mover *move)
+{
+    uint64_t length = length_of(tag);
+    int error = 0;
+    for (uint64_t done = 0; done < length && !error; done += PIECE_BYTES)
+        error = move(tag, buffer, min_u64(length - done, PIECE_BYTES), done);
+    return error ?: (int)length;
+}
+
+static void hand_to_ring(struct tag_list *tags)
+{
     pthread_mutex_lock(&shim.lock);
     bool first = STAILQ_EMPTY(&shim.to_submit);
-    STAILQ_INSERT_TAIL(&shim.to_submit, tag, link);
+    STAILQ_CONCAT(&shim.to_submit, tags);
     pthread_mutex_unlock(&shim.lock);
     if (first)
         eventfd_write(shim.wake_fd, 1);
+}
+
+/* Wakes one worker if there is work. It wakes the next in the same way. */
+static void unlock_and_wake(void)
+{
+    bool wake = shim.sleepers && !STAILQ_EMPTY(&shim.to_serve);
+    shim.sleepers -= wake;
+    pthread_mutex_unlock(&shim.lock);
+    if (wake)
+        sem_post(&shim.has_work);
 }
 
 /* Workers. */
@@ -75,43 +150,70 @@ static void *take(void *buffer)
 {
     (void)buffer;
     pthread_mutex_lock(&shim.lock);
-    while (STAILQ_EMPTY(&shim.to_serve))
-        pthread_cond_wait(&shim.has_work, &shim.lock);
+    while (STAILQ_EMPTY(&shim.to_serve)) {
+        shim.sleepers++;
+        pthread_mutex_unlock(&shim.lock);
+        while (sem_wait(&shim.has_work))
+            continue;
+        pthread_mutex_lock(&shim.lock);
+    }
     struct tag *tag = STAILQ_FIRST(&shim.to_serve);
     STAILQ_REMOVE_HEAD(&shim.to_serve, link);
-    pthread_mutex_unlock(&shim.lock);
+    unlock_and_wake();
     return tag;
 }
 
 /* Returns the bytes moved, or -errno. */
 static int perform(const struct tag *tag, void *buffer)
 {
-    struct ublk_queue *queue = tag->queue;
-    const struct ublksrv_io_desc *request = &queue->descriptors[tag->number];
-    uint64_t offset = request->start_sector * SECTOR_BYTES;
-    uint64_t length = (uint64_t)request->nr_sectors * SECTOR_BYTES;
-    uint64_t data_offset = REQUEST_DATA_OFFSET(tag->number);
-
-    switch (ublksrv_get_op(request)) {
+    switch (ublksrv_get_op(request_of(tag))) {
     case UBLK_IO_OP_READ:
-        return disk_read(queue->disk, buffer, length, offset)
-                   ?: write_exactly(queue->fd, buffer, length, data_offset) ?: (int)length;
+        return move_in_pieces(tag, buffer, read_piece);
     case UBLK_IO_OP_WRITE:
-        return read_exactly(queue->fd, buffer, length, data_offset)
-                   ?: disk_write(queue->disk, buffer, length, offset) ?: (int)length;
+        return move_in_pieces(tag, buffer, write_piece);
     case UBLK_IO_OP_FLUSH:
-        return disk_flush_for_guest(queue->disk);
+        return disk_flush_for_guest(tag->queue->disk);
     case UBLK_IO_OP_DISCARD:
     case UBLK_IO_OP_WRITE_ZEROES:
-        return disk_discard(queue->disk, length, offset);
+        return disk_discard(tag->queue->disk, length_of(tag), offset_of(tag));
     default:
         return -EOPNOTSUPP;
     }
 }
 
-static void serve(void *tag, void *buffer)
+/* Passes the place of a write that has ended to a held one. Returns that, unless other requests were waiting:
+ * it then goes behind them, or one busy disk could keep its workers for good. */
+static struct tag *next_write(struct ublk_queue *queue)
 {
-    hand_to_ring(tag, UBLK_IO_COMMIT_AND_FETCH_REQ, perform(tag, buffer));
+    pthread_mutex_lock(&shim.lock);
+    struct tag *tag = STAILQ_FIRST(&queue->held_writes);
+    if (tag)
+        STAILQ_REMOVE_HEAD(&queue->held_writes, link);
+    else
+        queue->writers--;
+    if (tag && !STAILQ_EMPTY(&shim.to_serve)) {
+        STAILQ_INSERT_TAIL(&shim.to_serve, tag, link);
+        tag = NULL;
+    }
+    pthread_mutex_unlock(&shim.lock);
+    return tag;
+}
+
+static void serve(void *request, void *buffer)
+{
+    struct tag_list served = STAILQ_HEAD_INITIALIZER(served);
+    uint64_t bytes = 0;
+    for (struct tag *tag = request; tag;) {
+        tag->command = UBLK_IO_COMMIT_AND_FETCH_REQ;
+        tag->result = perform(tag, buffer);
+        STAILQ_INSERT_TAIL(&served, tag, link);
+        bytes += length_of(tag);
+        tag = is_write(tag) ? next_write(tag->queue) : NULL;
+        if (!tag || bytes + length_of(tag) > BATCH_BYTES) {
+            hand_to_ring(&served);
+            bytes = 0;
+        }
+    }
 }
 
 /* The ring thread. */
@@ -146,7 +248,12 @@ static void queue_command(struct tag *tag)
     io_uring_sqe_set_data(sqe, tag);
 }
 
-/* Take what the workers finished, and listen for more. The wake-up read carries no tag. */
+/* Its completions carry no tag. Every write to the eventfd makes one, so nobody has to read it. */
+static void listen_for_handed_tags(void)
+{
+    io_uring_prep_poll_multishot(next_sqe(), shim.wake_fd, POLLIN);
+}
+
 static void queue_handed_tags(void)
 {
     struct tag_list handed = STAILQ_HEAD_INITIALIZER(handed);
@@ -155,21 +262,64 @@ static void queue_handed_tags(void)
     pthread_mutex_unlock(&shim.lock);
     for (struct tag *tag = STAILQ_FIRST(&handed); tag; tag = STAILQ_NEXT(tag, link))
         queue_command(tag);
-    io_uring_prep_read(next_sqe(), shim.wake_fd, &shim.wake_count, sizeof shim.wake_count, 0);
 }
 
-static void receive(struct tag *tag, int status)
+/* False unless it is a read that the page cache can answer, and fits in what is left of `allowance`. */
+static bool serve_at_once(struct tag *tag, uint64_t *allowance)
+{
+    static _Alignas(BLOCK_BYTES) char buffer[PIECE_BYTES];
+    if (ublksrv_get_op(request_of(tag)) != UBLK_IO_OP_READ || length_of(tag) > *allowance)
+        return false;
+    *allowance -= length_of(tag);
+    if ((tag->result = move_in_pieces(tag, buffer, read_piece_at_once)) < 0)
+        return false;
+    tag->command = UBLK_IO_COMMIT_AND_FETCH_REQ;
+    queue_command(tag);
+    return true;
+}
+
+static void hand_to_workers(struct tag_list *tags)
+{
+    int max_writers = min_u64(MAX_WRITERS, shim.workers.processors);
+    pthread_mutex_lock(&shim.lock);
+    for (struct tag *tag; (tag = STAILQ_FIRST(tags));) {
+        STAILQ_REMOVE_HEAD(tags, link);
+        if (is_write(tag) && tag->queue->writers == max_writers) {
+            STAILQ_INSERT_TAIL(&tag->queue->held_writes, tag, link);
+        } else {
+            tag->queue->writers += is_write(tag);
+            STAILQ_INSERT_TAIL(&shim.to_serve, tag, link);
+        }
+    }
+    unlock_and_wake();
+}
+
+static void end_tag(struct tag *tag)
 {
     pthread_mutex_lock(&shim.lock);
-    if (status == UBLK_IO_RES_OK)
-        STAILQ_INSERT_TAIL(&shim.to_serve, tag, link);
-    else
-        tag->queue->live_tags--; /* the device has stopped */
+    tag->queue->live_tags--;
     pthread_mutex_unlock(&shim.lock);
-    if (status == UBLK_IO_RES_OK)
-        pthread_cond_signal(&shim.has_work);
-    else
-        pthread_cond_broadcast(&shim.tag_ended);
+    pthread_cond_broadcast(&shim.tag_ended);
+}
+
+static void receive(void)
+{
+    struct tag_list for_workers = STAILQ_HEAD_INITIALIZER(for_workers);
+    uint64_t allowance = MAX_REQUEST_BYTES; /* every device waits while this thread copies */
+    struct io_uring_cqe *cqes[RING_ENTRIES];
+    unsigned count = io_uring_peek_batch_cqe(&shim.ring, cqes, RING_ENTRIES);
+    for (unsigned i = 0; i < count; i++) {
+        struct tag *tag = io_uring_cqe_get_data(cqes[i]);
+        if (!tag && !(cqes[i]->flags & IORING_CQE_F_MORE))
+            listen_for_handed_tags();
+        else if (tag && cqes[i]->res != UBLK_IO_RES_OK)
+            end_tag(tag); /* the device has stopped */
+        else if (tag && !serve_at_once(tag, &allowance))
+            STAILQ_INSERT_TAIL(&for_workers, tag, link);
+    }
+    io_uring_cq_advance(&shim.ring, count);
+    if (!STAILQ_EMPTY(&for_workers))
+        hand_to_workers(&for_workers);
 }
 
 /* The kernel scans a new device for partitions under a lock that recovery needs, so a server that dies in the
@@ -190,19 +340,13 @@ static void forgo_partition_scans(void)
 static void *run_ring(void *unused)
 {
     forgo_partition_scans();
-    for (bool woken = true;;) {
-        if (woken)
-            queue_handed_tags();
+    /* That makes it this thread's. Should it fail, so does the first submission. */
+    io_uring_register(shim.ring.ring_fd, IORING_REGISTER_ENABLE_RINGS, NULL, 0);
+    listen_for_handed_tags();
+    while (true) {
+        queue_handed_tags();
         submit(1);
-        woken = false;
-        for (struct io_uring_cqe *cqe; io_uring_peek_cqe(&shim.ring, &cqe) == 0;) {
-            struct tag *tag = io_uring_cqe_get_data(cqe);
-            if (tag)
-                receive(tag, cqe->res);
-            else
-                woken = true;
-            io_uring_cqe_seen(&shim.ring, cqe);
-        }
+        receive();
     }
     return unused;
 }
@@ -211,12 +355,16 @@ static void *run_ring(void *unused)
 
 int ublk_serve(void)
 {
-    static struct workers workers = {.take = take, .serve = serve};
-    struct io_uring_params params = {.flags = IORING_SETUP_CQSIZE, .cq_entries = COMPLETION_ENTRIES};
+    /* New requests then wait until the ring thread asks for them, rather than interrupt it one by one. */
+    unsigned in_batches = IORING_SETUP_DEFER_TASKRUN | IORING_SETUP_SINGLE_ISSUER | IORING_SETUP_R_DISABLED;
+    struct io_uring_params params = {.flags = IORING_SETUP_CQSIZE | in_batches,
+                                     .cq_entries = COMPLETION_ENTRIES};
+    shim.workers = (struct workers){.take = take, .serve = serve};
+    sem_init(&shim.has_work, 0, 0);
     if ((shim.wake_fd = eventfd(0, EFD_CLOEXEC)) < 0)
         return -errno;
     return io_uring_queue_init_params(RING_ENTRIES, &shim.ring, &params)
-               ?: workers_add(&workers) ?: start_thread(run_ring, NULL);
+               ?: workers_start(&shim.workers) ?: start_thread(run_ring, NULL);
 }
 
 int ublk_attach(int fd, struct disk *disk, struct ublk_queue **result)
@@ -231,10 +379,13 @@ int ublk_attach(int fd, struct disk *disk, struct ublk_queue **result)
     }
     *queue =
         (struct ublk_queue){.fd = fd, .disk = disk, .descriptors = descriptors, .live_tags = QUEUE_DEPTH};
+    STAILQ_INIT(&queue->held_writes);
+    struct tag_list tags = STAILQ_HEAD_INITIALIZER(tags);
     for (uint16_t number = 0; number < QUEUE_DEPTH; number++) {
-        queue->tags[number] = (struct tag){.queue = queue, .number = number};
-        hand_to_ring(&queue->tags[number], UBLK_IO_FETCH_REQ, 0);
+        queue->tags[number] = (struct tag){.queue = queue, .number = number, .command = UBLK_IO_FETCH_REQ};
+        STAILQ_INSERT_TAIL(&tags, &queue->tags[number], link);
     }
+    hand_to_ring(&tags);
     return 0;
 }
 

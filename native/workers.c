@@ -1,12 +1,17 @@
 #include "workers.h"
 
 #include <errno.h>
-#include <pthread.h>
+#include <sched.h>
 #include <signal.h>
+#include <stdbool.h>
 #include <stdlib.h>
 #include <sys/mman.h>
+#include <time.h>
 
-#define MAX_WORKERS 64
+#define MAX_ON_DUTY 64
+#define MAX_IDLE 2     /* one for the next request, and one that is left when that begins to wait */
+#define KEPT_RESTING 8 /* so that the page faults of a restore do not wait for new threads */
+#define REST_SECONDS 3 /* for any more than those */
 
 struct worker {
     struct workers *pool;
@@ -14,6 +19,9 @@ struct worker {
 };
 
 static _Thread_local struct workers *own_pool;
+static _Thread_local int open_waits;
+
+static void *work(void *argument);
 
 int start_thread(void *(*run)(void *), void *argument)
 {
@@ -33,11 +41,82 @@ static void release(struct worker *worker)
     free(worker);
 }
 
-static void retire(struct worker *idle_worker)
+static int start_worker(struct workers *pool)
 {
-    idle_worker->pool->idle--;
-    idle_worker->pool->total--;
-    release(idle_worker);
+    struct worker *worker = malloc(sizeof *worker);
+    if (!worker)
+        return -ENOMEM;
+    worker->pool = pool;
+    /* Populated, because the kernel fails a request whose copy has to fault in a process being killed. */
+    worker->buffer = mmap(NULL, WORKER_BUFFER_BYTES, PROT_READ | PROT_WRITE,
+                          MAP_PRIVATE | MAP_ANONYMOUS | MAP_POPULATE, -1, 0);
+    int error = worker->buffer == MAP_FAILED ? -ENOMEM : start_thread(work, worker);
+    if (error)
+        release(worker);
+    return error;
+}
+
+static void count_idle_worker(struct workers *pool, int change)
+{
+    pool->on_duty += change;
+    pool->ready += change;
+    pool->idle += change;
+}
+
+static bool recall_worker(struct workers *pool)
+{
+    pthread_mutex_lock(&pool->lock);
+    bool found = pool->recalls < pool->resting;
+    pool->recalls += found;
+    pthread_mutex_unlock(&pool->lock);
+    if (found)
+        pthread_cond_signal(&pool->recalled);
+    return found;
+}
+
+/* If this fails, requests queue for the threads that there are. */
+static int add_worker(struct workers *pool)
+{
+    if (pool->on_duty >= MAX_ON_DUTY)
+        return -EAGAIN;
+    count_idle_worker(pool, +1);
+    int error = recall_worker(pool) ? 0 : start_worker(pool);
+    if (error)
+        count_idle_worker(pool, -1);
+    return error;
+}
+
+/* False if the thread was not needed for so long that it should end. */
+static bool rest(struct workers *pool)
+{
+    struct timespec deadline;
+    clock_gettime(CLOCK_MONOTONIC, &deadline);
+    deadline.tv_sec += REST_SECONDS;
+    pthread_mutex_lock(&pool->lock);
+    pool->resting++;
+    while (!pool->recalls &&
+           !pthread_cond_clockwait(&pool->recalled, &pool->lock, CLOCK_MONOTONIC, &deadline))
+        continue;
+    while (!pool->recalls && pool->resting <= KEPT_RESTING)
+        pthread_cond_wait(&pool->recalled, &pool->lock);
+    bool needed = pool->recalls > 0;
+    pool->recalls -= needed;
+    pool->resting--;
+    pthread_mutex_unlock(&pool->lock);
+    return needed;
+}
+
+/* Whether the caller has left the pool's counts. The last thread that is ready never does. */
+static bool leave_if_spare(struct workers *pool)
+{
+    int ready = pool->ready;
+    bool spare = ready > MAX_IDLE && (ready > pool->processors || pool->idle >= MAX_IDLE);
+    if (!spare || !atomic_compare_exchange_strong(&pool->ready, &ready, ready - 1))
+        return false;
+    pool->on_duty--;
+    if (pool->ready == 0) /* the others have begun to wait since, and may have found the pool full */
+        add_worker(pool);
+    return true;
 }
 
 static void *work(void *argument)
@@ -45,48 +124,47 @@ static void *work(void *argument)
     struct worker *worker = argument;
     struct workers *pool = own_pool = worker->pool;
     for (void *request; (request = pool->take(worker->buffer));) {
-        /* If no thread can be added, requests queue for the ones there are. */
-        if (--pool->idle == 0 && pool->total < MAX_WORKERS)
-            workers_add(pool);
+        if (--pool->idle == 0 && pool->on_duty < pool->processors)
+            add_worker(pool);
         pool->serve(request, worker->buffer);
-        /* After a stall there may be too many. One leaves only if another is idle to take the next request.
-         */
-        if (pool->total > MAX_WORKERS && pool->idle > 0) {
-            pool->total--;
-            release(worker);
-            return NULL;
-        }
-        pool->idle++;
+        if (!leave_if_spare(pool))
+            pool->idle++;
+        else if (!rest(pool))
+            break;
     }
-    retire(worker);
+    release(worker);
     return NULL;
 }
 
-void worker_stalls(void)
+int workers_start(struct workers *pool)
 {
-    if (own_pool && --own_pool->total < MAX_WORKERS && own_pool->idle == 0)
-        workers_add(own_pool);
+    cpu_set_t allowed; /* too small only where there are more processors than the pool could use */
+    pool->processors = sched_getaffinity(0, sizeof allowed, &allowed) ? MAX_ON_DUTY : CPU_COUNT(&allowed);
+    pthread_mutex_init(&pool->lock, NULL);
+    pthread_cond_init(&pool->recalled, NULL);
+    return add_worker(pool);
 }
 
-void worker_goes_on(void)
+void worker_begin_wait(void)
+{
+    if (own_pool && open_waits++ == 0 && --own_pool->ready == 0)
+        add_worker(own_pool);
+}
+
+void worker_end_wait(void)
+{
+    if (own_pool && --open_waits == 0)
+        own_pool->ready++;
+}
+
+void worker_begin_stall(void)
+{
+    if (own_pool && --own_pool->on_duty < MAX_ON_DUTY && own_pool->ready == 0)
+        add_worker(own_pool);
+}
+
+void worker_end_stall(void)
 {
     if (own_pool)
-        own_pool->total++;
-}
-
-int workers_add(struct workers *pool)
-{
-    struct worker *worker = malloc(sizeof *worker);
-    if (!worker)
-        return -ENOMEM;
-    pool->idle++;
-    pool->total++;
-    worker->pool = pool;
-    /* Populated, because the kernel fails a request whose copy has to fault in a process being killed. */
-    worker->buffer = mmap(NULL, WORKER_BUFFER_BYTES, PROT_READ | PROT_WRITE,
-                          MAP_PRIVATE | MAP_ANONYMOUS | MAP_POPULATE, -1, 0);
-    int error = worker->buffer == MAP_FAILED ? -ENOMEM : start_thread(work, worker);
-    if (error)
-        retire(worker);
-    return error;
+        own_pool->on_duty++;
 }

@@ -1,29 +1,49 @@
 /* Threads shared by all the devices of a front end, each with one buffer, so an idle device owns neither.
- * The pool grows whenever its last idle thread gets work: a slow request delays only itself. */
+ *
+ * Requests that only need a processor share a few threads, whose buffers stay in its cache and which need no
+ * waking between requests. One that may wait says so, and if no other thread is free the pool adds one, so
+ * that a slow disk delays no other. */
 #pragma once
+#include <pthread.h>
 #include <stdatomic.h>
-#include <stdbool.h>
 
 enum {
     MAX_REQUEST_BYTES = 1 << 20,
     WORKER_BUFFER_BYTES = MAX_REQUEST_BYTES + 4096, /* leaves room for FUSE's headers */
+    /* A request's bytes are copied twice. A piece of this size stays in the processor's cache in between. */
+    PIECE_BYTES = 256 << 10,
 };
 
 struct workers {
     /* Block until there is a request and return it. NULL ends the thread. */
     void *(*take)(void *buffer);
     void (*serve)(void *request, void *buffer);
-    atomic_int idle;
-    atomic_int total; /* without those that are stalled */
+
+    /* The rest is the pool's own. Each count is part of the one before. */
+    int processors;
+    atomic_int on_duty; /* neither resting nor stalled */
+    atomic_int ready;   /* not waiting */
+    atomic_int idle;    /* without a request */
+
+    pthread_mutex_t lock; /* guards the next two */
+    int resting;
+    int recalls; /* that no resting thread has answered yet */
+    pthread_cond_t recalled;
 };
 
-/* Add a thread to the pool. */
-int workers_add(struct workers *workers);
+/* Call once, with `take` and `serve` set and the rest zero. */
+int workers_start(struct workers *pool);
 
-/* Bracket a wait that has nothing to do with this host. Meanwhile the caller, if it is a worker, does not
- * count against its pool's limit, so stalled requests can never keep the others waiting. */
-void worker_stalls(void);
-void worker_goes_on(void);
+/* These four do nothing on a thread that is not a worker. */
+
+/* Bracket what may wait for the host's disk, or for a request that does. Brackets may nest. */
+void worker_begin_wait(void);
+void worker_end_wait(void);
+
+/* Within those, bracket a wait that has nothing to do with this host. Meanwhile the caller does not count
+ * against its pool's limit, so any number of requests may stall. */
+void worker_begin_stall(void);
+void worker_end_stall(void);
 
 /* Start a detached thread that takes no signals: those are Python's. */
 int start_thread(void *(*run)(void *), void *argument);

@@ -21,6 +21,7 @@ pytestmark = [pytest.mark.production, pytest.mark.full]
 
 _SCRIPT = Path(__file__).with_name("ublk_on_host.py").read_text()
 _LIMITED_SERVER = Path(__file__).with_name("limited_blockd_on_host.py").read_text()
+_CROWD = Path(__file__).with_name("ublk_crowd_on_host.py").read_text()
 CREATE = {"templateID": "base", "timeout": 3600}
 FIRST_BLOCK = "import fcntl, sys; print(int.from_bytes(fcntl.ioctl(0, 1, bytes(4)), sys.byteorder))"  # FIBMAP
 
@@ -119,6 +120,11 @@ def test_at_the_kernels_limit_a_spares_blank_device_makes_way(host):
             assert resumed.connect().files.read("own") == "kept"
             assert len(host.run("cat", refusals).split()) == 1
         assert run(host.create(), "ls; echo robbed but alive") == "robbed but alive\n"
+
+
+@pytest.mark.lab
+def test_crowded_disks_keep_every_write_and_stalled_ones_hold_up_no_other(host):
+    host.run("python3", "-P", "-c", _CROWD, host.scale)
 
 
 def test_a_control_call_that_the_kernel_never_answers_times_out(host):

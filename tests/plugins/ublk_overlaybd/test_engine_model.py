@@ -1,5 +1,6 @@
 """The layer engine, held to a plain byte array through writes, discards, seals, merges and reopens."""
 
+import os
 import random
 import shutil
 import uuid
@@ -74,6 +75,13 @@ class Walk:
         self.disk.flush()
         self.unflushed = []
 
+    def evict(self):
+        """A read then finds some of its bytes in the page cache, and has to wait for the rest."""
+        self.flush()
+        for path in self.store.folder.glob("*.lsmt"):
+            with path.open("rb") as layer:
+                os.posix_fadvise(layer.fileno(), self.rng.randrange(path.stat().st_size), 0, os.POSIX_FADV_DONTNEED)
+
     def switch(self):
         """Also what a capture that fails afterwards leaves."""
         self.store.switch(self.disk, lambda uppers: None)
@@ -118,7 +126,8 @@ class Walk:
 @pytest.mark.parametrize("seed", range(6))
 def test_a_disk_reads_as_a_byte_array_would(tmp_path, seed):
     walk = Walk(tmp_path, seed)
-    rare = [walk.flush, walk.switch, walk.seal, walk.merge, walk.add_difference, walk.reopen, walk.lose_power]
+    rare = [walk.flush, walk.evict, walk.switch, walk.seal, walk.merge, walk.add_difference]
+    rare += [walk.reopen, walk.lose_power]
     for number in range(STEPS):
         step = walk.rng.choice([*[walk.write] * 10, *[walk.discard] * 4, *rare])
         step()
