@@ -28,7 +28,7 @@ PACKAGES = [
     *("python3", "python3-systemd", "liburing2"),
 ]
 MODULES = [
-    *("virtio_mmio", "virtio_blk", "virtio_net", "kvm-amd", "ublk_drv", "tun", "veth"),
+    *("virtio_mmio", "virtio_blk", "virtio_net", "kvm-amd", "ublk_drv", "loop", "tun", "veth"),
     *("nft_chain_nat", "nft_connlimit", "nft_ct", "nft_limit", "nft_masq", "nft_nat", "nft_reject_ipv4"),
 ]
 
