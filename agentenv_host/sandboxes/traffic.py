@@ -3,8 +3,8 @@
 import base64
 import hashlib
 import hmac
-from collections.abc import AsyncIterator, Iterable
-from contextlib import asynccontextmanager
+from collections.abc import Iterable
+from contextlib import AbstractAsyncContextManager
 from urllib.parse import parse_qsl
 
 from agentenv_host import metrics
@@ -31,17 +31,34 @@ class SandboxRouter(Router):
     async def ingress(self, sandbox_id: str) -> Ingress:
         return (await self._registry.get(sandbox_id)).record.ingress
 
-    @asynccontextmanager
-    async def route(self, sandbox_id: str) -> AsyncIterator[Route]:
-        sandbox = await self._registry.get(sandbox_id)
-        with sandbox.traffic.request():
-            if sandbox.state in REACHABLE and sandbox.instance:
-                yield sandbox.instance.route
-            else:
-                yield await self._registry.detach(self._route_in_turn(sandbox_id))
+    def route(self, sandbox_id: str) -> AbstractAsyncContextManager[Route]:
+        return _Visit(self._registry, sandbox_id)
 
-    async def _route_in_turn(self, sandbox_id: str) -> Route:
-        async with self._registry.turn(sandbox_id) as sandbox:
+
+class _Visit:
+    """Every request for a guest makes one, and a generator would cost several times as much."""
+
+    def __init__(self, registry: Registry, sandbox_id: str) -> None:
+        self._registry = registry
+        self._sandbox_id = sandbox_id
+
+    async def __aenter__(self) -> Route:
+        sandbox = await self._registry.get(self._sandbox_id)
+        self._traffic = sandbox.traffic
+        self._traffic.count(+1)
+        if sandbox.state in REACHABLE and sandbox.instance:
+            return sandbox.instance.route
+        try:
+            return await self._registry.detach(self._route_in_turn())
+        except BaseException:
+            self._traffic.count(-1)
+            raise
+
+    async def __aexit__(self, *_: object) -> None:
+        self._traffic.count(-1)
+
+    async def _route_in_turn(self) -> Route:
+        async with self._registry.turn(self._sandbox_id) as sandbox:
             if sandbox.state is State.HIBERNATED:
                 with metrics.operation("wake"):
                     await sandbox.wake()
@@ -50,7 +67,7 @@ class SandboxRouter(Router):
                 with metrics.operation("resume"):
                     await sandbox.resume(max(record.policy.timeout_s, MIN_AUTO_RESUME_S), record.size, boot=False)
             if not sandbox.instance:
-                raise NotFoundError(f"sandbox {sandbox_id} was not found: it is paused")
+                raise NotFoundError(f"sandbox {record.id} was not found: it is paused")
             return sandbox.instance.route
 
 

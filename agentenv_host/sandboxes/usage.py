@@ -2,8 +2,7 @@
 
 import time
 from collections import deque
-from collections.abc import Awaitable, Callable, Iterator
-from contextlib import contextmanager
+from collections.abc import Awaitable, Callable
 from typing import Annotated
 
 from pydantic import BaseModel, ConfigDict, Field
@@ -33,13 +32,9 @@ class Traffic:
         self.open_count = 0
         self.changed_at = time.monotonic()
 
-    @contextmanager
-    def request(self) -> Iterator[None]:
-        self.open_count, self.changed_at = self.open_count + 1, time.monotonic()
-        try:
-            yield
-        finally:
-            self.open_count, self.changed_at = self.open_count - 1, time.monotonic()
+    def count(self, change: int) -> None:
+        """A request has opened or closed."""
+        self.open_count, self.changed_at = self.open_count + change, time.monotonic()
 
 
 class UsageHistory:
