@@ -21,9 +21,9 @@ from tests.hosts.local import inside, network_namespace
 
 BULK_TARGET, SMALL_TARGET = 0.7, 0.35
 PORT = 8000
-ROUNDS = 7
-BULK_MIB = 2048
-SMALL_BYTES, SMALL_CONNECTIONS, SMALL_S = 100, 32, 2
+ROUNDS = 15
+BULK_MIB = 1024
+SMALL_BYTES, SMALL_CONNECTIONS, SMALL_S = 100, 32, 1
 
 NGINX = """
 daemon off; user root; worker_processes 1; pid nginx.pid; error_log stderr;
