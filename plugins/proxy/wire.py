@@ -83,7 +83,7 @@ class Wire(asyncio.Protocol):
     def write(self, *pieces: bytes) -> None:
         """What goes to a closed connection is dropped. Its reader is the one to learn of that."""
         if not self.transport.is_closing():
-            self.transport.write(b"".join(pieces))
+            self.transport.write(b"".join(filter(None, pieces)))  # a lone piece is not copied
 
     async def drain(self) -> None:
         if not self._room.is_set():
