@@ -14,12 +14,13 @@ class Memory:
 
     vmms: list[dict[str, int]]
     daemons: int
+    """With the agent, and the VMMs that wait in its pool."""
     cache: dict[str, int]
     others: list[int]
 
     @classmethod
     def of(cls, host, *other_files):
-        arguments = host.home, host.runtime, host.agent_pid(), *other_files
+        arguments = host.home, host.runtime, host.agent_pid(), " ".join(host.states()), *other_files
         return cls(**json.loads(host.run("python3", "-IS", "-c", _SCRIPT, *arguments)))
 
     def in_vmms(self, part):

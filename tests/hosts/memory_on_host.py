@@ -1,6 +1,7 @@
 """Runs on a host, and prints what it holds for sandboxes, in bytes. It asks the kernel, not the agent.
 
-Arguments: the home, the runtime folder, the agent's pid, and any other files whose cache is of interest.
+Arguments: the home, the runtime folder, the agent's pid, the sandboxes' ids, and any other files whose cache is
+of interest.
 """
 
 import ctypes
@@ -48,14 +49,15 @@ def describe_vmm(process):
     return {"guest": guest, "emulator": total(status, "RssAnon", "VmSwap") - guest, "tables": total(status, "VmPTE")}
 
 
-def main(home, runtime, agent_pid, *others):
+def main(home, runtime, agent_pid, sandbox_ids, *others):
     (first_uid,) = (int(link.name) for link in Path("/run/agentenv/uids").iterdir() if os.readlink(link) == runtime)
     vmms, daemons = [], 0
     for process in Path("/proc").glob("[0-9]*"):
         with suppress(FileNotFoundError, ProcessLookupError):
-            if 0 <= int((process / "status").read_text().partition("Uid:")[2].split()[0]) - first_uid < 65536:
+            is_vmm = 0 <= int((process / "status").read_text().partition("Uid:")[2].split()[0]) - first_uid < 65536
+            if is_vmm and not _is_spare(process, sandbox_ids.split()):
                 vmms.append(describe_vmm(process))
-            elif process.name == agent_pid or _serves(process, runtime):
+            elif is_vmm or process.name == agent_pid or _serves(process, runtime):
                 daemons += total((process / "smaps_rollup").read_text(), "Pss")
 
     exports = [json.loads(path.read_text()) for path in Path(runtime, "blockd/exports").glob("*.json")]
@@ -67,6 +69,11 @@ def main(home, runtime, agent_pid, *others):
     tmpfs = os.statvfs(runtime)
     cache["runtime"] = (tmpfs.f_blocks - tmpfs.f_bfree) * tmpfs.f_frsize
     print(json.dumps({"vmms": vmms, "daemons": daemons, "cache": cache, "others": [*map(cached_bytes, others)]}))
+
+
+def _is_spare(process, sandbox_ids):
+    unit = re.search(r"agentenv-vm-(\w+)", (process / "cgroup").read_text())
+    return unit and unit[1] not in sandbox_ids
 
 
 def _serves(process, runtime):
