@@ -7,6 +7,7 @@
 #include <signal.h>
 #include <sys/mount.h>
 #include <sys/prctl.h>
+#include <sys/resource.h>
 #include <sys/syscall.h>
 #include <sys/wait.h>
 #include <unistd.h>
@@ -34,6 +35,15 @@ static const char *detach(int output_fd)
     if (setsid() < 0 || null < 0 || dup2(null, 0) < 0 || dup2(output_fd, 1) < 0 || dup2(output_fd, 2) < 0)
         return "detach";
     return close_range(3, ~0U, 0) || chdir("/") ? "close inherited files" : NULL;
+}
+
+/* No cgroup holds all VMs to one share here, so a few hundred busy ones would starve the agent that serves
+ * them. Where the scheduler groups by session, it heeds only the group's niceness. */
+static const char *give_way(void)
+{
+    int group = open("/proc/self/autogroup", O_WRONLY | O_CLOEXEC);
+    bool failed = group < 0 ? errno != ENOENT : write(group, "10", 2) < 0;
+    return failed || setpriority(PRIO_PROCESS, 0, 10) ? "lower its priority" : NULL;
 }
 
 static const char *bind_into_jail(const struct spawn_bind *bind)
@@ -88,7 +98,7 @@ static int run_child(void *argument)
     if (!failed)
         failed = detach(request->output_fd);
     if (!failed && request->root)
-        failed = enter_jail(request);
+        failed = give_way() ?: enter_jail(request);
     if (!failed) {
         reset_signals();
         execve(request->argv[0], request->argv, request->envp);

@@ -10,6 +10,7 @@ from agentenv_plugins.netns import limits as network
 from agentenv_plugins.ublk_overlaybd import limits as storage
 from tests.hosts.footprint import footprints
 from tests.scenarios.shell import at_once, run
+from tests.scenarios.vmm import vmm_pid
 
 ALLOWED_BY_DOCTOR = {
     ("agent", "descriptors"): diagnosis.FILES_PER_SANDBOX,
@@ -41,3 +42,10 @@ def test_all_are_live_at_once_and_each_gets_an_upload_a_command_and_a_kill(host,
     endings = {ending["sandboxID"]: ending for ending in host.api("GET", "/endings?limit=1000").json()}
     fates = {(ending["reason"], ending["ioError"]) for ending in (endings[each.sandbox_id] for each in sandboxes)}
     assert fates == {("killed", None)}
+
+
+@pytest.mark.portable
+def test_a_vm_without_a_cgroup_gives_way_to_the_agent(host, sandbox):
+    pid = vmm_pid(host)
+    assert set(host.run("ps", "-L", "-o", "nice=", pid).split()) == {"10"}
+    assert host.sh('[ ! -e "$1" ] || grep -v "nice 10$" "$1" || :', f"/proc/{pid}/autogroup") == ""
