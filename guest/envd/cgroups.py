@@ -112,18 +112,34 @@ class Cgroup:
 
     def send_signal(self, leader: int, number: signal.Signals) -> None:
         # With root's rights, the leader may have moved to another cgroup and even removed this one.
-        targets = {leader}
+        signalled: set[int] = set()
         with suppress(FileNotFoundError):
             if number == signal.SIGKILL:
                 self._cgroups.write(f"{self._path}/cgroup.kill", 1)
             else:
-                targets.update(self._cgroups.members(self._path))
-        for pid in targets:
-            with suppress(ProcessLookupError):
-                os.kill(pid, number)
+                with self._frozen():
+                    while found := set(self._cgroups.members(self._path)) - signalled:
+                        signalled |= found
+                        _signal_each(found, number)
+        _signal_each({leader} - signalled, number)
+
+    @contextmanager
+    def _frozen(self) -> Iterator[None]:
+        """Forks that are under way finish and no other begins, so the members can be listed to the end."""
+        self._cgroups.write(f"{self._path}/cgroup.freeze", 1)
+        try:
+            yield
+        finally:
+            self._cgroups.write(f"{self._path}/cgroup.freeze", 0)
 
     def saw_oom_kill(self) -> bool:
         return self._cgroups.oom_kills() > self._oom_kills_before
 
     def release(self) -> None:
         self._cgroups.remove_when_empty(self._path)
+
+
+def _signal_each(pids: set[int], number: signal.Signals) -> None:
+    for pid in pids:
+        with suppress(ProcessLookupError):
+            os.kill(pid, number)

@@ -48,6 +48,18 @@ def test_signals_and_timeouts_end_the_whole_tree_but_an_exit_does_not(host, sand
     host.wait(lambda: not groups(sandbox))
 
 
+def test_a_signal_reaches_what_a_command_forks_as_it_arrives_and_spares_what_its_handler_forks(host, sandbox):
+    forker = "trap '/bin/echo handled; exit 1' TERM; sh -c 'echo ready; while :; do sleep 901 & done' & wait"
+    for _ in range(3):
+        command = sandbox.commands.run(forker, background=True, timeout=0)
+        assert next(iter(command))[0] == "ready\n"
+        terminate(sandbox, command.pid)
+        with pytest.raises(CommandExitException) as raised:
+            command.wait()
+        assert raised.value.stdout.endswith("handled\n")
+        host.wait(lambda: not groups(sandbox))
+
+
 def test_names_limits_terminals_and_watches_work(sandbox):
     script = "cat /etc/resolv.conf /etc/hostname; hostname; hostname -i; ulimit -n; stat -fc %T /dev/shm"
     name = sandbox.sandbox_id
