@@ -41,6 +41,11 @@ class Admission:
     def waiting_count(self) -> int:
         return len(self._returning) + len(self._new)
 
+    @property
+    def is_saturated(self) -> bool:
+        """As many VMs are starting as may at once."""
+        return not self._free_starts
+
     def balance(self) -> Balance:
         return Balance(self._config.capacity, self._host, self._claims)
 

@@ -49,7 +49,9 @@ class Governor:
             for sandbox, instance in self._registry.with_vms()
             if instance.claim.private
         }
-        self._providers.density.observe(self._tenants.values(), under_pressure=self._pressure >= Pressure.RECLAIM)
+        under_pressure = self._pressure >= Pressure.RECLAIM
+        if under_pressure or not self._admission.is_saturated:  # reclaim that can wait would slow a burst
+            self._providers.density.observe(self._tenants.values(), under_pressure=under_pressure)
         self._hibernation.consider_the_idle()
         return PRESSED_INTERVAL_S if self._pressure else INTERVAL_S
 

@@ -74,7 +74,10 @@ class Density(Provider, ABC):
 
     @abstractmethod
     def observe(self, tenants: Collection[Tenant], *, under_pressure: bool) -> None:
-        """Called with all that run, after each measurement. It must not block, so it starts tasks for its work."""
+        """Called with all that run, after each measurement. It must not block, so it starts tasks for its work.
+
+        Unless memory is short, it is not called during a burst of starts.
+        """
 
     @abstractmethod
     async def finish(self) -> None:
