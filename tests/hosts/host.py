@@ -15,6 +15,7 @@ import httpx
 from e2b import Sandbox
 
 from tests.hosts import internet
+from tests.hosts.files import allocated_bytes
 
 REPOSITORY = Path(__file__).parents[2]
 CACHE = REPOSITORY / ".cache"
@@ -243,7 +244,7 @@ class Host(ABC):
     def stored_bytes(self):
         """Of all layers and fetched chunks, once what nothing needs has gone."""
         self.wait_for_collection()
-        return int(self.run("du", "-scB1", self.home / "layers", self.home / "chunks").split()[-2])
+        return allocated_bytes(self, self.home / "layers", self.home / "chunks")
 
     def clear(self):
         """Delete all but the base template."""

@@ -2,6 +2,7 @@
 
 import pytest
 
+from tests.hosts.files import sealed_layers
 from tests.hosts.keeper import Keeper
 
 MIB = 1 << 20
@@ -11,18 +12,14 @@ MAX_CHAIN = 17  # the template's layer, and the 16 that compaction allows
 def stored_by(host, capture):
     """Measured on the host's disk: the layers that a capture sealed, and the VMM's state."""
 
-    def sealed():
-        listing = host.sh('cd "$1"/layers; find . -perm 400 -printf "%f %s\\n"', host.home)
-        return {name: int(size) for name, size in map(str.split, listing.splitlines())}
-
-    def is_merged(name):
-        """Compaction's output is not the capture's. One that has gone again can only be that."""
-        header = host.execute(["dd", f"if={host.home}/layers/{name}", "bs=1", "skip=134", "count=6", "status=none"])
+    def is_merged(path):
+        """Compaction's output is not the capture's."""
+        header = host.execute(["dd", f"if={path}", "bs=1", "skip=134", "count=6", "status=none"])
         return header.stdout == "merged"
 
-    before = sealed()
+    before = sealed_layers(host)
     result = capture()
-    layers = [size for name, size in sealed().items() if name not in before and not is_merged(name)]
+    layers = [size for path, size in sealed_layers(host).items() if path not in before and not is_merged(path)]
     assert layers
     ((state_bytes,),) = host.sql("SELECT length(vmm_state) FROM snapshots ORDER BY rowid DESC LIMIT 1")
     return sum(layers) + state_bytes, result

@@ -5,6 +5,7 @@ from e2b import SandboxException, SandboxState
 
 from tests.hosts.census import running_vms
 from tests.hosts.disk import filled, refusing_new_layers
+from tests.hosts.files import sealed_layers
 from tests.scenarios.shell import run
 
 
@@ -57,9 +58,6 @@ def test_a_paused_sandbox_can_be_killed_on_a_full_disk(host, baseline, sandbox):
 @pytest.mark.portable
 @pytest.mark.full
 def test_killing_paused_sandboxes_needs_neither_room_for_a_vm_nor_their_layers(host, baseline):
-    def layers():
-        return set(host.sh('find "$1/layers" -perm 400', host.home).split())
-
     def paused():
         sandbox = host.create()
         sandbox.pause()
@@ -67,8 +65,8 @@ def test_killing_paused_sandboxes_needs_neither_room_for_a_vm_nor_their_layers(h
 
     with host.configured(capacity={"max_vms": 1, "max_wait_s": 0}):
         whole = [paused() for _ in range(3)]
-        before, damaged = layers(), paused()
-        host.run("rm", *layers() - before)
+        before, damaged = sealed_layers(host), paused()
+        host.run("rm", *sealed_layers(host).keys() - before)
         occupant = host.create()
         assert host.api("POST", f"/sandboxes/{whole[0].sandbox_id}/resume", {}).status_code == 429
         with full_disk(host):

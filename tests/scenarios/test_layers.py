@@ -6,6 +6,7 @@ import random
 import pytest
 from e2b import CommandExitException
 
+from tests.hosts.files import sealed_layers
 from tests.images import stock
 from tests.images.oci import layer
 from tests.images.tars import member
@@ -98,9 +99,9 @@ def test_what_exists_nowhere_else_is_never_evicted(host, registry, sandbox, tmp_
 def test_a_layer_that_is_cut_short_fails_its_own_readers_and_never_gives_zeros(host, registry):
     size = 16 * MIB
     damaged, spared = (registry.publish(f"cut:{number}", variant(stock.busybox(), number, size)) for number in (1, 2))
-    bystander, before = host.create(spared), set(host.sh('ls "$1"/layers/*', host.home).split())
+    bystander, before = host.create(spared), sealed_layers(host)
     host.agentenv("template", "pull", damaged)
-    (own_layer,) = set(host.sh('find "$1/layers" -size +16M', host.home).split()) - before
+    (own_layer,) = (path for path, length in sealed_layers(host).items() if path not in before and length > size)
     reader = host.create(damaged)
     host.run("truncate", f"--size={size // 2}", own_layer)
 

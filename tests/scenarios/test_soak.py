@@ -8,6 +8,7 @@ from dataclasses import dataclass
 import pytest
 from e2b import Sandbox
 
+from tests.hosts.files import allocated_bytes, files_below
 from tests.hosts.footprint import footprints
 from tests.scenarios.shell import at_once, run
 
@@ -125,12 +126,12 @@ def soak(host, baseline, seeds, steps):
 
 
 def usage(host):
-    def kib(*options):
-        return int(host.run("du", "-sxk", *options).split()[0])
-
     figures = {f"{who} {what}": value for who, held in footprints(host).items() for what, value in held.items()}
-    stored = kib("--exclude=state.db*", "--exclude=logs", host.home)
-    return figures | {"disk": stored, "database and logs": kib(host.home) - stored, "tmpfs": kib(host.runtime)}
+    stored = {"disk": 0, "database and logs": 0, "tmpfs": allocated_bytes(host, host.runtime) >> 10}
+    for path, status in files_below(host, host.home).items():
+        may_grow = path.relative_to(host.home).parts[0].startswith(("state.db", "logs"))
+        stored["database and logs" if may_grow else "disk"] += status.allocated >> 10
+    return figures | stored
 
 
 @pytest.mark.full_in_lab
