@@ -9,6 +9,7 @@ from types import SimpleNamespace
 import pytest
 from e2b import CommandExitException
 
+from tests.hosts.files import files_below
 from tests.hosts.local import local_host
 from tests.images import stock
 from tests.scenarios.shell import run
@@ -94,11 +95,12 @@ def test_a_slow_fetch_stalls_only_its_reader_and_a_bad_one_is_an_io_error(host, 
         exchange.body = exchange.body[:100] + bytes(100) + exchange.body[200:]
 
     # From the middle, since the file's ends share chunks with its neighbours.
-    middle = "dd if=/data/b of=/dev/null bs=4k skip=1536 count=1 iflag=direct"
+    middle = "dd of=/dev/null bs=4k skip=1536 count=1 iflag=direct if="
+    run(second, f"cat /usr/bin/dd >/dev/null; {middle}/data/c")  # or the fault may hit dd itself
     for fault in (corrupt, lambda exchange: exchange.answer(503)):
         registry.interfere, registry.passed = fault, []
-        with pytest.raises(CommandExitException, match="Input/output error"):
-            run(second, middle)
+        with pytest.raises(CommandExitException, match="/data/b.*Input/output error"):
+            run(second, f"{middle}/data/b")
         assert len(registry.passed) > 1, "it was tried again"
     registry.interfere = lambda _: None
     assert reads_right(second, "/data/b")
@@ -111,4 +113,4 @@ def test_fetched_chunks_stay_within_the_limit(host, registry, name, sandbox):
         reader = host.create(name)
         host.wait_for_collection()
         assert all(reads_right(reader, path) for path in FILES)
-        assert 4 << 20 < int(host.run("du", "-sb", host.home / "chunks").split()[0]) <= 32 << 20
+        assert 4 << 20 < sum(status.size for status in files_below(host, host.home / "chunks").values()) <= 32 << 20
