@@ -18,14 +18,17 @@ def test_sandboxes_that_follow_each_other_in_one_slot_get_each_request_once(host
         signing = sandbox.commands.run("echo $E2B_SANDBOX_ID >>signed; cat signed", timeout=10 * host.scale)
         return signing.stdout.split()
 
-    for _ in range(amount(None, 100, lab=(None, 5))):
-        sandbox = host.create()
-        assert sign(sandbox) == [sandbox.sandbox_id]
-        sandbox.pause()
-        sandbox.connect()
-        assert sign(sandbox) == [sandbox.sandbox_id] * 2
-        assert host.run("ls", host.runtime / "netns").split() == ["0"]
-        assert sandbox.kill()
+    with host.pool_of(0):
+        for _ in range(amount(None, 100, lab=(None, 5))):
+            sandbox = host.create()
+            assert sign(sandbox) == [sandbox.sandbox_id]
+            sandbox.pause()
+            host.empty_pool()
+            sandbox.connect()
+            assert sign(sandbox) == [sandbox.sandbox_id] * 2
+            assert host.run("ls", host.runtime / "netns").split() == ["0"]
+            assert sandbox.kill()
+            host.empty_pool()  # it waits until the slot is cleared
 
 
 def test_snapshots_under_traffic_leave_the_source_and_its_clones_reachable(host, sandbox, keeper, amount):

@@ -31,6 +31,10 @@ class Operation:
     def prepare(self):
         self.keeper.grow(64, 64)
 
+    def prepare_pool(self):
+        """Each round must have the same steps, and a spare slot saves some."""
+        self.host.empty_pool()
+
     def post(self, path, **body):
         return self.host.api("POST", path, body).raise_for_status()
 
@@ -62,6 +66,14 @@ class Create(Operation):
 
     def settle(self):
         return self.settle_newcomers(self.as_snapshot, 1)
+
+
+class CreateInASpare(Create):
+    telling_step = "EnvdClient.greet"
+
+    def prepare_pool(self):
+        self.host.create(self.snapshot).kill()
+        self.host.wait(lambda: not self.host.api("GET", "/nodes/self").json()["pool"]["busy"])
 
 
 class Fork(Operation):
@@ -157,7 +169,9 @@ def saboteur(host, baseline):
         yield folder
 
 
-@pytest.mark.parametrize("kind", [Create, Pause, Resume, Fork, Rollback, Build], ids=lambda kind: kind.__name__)
+@pytest.mark.parametrize(
+    "kind", [Create, CreateInASpare, Pause, Resume, Fork, Rollback, Build], ids=lambda kind: kind.__name__
+)
 def test_an_operation_is_whole_or_absent(host, saboteur, sandbox, amount, record_property, kind):
     sandbox.set_timeout(7200)
     keeper = Keeper.start(host, sandbox)
@@ -166,6 +180,7 @@ def test_an_operation_is_whole_or_absent(host, saboteur, sandbox, amount, record
 
     def survives(**plan):
         operation.prepare()
+        operation.prepare_pool()
         host.api("PUT", "/plugins/saboteur/plan", plan).raise_for_status()
         with suppress(httpx.TransportError):  # the saboteur's note says whether that was its doing
             operation.perform()

@@ -46,6 +46,6 @@ def test_all_are_live_at_once_and_each_gets_an_upload_a_command_and_a_kill(host,
 
 @pytest.mark.portable
 def test_a_vm_without_a_cgroup_gives_way_to_the_agent(host, sandbox):
-    pid = vmm_pid(host)
+    pid = vmm_pid(host, sandbox)
     assert set(host.run("ps", "-L", "-o", "nice=", pid).split()) == {"10"}
     assert host.sh('[ ! -e "$1" ] || grep -v "nice 10$" "$1" || :', f"/proc/{pid}/autogroup") == ""

@@ -43,7 +43,7 @@ def test_a_timer_that_waited_behind_an_extension_does_nothing(host, on_timeout):
     sandbox, step_s = host.create(lifecycle={"on_timeout": on_timeout}), round(host.scale + 0.5)
     sandbox.set_timeout(2 * step_s)
     with ThreadPoolExecutor() as pool:
-        with vmm_held_up(host):
+        with vmm_held_up(host, sandbox):
             capturing = pool.submit(sandbox.create_snapshot)
             time.sleep(step_s / 2)
             extending = pool.submit(_extend, host, sandbox)

@@ -2,12 +2,14 @@
 
 import json
 import re
+import stat
 import time
 from contextlib import nullcontext
 
 import pytest
 from e2b import Sandbox
 
+from tests.hosts.files import files_below
 from tests.hosts.keeper import Keeper
 from tests.hosts.memory import MIB, Memory
 from tests.scenarios.shell import at_once, run
@@ -79,9 +81,11 @@ def test_a_layer_is_cached_once_however_many_read_it(host, sandbox, amount, reco
 
 @pytest.mark.portable
 def test_what_a_guest_writes_does_not_stay_in_the_hosts_cache(host, sandbox):
-    before = Memory.of(host).cache["home"]
     run(sandbox, "dd if=/dev/zero of=file bs=1M count=64 oflag=direct")
-    host.wait(lambda: Memory.of(host).cache["home"] - before < 8 * MIB, 12)
+    layers = files_below(host, host.home / "layers")
+    writable = {path: status.allocated for path, status in layers.items() if status.mode & stat.S_IWUSR}
+    assert sum(writable.values()) >= 64 * MIB
+    host.wait(lambda: sum(Memory.of(host, *writable).others) < 8 * MIB, 12)
 
 
 @pytest.mark.portable

@@ -10,7 +10,7 @@ pytestmark = [pytest.mark.portable, pytest.mark.full]
 
 
 def _ask_and_leave(host, sandbox, operation, body):
-    with vmm_held_up(host):
+    with vmm_held_up(host, sandbox):
         with pytest.raises(httpx.ReadTimeout):
             host.api("POST", f"/sandboxes/{sandbox.sandbox_id}/{operation}", body, timeout=host.scale)
         assert host.is_healthy()  # so the agent has seen the client go

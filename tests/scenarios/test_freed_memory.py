@@ -31,7 +31,7 @@ def test_freeing_much_memory_again_and_again_spares_the_rest(host, baseline, amo
             run(sandbox, f"dd if=/dev/zero of=/dev/null bs={freed_mib}M count=1")
             peak = max(peak, guest_bytes())
         host.wait(lambda: peak - guest_bytes() > 0.7 * freed_mib * MIB, 90)
-        counts = host.sh('wc -l <"/proc/$1/maps"; cat /proc/sys/vm/max_map_count', vmm_pid(host))
+        counts = host.sh('wc -l <"/proc/$1/maps"; cat /proc/sys/vm/max_map_count', vmm_pid(host, sandbox))
         mappings, limit = map(int, counts.split())
         record_property("the VMM's mappings", mappings)
         assert mappings < limit * 3 // 4

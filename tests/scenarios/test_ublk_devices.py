@@ -62,11 +62,13 @@ def test_a_device_whose_number_is_used_again_shows_nothing_of_its_last_disk(host
 
     script = """
         device=/dev/$(basename "$(readlink "/sys/dev/block/$(stat -c %Hr:%Lr "$1/jails/0/vm/root.disk")")")
+        test -b "$device"
         echo "$device"
         for flag in fullblock direct; do dd if="$device" bs=4096 skip="$2" count=1 iflag=$flag | sha256sum; done
     """
     devices = set()
     for template in ("base", marked, "base"):
+        host.empty_pool()  # it waits until the last device has gone
         with host.create(template):
             device, buffered, _, direct, _ = host.sh(script, host.runtime, block).split()
         devices.add(device)

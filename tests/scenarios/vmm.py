@@ -1,16 +1,16 @@
-"""The VMM of the first sandbox that a test starts."""
+"""The VMM of a sandbox."""
 
 from contextlib import contextmanager
 
 
-def vmm_pid(host):
-    return int(host.sh('pgrep -u "$(stat -c %u "$1/jails/0/work")"', host.runtime))
+def vmm_pid(host, sandbox):
+    return host.pid_of(f"agentenv-vm-{sandbox.sandbox_id}")
 
 
 @contextmanager
-def vmm_held_up(host):
+def vmm_held_up(host, sandbox):
     """A capture that begins in the block cannot end in it."""
-    pid = vmm_pid(host)
+    pid = vmm_pid(host, sandbox)
     host.sh('kill -STOP "$1"', pid)
     try:
         yield
