@@ -99,7 +99,7 @@ def test_a_slow_fetch_stalls_only_its_reader_and_a_bad_one_is_an_io_error(host, 
     run(second, f"cat /usr/bin/dd >/dev/null; {middle}/data/c")  # or the fault may hit dd itself
     for fault in (corrupt, lambda exchange: exchange.answer(503)):
         registry.interfere, registry.passed = fault, []
-        with pytest.raises(CommandExitException, match="/data/b.*Input/output error"):
+        with pytest.raises(CommandExitException, match=r"/data/b.*Input/output error"):
             run(second, f"{middle}/data/b")
         assert len(registry.passed) > 1, "it was tried again"
     registry.interfere = lambda _: None
