@@ -14,8 +14,8 @@ from agentenv_plugins.ublk_overlaybd.engine import Disk
 from agentenv_plugins.ublk_overlaybd.protocol import Kind
 
 FORMAT = 1
-TRIMS_AFTER_USE = 3
-"""The first only starts the writing of dirty pages."""
+TRIM_ROUNDS = (0, 1, 2, 4, 8, 16, 32)
+"""Counted from a disk's last use. The first only starts the writing of dirty pages, which can take a busy host long."""
 UNMAPPED_KEPT_S = 30
 """How long a memory image stays cached for a next clone."""
 
@@ -53,7 +53,7 @@ class Export:
     """Serialises the steps of a capture, and removal."""
     attached_at: float = field(default_factory=time.monotonic)
     """When it was last seen to have a slot."""
-    trims_left: int = 0
+    idle_rounds: int = TRIM_ROUNDS[-1]
 
     def trim_page_cache(self) -> bool:
         """Drops the cache of its upper layers. Returns whether that of `path` is due too.
@@ -65,10 +65,12 @@ class Export:
         if record.slots:
             self.attached_at = now
         if self.disk.was_used():
-            self.trims_left = 1 if is_memory else TRIMS_AFTER_USE
-        if not self.trims_left or (is_memory and now - self.attached_at < UNMAPPED_KEPT_S):
+            self.idle_rounds = -1
+        if is_memory and now - self.attached_at < UNMAPPED_KEPT_S:
             return False
-        self.trims_left -= 1
+        self.idle_rounds += 1
+        if self.idle_rounds not in TRIM_ROUNDS:
+            return False
         for upper in self.disk.uppers:
             os.posix_fadvise(upper.data.fileno(), 0, 0, os.POSIX_FADV_DONTNEED)
         return is_memory or record.ublk

@@ -85,7 +85,7 @@ def test_what_a_guest_writes_does_not_stay_in_the_hosts_cache(host, sandbox):
     layers = files_below(host, host.home / "layers")
     writable = {path: status.allocated for path, status in layers.items() if status.mode & stat.S_IWUSR}
     assert sum(writable.values()) >= 64 * MIB
-    host.wait(lambda: sum(Memory.of(host, *writable).others) < 8 * MIB, 12)
+    host.wait(lambda: sum(Memory.of(host, *writable).others) < 8 * MIB, 40)
 
 
 @pytest.mark.portable
