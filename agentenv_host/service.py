@@ -1,6 +1,7 @@
 """The agent as a service: its signals, its reloads, and what it tells systemd."""
 
 import asyncio
+import ctypes
 import faulthandler
 import logging
 import os
@@ -16,10 +17,13 @@ from agentenv_host.plugin.manager import PluginManager
 
 log = logging.getLogger(__name__)
 
+_M_ARENA_MAX = -8
+
 
 async def serve(config: Config, plugins: PluginManager, address: str) -> None:
     """Until SIGTERM or SIGINT. SIGHUP reloads the settings."""
     faulthandler.enable()  # the watchdog ends a stuck agent with SIGABRT, and this says where it was stuck
+    _share_one_heap()
     loop, signals = asyncio.get_running_loop(), asyncio.Queue[signal.Signals]()
     loop.add_signal_handler(signal.SIGHUP, signals.put_nowait, signal.SIGHUP)
     async with open_agent(config, plugins) as agent:
@@ -34,6 +38,11 @@ async def serve(config: Config, plugins: PluginManager, address: str) -> None:
                 _reload(config, plugins, credentials)
             daemon.notify("STOPPING=1")
             log.info("stopping; running sandboxes carry on")
+
+
+def _share_one_heap() -> None:
+    """Call before any thread starts. glibc would give each its own, which keeps megabytes after one capture."""
+    ctypes.CDLL(None).mallopt(_M_ARENA_MAX, 1)
 
 
 def _feed_watchdog(interval_s: float) -> None:
