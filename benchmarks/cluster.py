@@ -17,8 +17,8 @@ from agentenv_host.plugin.cluster import Resident
 from agentenv_host.plugin.placement import Candidate, Placing
 from agentenv_host.testing.model_nodes import ModelNode
 from agentenv_plugins.cluster import etcd
-from agentenv_plugins.cluster.ledger import Ledger
 from agentenv_plugins.cluster.placement import Placer, by_load_and_layers
+from agentenv_plugins.cluster.sandbox_table import SandboxTable
 from agentenv_plugins.cluster.schema import Member
 from agentenv_plugins.cluster.session import Session
 from agentenv_plugins.cluster.settings import ClusterSettings
@@ -57,7 +57,7 @@ class _Simulation:
         self._session, self._random = session, random.Random(1)
         self.ids = [f"{self._random.getrandbits(32):08x}" for _ in range(node_count)]
         self.vms, self._held = Counter(), set()
-        self._ledgers = {node_id: Ledger(session, node_id, 1) for node_id in self.ids}
+        self._ledgers = {node_id: SandboxTable(session, node_id, 1) for node_id in self.ids}
         self._placer = Placer(ClusterSettings().candidates, self._ask, lambda _, each: by_load_and_layers(each), 1)
 
     async def join(self):

@@ -1,1 +1,1 @@
-"""Many hosts as one, with etcd for membership, routing and ownership."""
+"""Clustering: several hosts behind one API, with etcd for membership, routing and sandbox ownership."""

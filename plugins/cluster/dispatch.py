@@ -1,4 +1,4 @@
-"""Starting a sandbox on some node: a create, a resume, or a move off a drained node."""
+"""Picks a node for a create, a resume or a move off a drained node, and sends the request there."""
 
 import asyncio
 import dataclasses
@@ -22,10 +22,10 @@ from agentenv_host.plugin.errors import (
     UnavailableError,
 )
 from agentenv_host.plugin.placement import Candidate, Placing
-from agentenv_plugins.cluster.ledger import Ledger, Reading
 from agentenv_plugins.cluster.ownership import Ownership
 from agentenv_plugins.cluster.peers import Peers, json_of
 from agentenv_plugins.cluster.placement import Placer
+from agentenv_plugins.cluster.sandbox_table import Row, SandboxTable
 from agentenv_plugins.cluster.schema import Member
 from agentenv_plugins.cluster.session import Session
 from agentenv_plugins.cluster.settings import ClusterSettings
@@ -36,7 +36,7 @@ CANDIDACY, TAKE = "/cluster/candidacy", "/cluster/take/"
 PARALLEL_MOVES = 8
 POLL_S = 0.05
 
-_THERE = {NODE_HEADER: "self"}
+_NO_FORWARDING = {NODE_HEADER: "self"}
 _REFUSALS = (409, 429, 503)
 _PLACING, _CANDIDATE = TypeAdapter(Placing), TypeAdapter(Candidate)
 
@@ -49,13 +49,13 @@ class Dispatcher:
         settings: ClusterSettings,
         timeout_scale: float,
         session: Session,
-        ledger: Ledger,
+        table: SandboxTable,
         ownership: Ownership,
         peers: Peers,
         node: Node,
     ) -> None:
         self._session = session
-        self._ledger = ledger
+        self._table = table
         self._ownership = ownership
         self._peers = peers
         self._node = node
@@ -73,14 +73,14 @@ class Dispatcher:
     async def create(self, request: web.Request, here: Handler) -> web.StreamResponse:
         async def attempt(member: Member) -> web.StreamResponse:
             if member.id != self._node.id:
-                return await self._peers.relay(member, request, _THERE)
+                return await self._peers.relay(member, request, _NO_FORWARDING)
             await self._session.catch_up()
             return await here(request)
 
         self._session.require()
         if member := self.named_in(request):
             return await attempt(member)
-        body = await fields_of(request)
+        body = await json_body(request)
         metadata = body.get("metadata") or {}
         try:
             template = body.get("templateID", body.get("image"))
@@ -88,29 +88,31 @@ class Dispatcher:
                 json.dumps({"action": "create", "template": template, "metadata": metadata})
             )
         except ValueError:
-            return await here(request)  # which says what is wrong with it
+            return await here(request)  # the local handler reports what is invalid
         return await self._place(placing, None, self._node.id, attempt)
 
-    async def resume(self, reading: Reading, request: web.Request, here: Handler) -> web.StreamResponse:
-        """Of a stored sandbox."""
+    async def resume(self, row: Row, request: web.Request, here: Handler) -> web.StreamResponse:
+        """Resumes a stored sandbox, on the node that the request names or else on the best one."""
 
         async def attempt(member: Member) -> web.StreamResponse:
             if member.id != self._node.id:
-                return await self._peers.relay(member, request, _THERE)
-            async with self._ownership.taking(reading.sandbox_id):
+                return await self._peers.relay(member, request, _NO_FORWARDING)
+            async with self._ownership.taking(row.sandbox_id):
                 return await here(request)
 
         if member := self.named_in(request):
             return await attempt(member)
-        return await self._place_stored(reading, attempt, anywhere=(await fields_of(request)).get("memory") is False)
+        return await self._place_stored(row, attempt, anywhere=(await json_body(request)).get("memory") is False)
 
     async def evacuate(self, timeouts_s: Mapping[str, int | None]) -> list[str]:
-        lanes, deadline = asyncio.Semaphore(PARALLEL_MOVES), time.monotonic() + self._store_timeout_s
+        semaphore, deadline = asyncio.Semaphore(PARALLEL_MOVES), time.monotonic() + self._store_timeout_s
 
         async def move(sandbox_id: str, timeout_s: int | None) -> str | None:
             async def attempt(member: Member) -> web.Response:
                 path = f"/sandboxes/{sandbox_id}/resume" if timeout_s else TAKE + sandbox_id
-                return await self._peers.send(member, "POST", path, json.dumps({"timeout": timeout_s}).encode(), _THERE)
+                return await self._peers.send(
+                    member, "POST", path, json.dumps({"timeout": timeout_s}).encode(), _NO_FORWARDING
+                )
 
             try:
                 while self._node.resident(sandbox_id) and sandbox_id not in self._ownership.offered:
@@ -118,11 +120,11 @@ class Dispatcher:
                     if time.monotonic() > deadline:
                         raise UnavailableError("it has not reached the snapshot store")
                     await asyncio.sleep(POLL_S)
-                async with lanes:
-                    reading = await self._ledger.read(sandbox_id)
-                    if not reading.entry or reading.entry.node != self._node.id:
+                async with semaphore:
+                    row = await self._table.read(sandbox_id)
+                    if not row.entry or row.entry.node != self._node.id:
                         return None
-                    if (reply := await self._place_stored(reading, attempt, anywhere=not timeout_s)).status < 300:
+                    if (reply := await self._place_stored(row, attempt, anywhere=not timeout_s)).status < 300:
                         return None
                     return f"{sandbox_id} stays paused: {json_of(reply)['message']}"
             except AgentenvError as error:
@@ -137,21 +139,21 @@ class Dispatcher:
             raise InvalidError(f"{NODE_HEADER} names no node of the cluster: {name[:64]!r}")
         return member
 
-    async def _place_stored(self, reading: Reading, attempt: Attempt, *, anywhere: bool) -> web.StreamResponse:
-        assert reading.entry
-        parcel = await self._ledger.parcel(reading.sandbox_id)
-        placing = Placing("resume", reading.entry.template, layers=parcel.layers)
-        return await self._place(placing, None if anywhere else parcel.platform, reading.entry.node, attempt)
+    async def _place_stored(self, row: Row, attempt: Attempt, *, anywhere: bool) -> web.StreamResponse:
+        assert row.entry
+        parcel = await self._table.parcel(row.sandbox_id)
+        placing = Placing("resume", row.entry.template, layers=parcel.layers)
+        return await self._place(placing, None if anywhere else parcel.platform, row.entry.node, attempt)
 
     async def _place(self, placing: Placing, platform: str | None, likely: str, attempt: Attempt) -> web.StreamResponse:
-        """A refusal has changed nothing, so the next node is tried. The last refusal is the answer."""
+        """Tries nodes best first. A refusal has no side effects, so the next is tried; the last one is returned."""
         me, everyone = self._node.id, self._session.view.members.values()
-        if not (able := [member for member in everyone if platform in (None, member.platform)]):
+        if not (compatible := [member for member in everyone if platform in (None, member.platform)]):
             hint = 'send "memory": false to boot from its disk, as after a power cut'
             raise ConflictError(f"no node of the cluster runs {platform}, which made the snapshot", hint=hint)
-        open_ones = [member for member in able if not (self._node.drained if member.id == me else member.drained)]
+        undrained = [member for member in compatible if not (self._node.drained if member.id == me else member.drained)]
         refusal: web.StreamResponse | AgentenvError = CapacityError(f"{HOST_IS_FULL}: no node will take it")
-        async with aclosing(self._placer.choices(placing, open_ones, likely)) as choices:
+        async with aclosing(self._placer.choices(placing, undrained, likely)) as choices:
             async for member in choices:
                 try:
                     with self._placer.sending_to(member):
@@ -175,8 +177,8 @@ class Dispatcher:
         return _CANDIDATE.validate_python(json_of(reply))
 
 
-async def fields_of(request: web.Request) -> dict[str, object]:
-    """None of a body that is not a JSON object. The node that serves it says so."""
+async def json_body(request: web.Request) -> dict[str, object]:
+    """The body as a JSON object, or {} if it is not one. The node that serves the request reports that error."""
     try:
         body = json.loads(await request.read())
     except (ValueError, RecursionError):

@@ -1,4 +1,4 @@
-"""The few calls that we make of etcd, through its JSON gateway.
+"""A small etcd client, over etcd's JSON gateway.
 
 The maintained Python clients either block or bring gRPC's own threads. The gateway needs only aiohttp.
 """
@@ -13,11 +13,11 @@ from typing import Any
 import aiohttp
 
 from agentenv_host.plugin.errors import UnavailableError
-from agentenv_plugins.cluster.connections import watchful_connector
+from agentenv_plugins.cluster.keepalive import keepalive_connector
 from agentenv_plugins.cluster.settings import ClusterSettings
 
 MAX_OPERATIONS = 128
-"""Of one transaction, by etcd's default."""
+"""etcd's default limit for one transaction."""
 PAGE = 5000
 
 Json = dict[str, Any]
@@ -31,11 +31,11 @@ class CompactedError(UnavailableError):
 class Item:
     key: str
     value: bytes | None
-    """None in an event that deletes it."""
+    """None in a delete event."""
     revision: int
 
 
-def _text(content: str | bytes) -> str:
+def _base64(content: str | bytes) -> str:
     return b64encode(content.encode() if isinstance(content, str) else content).decode()
 
 
@@ -44,20 +44,20 @@ def _item(fields: Json, *, deleted: bool = False) -> Item:
     return Item(b64decode(fields["key"]).decode(), value, int(fields["mod_revision"]))
 
 
-def _under(folder: str) -> Json:
-    return {"key": _text(f"{folder}/"), "range_end": _text(f"{folder}0")}  # "0" comes next after "/"
+def _prefix_range(folder: str) -> Json:
+    return {"key": _base64(f"{folder}/"), "range_end": _base64(f"{folder}0")}  # "0" comes next after "/"
 
 
 def put(key: str, value: str, lease: int = 0) -> Json:
-    return {"request_put": {"key": _text(key), "value": _text(value), "lease": lease}}
+    return {"request_put": {"key": _base64(key), "value": _base64(value), "lease": lease}}
 
 
 def delete(key: str) -> Json:
-    return {"request_delete_range": {"key": _text(key)}}
+    return {"request_delete_range": {"key": _base64(key)}}
 
 
 def unchanged(key: str, revision: int) -> Json:
-    return {"key": _text(key), "target": "MOD", "result": "EQUAL", "mod_revision": revision}
+    return {"key": _base64(key), "target": "MOD", "result": "EQUAL", "mod_revision": revision}
 
 
 def absent(key: str) -> Json:
@@ -69,7 +69,7 @@ def present(key: str) -> Json:
 
 
 class Etcd:
-    """A call that fails raises UnavailableError and is not repeated, since it may have taken effect."""
+    """A failed call raises UnavailableError and is not retried, since it may have taken effect."""
 
     def __init__(self, settings: ClusterSettings, timeout_scale: float) -> None:
         self._settings = settings
@@ -77,8 +77,8 @@ class Etcd:
         self._timeout_s = settings.timeout_s * timeout_scale
         self._token: str | None = None
         self._session = aiohttp.ClientSession(
-            connector=watchful_connector(settings.tls(for_etcd=True), self._timeout_s),
-            # A member that is cut off from the others then ends our watch, rather than leave it silent.
+            connector=keepalive_connector(settings.tls(for_etcd=True), self._timeout_s),
+            # An etcd member that loses its leader then ends our watch, rather than leave it silent.
             headers={"Grpc-Metadata-Hasleader": "true"},
         )
 
@@ -86,23 +86,23 @@ class Etcd:
         await self._session.close()
 
     async def get(self, *keys: str) -> list[Item | None]:
-        """As they all are at one moment, after every write that has been acknowledged."""
-        reply = await self._call("kv/txn", {"success": [{"request_range": {"key": _text(key)}} for key in keys]})
+        """A linearizable read of all the keys at one revision."""
+        reply = await self._call("kv/txn", {"success": [{"request_range": {"key": _base64(key)}} for key in keys]})
         return [next(map(_item, each["response_range"].get("kvs", ())), None) for each in reply["responses"]]
 
     async def revision(self, key: str) -> int:
-        """Of the whole store. `key` is any that we may read."""
-        return int((await self._call("kv/range", {"key": _text(key)}))["header"]["revision"])
+        """The current revision of the whole store. `key` is any key that we may read."""
+        return int((await self._call("kv/range", {"key": _base64(key)}))["header"]["revision"])
 
     async def scan(self, folder: str, revision: int) -> AsyncIterator[Item]:
-        query = _under(folder) | {"limit": PAGE, "revision": revision}
+        query = _prefix_range(folder) | {"limit": PAGE, "revision": revision}
         while True:
             reply = await self._call("kv/range", query)
             for item in map(_item, reply.get("kvs", ())):
                 yield item
             if not reply.get("more"):
                 return
-            query["key"] = _text(f"{item.key}\0")
+            query["key"] = _base64(f"{item.key}\0")
 
     async def commit(self, conditions: Sequence[Json], operations: Sequence[Json]) -> int | None:
         """The new revision, or None if a condition does not hold."""
@@ -113,14 +113,14 @@ class Etcd:
         return int((await self._call("lease/grant", {"TTL": ttl_s}))["ID"])
 
     async def renew(self, lease: int) -> bool:
-        """False if it has run out."""
+        """False if the lease has expired."""
         return int((await self._call("lease/keepalive", {"ID": lease}))["result"].get("TTL", 0)) > 0
 
     async def watch(self, folder: str, after_revision: int) -> AsyncIterator[list[Item]]:
-        """Changes in order, with those of one transaction together. It ends only by raising."""
-        request = {"create_request": _under(folder) | {"start_revision": after_revision + 1}}
-        options: Json = {"timeout": aiohttp.ClientTimeout(connect=self._timeout_s), "headers": self._login()}
-        with self._reaching() as endpoint:
+        """Yields changes in order, grouped by transaction. It ends only by raising."""
+        request = {"create_request": _prefix_range(folder) | {"start_revision": after_revision + 1}}
+        options: Json = {"timeout": aiohttp.ClientTimeout(connect=self._timeout_s), "headers": self._auth_headers()}
+        with self._current_endpoint() as endpoint:
             async with self._session.post(f"{endpoint}/v3/watch", json=request, **options) as reply:
                 pending = bytearray()
                 async for chunk in reply.content.iter_any():  # a line can be far over aiohttp's limit for one
@@ -142,8 +142,8 @@ class Etcd:
         return _checked(reply or {})
 
     async def _post(self, method: str, request: Json) -> Json:
-        options: Json = {"timeout": aiohttp.ClientTimeout(self._timeout_s), "headers": self._login()}
-        with self._reaching() as endpoint:
+        options: Json = {"timeout": aiohttp.ClientTimeout(self._timeout_s), "headers": self._auth_headers()}
+        with self._current_endpoint() as endpoint:
             async with self._session.post(f"{endpoint}/v3/{method}", json=request, **options) as reply:
                 text = await reply.text()
             if reply.status == 503 or not text.startswith("{"):
@@ -151,24 +151,24 @@ class Etcd:
             answer: Json = json.loads(text)
             return answer
 
-    def _login(self) -> dict[str, str]:
+    def _auth_headers(self) -> dict[str, str]:
         return {"Authorization": self._token} if self._token else {}
 
     @contextmanager
-    def _reaching(self) -> Iterator[str]:
-        """After a failure, the next call goes to another endpoint."""
+    def _current_endpoint(self) -> Iterator[str]:
+        """Yields the endpoint to call. After a failure, the next call goes to another."""
         endpoint = self._endpoints[0]
         try:
             yield endpoint
         except (aiohttp.ClientError, OSError, ValueError) as error:
-            self._token = None  # one that is newer than a restored etcd makes it wait, rather than refuse
+            self._token = None  # a restored etcd hangs on a token that is newer than its data, rather than refuse it
             if self._endpoints[0] == endpoint:
                 self._endpoints.append(self._endpoints.pop(0))
             raise UnavailableError(f"etcd at {endpoint} is not answering: {str(error) or 'timed out'}") from error
 
 
 def _error_of(reply: Json) -> str:
-    """In a stream, and from 3.6, the error has another shape."""
+    """The error message, if any. Its shape differs in streams, and from etcd 3.6."""
     error = reply.get("error") or reply.get("message") or ""
     return str(error.get("message") if isinstance(error, dict) else error)
 

@@ -1,4 +1,4 @@
-"""Lists for the whole cluster, merged from those of its nodes."""
+"""Cluster-wide lists, merged from those of all nodes."""
 
 import asyncio
 from collections.abc import Callable
@@ -20,7 +20,7 @@ def _time(field: str) -> Callable[[Any], float]:
 
 
 class Lists:
-    """A list with one node's part missing would pass for whole, so it fails instead. Only /nodes can say so."""
+    """A list fails if any node does not answer, since a partial one would look complete. /nodes marks that node."""
 
     def __init__(self, view: View, peers: Peers, node_id: str) -> None:
         self._view = view
@@ -62,7 +62,7 @@ class Lists:
     async def _paged(self, request: web.Request, here: Handler, field: str, *, newest_first: bool) -> web.Response:
         replies, at = await self._from_all(request, here), _time(field)
         items = [item for reply in replies for item in json_of(reply)]
-        # One that has just moved may still be listed, as paused, by the node that it left.
+        # A sandbox that has just moved may still be listed, as paused, by its old node.
         by_id = {item["sandboxID"]: item for item in sorted(items, key=lambda item: item.get("state") != "paused")}
         ordered = sorted(by_id.values(), key=lambda item: (at(item), item["sandboxID"]), reverse=newest_first)
         response = web.json_response(page := ordered[: _limit(request, DEFAULT_PAGE)])
@@ -71,7 +71,7 @@ class Lists:
         return response
 
     async def _from_all(self, request: web.Request, here: Handler) -> list[web.StreamResponse]:
-        replies = [await here(request), *await self._from_others(request)]  # ours first, which checks the query
+        replies = [await here(request), *await self._from_others(request)]  # ours first, which validates the query
         if any(reply.status != 200 for reply in replies):
             raise UnavailableError("a node failed to give its part of the list")
         return replies
@@ -87,5 +87,5 @@ class Lists:
 
 
 def _limit(request: web.Request, default: int) -> int:
-    """This node's own list has checked it."""
+    """The local handler has already validated it."""
     return int(float(request.query.get("limit") or default))

@@ -1,6 +1,6 @@
-"""Calls between nodes. Each is signed with the cluster's secret, which never travels, for one node and one URL.
+"""HTTP calls between nodes. Each carries a proof: an HMAC, keyed by the cluster's secret, of its target node and URL.
 
-Anyone can have a node relay a request to a guest, so the proof of such a request is no good for the API.
+Anyone can have a node relay a request to a guest, so the proof of such a request is not valid for the API.
 """
 
 import asyncio
@@ -19,7 +19,7 @@ from agentenv_host.plugin.envd import MAX_HEADER_BYTES
 from agentenv_host.plugin.errors import HostError, UnavailableError
 from agentenv_host.plugin.pages import NEXT_TOKEN
 from agentenv_host.plugin.proxy import PEER_HEADER, Peer
-from agentenv_plugins.cluster.connections import watch, watchful_connector
+from agentenv_plugins.cluster.keepalive import enable_keepalive, keepalive_connector
 from agentenv_plugins.cluster.schema import Member
 from agentenv_plugins.cluster.settings import ClusterSettings
 from agentenv_plugins.cluster.view import View
@@ -40,7 +40,7 @@ class Peers:
         self._me = node_id
         self._tls, self._silence_s = settings.tls(for_etcd=False), 2 * settings.lost_after_s
         self._session = aiohttp.ClientSession(
-            connector=watchful_connector(self._tls, self._silence_s),
+            connector=keepalive_connector(self._tls, self._silence_s),
             timeout=aiohttp.ClientTimeout(sock_connect=self._timeout_s),
             cookie_jar=aiohttp.DummyCookieJar(),
             auto_decompress=False,
@@ -52,7 +52,7 @@ class Peers:
         await self._session.close()
 
     def hops(self, request: web.Request) -> int:
-        """How many nodes a request to the API has come through. Zero unless its proof is good."""
+        """How many nodes have relayed this API request. Zero unless its proof is valid."""
         return self.hops_of(request.headers.get(PEER_HEADER, ""), "api", request.method, request.rel_url.raw_path_qs)
 
     def hops_of(self, proof: str, kind: Kind, method: str, path: str) -> int:
@@ -62,8 +62,8 @@ class Peers:
         expected = self._proof(kind, self._me, method, path, hops, at)
         return hops if hmac.compare_digest(proof, expected) and abs(time.time() - at) <= MAX_CLOCK_SKEW_S else 0
 
-    def way_to(self, member: Member, method: str, path: str, hops: int) -> Peer:
-        """For a request to a guest, which has come through `hops` nodes."""
+    def proxy_peer(self, member: Member, method: str, path: str, hops: int) -> Peer:
+        """The connection and proof with which the proxy relays a guest request, already relayed `hops` times."""
 
         async def connect(protocol: asyncio.Protocol) -> None:
             url = URL(member.url)
@@ -74,31 +74,29 @@ class Peers:
                     url.port or 0,
                     ssl=self._tls if url.scheme == "https" else None,
                 )
-            watch(transport.get_extra_info("socket"), self._silence_s)
+            enable_keepalive(transport.get_extra_info("socket"), self._silence_s)
 
-        proof = self._proof("open", member.id, method, path, _one_more(hops))
+        proof = self._proof("open", member.id, method, path, _add_hop(hops))
         return Peer(member.url, connect, self._view.departure(member.id), proof)
 
     async def stream(self, member: Member, request: web.Request) -> web.Response:
-        """An upload. It needs no API key, and its body may be of any size."""
+        """Relays an upload, which needs no API key and whose body may be of any size."""
         return await self.send(member, request.method, request.rel_url.raw_path_qs, request.content, {}, kind="open")
 
     async def relay(self, member: Member, request: web.Request, headers: Mapping[str, str] = {}) -> web.Response:
-        """A request to the API, whose body can be read again for another try."""
+        """Relays an API request. Its body is buffered, so it can be retried."""
         origin = {"Host": request.host, "X-Forwarded-Proto": request.headers.get("X-Forwarded-Proto", request.scheme)}
         path, body = request.rel_url.raw_path_qs, await request.read()
-        return await self.send(
-            member, request.method, path, body, origin | dict(headers), _one_more(self.hops(request))
-        )
+        return await self.send(member, request.method, path, body, origin | dict(headers), _add_hop(self.hops(request)))
 
     async def ask(self, member: Member, method: str, path: str, body: Any = None) -> web.Response:
-        """For what a node answers at once, and may safely be asked twice."""
+        """A quick, idempotent call, with a timeout."""
         content = b"" if body is None else json.dumps(body).encode()
         try:
             async with asyncio.timeout(self._timeout_s):
                 return await self.send(member, method, path, content, {})
         except (TimeoutError, HostError):
-            raise _silence(member) from None
+            raise _not_answering(member) from None
 
     async def send(
         self,
@@ -110,7 +108,7 @@ class Peers:
         hops: int = 1,
         kind: Kind = "api",
     ) -> web.Response:
-        """UnavailableError means that it did not get there. After HostError it may have been carried out."""
+        """UnavailableError means that the request was not delivered. After HostError it may have been carried out."""
 
         async def exchange() -> web.Response:
             signed = {**headers, PEER_HEADER: self._proof(kind, member.id, method, path, hops)}
@@ -127,7 +125,7 @@ class Peers:
                 raise HostError(f"node {member.id} was lost during the call")
             response = asking.result()
         except (aiohttp.ClientConnectorError, aiohttp.ConnectionTimeoutError):
-            raise _silence(member) from None
+            raise _not_answering(member) from None
         except aiohttp.ClientError as error:
             raise HostError(f"node {member.id} broke off the call ({type(error).__name__})") from error
         finally:
@@ -149,11 +147,11 @@ def json_of(response: web.StreamResponse) -> Any:
     return json.loads(response.body)
 
 
-def _one_more(hops: int) -> int:
+def _add_hop(hops: int) -> int:
     if hops >= MAX_HOPS:
         raise UnavailableError("the sandbox is moving between nodes", hint="try again")
     return hops + 1
 
 
-def _silence(member: Member) -> UnavailableError:
+def _not_answering(member: Member) -> UnavailableError:
     return UnavailableError(f"node {member.id} at {member.url} is not answering")

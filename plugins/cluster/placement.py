@@ -1,4 +1,4 @@
-"""Where a sandbox goes. A few nodes are asked how they stand, so no node's load is ever written to etcd."""
+"""Chooses the node for a sandbox. A few nodes are polled for their load, so load is never written to etcd."""
 
 import asyncio
 import random
@@ -14,7 +14,7 @@ from agentenv_plugins.cluster.schema import Member
 
 ROUNDS = 3
 STRAGGLER_S = 0.25
-"""How long to wait for the rest once one with room has answered."""
+"""How long to wait for the other nodes once one with room has answered."""
 _GIB = 1 << 30
 
 Ask = Callable[[Member, Placing], Awaitable[Candidate]]
@@ -22,7 +22,7 @@ Rank = Callable[[Placing, Sequence[Candidate]], Sequence[Candidate]]
 
 
 def by_load_and_layers(candidates: Sequence[Candidate]) -> list[Candidate]:
-    """By VMs for each free GiB. One that has none of the layers must be half as loaded as one that has all."""
+    """Sorts by VMs per free GiB. A node with none of the layers ties with one that has all and twice the load."""
 
     def cost(candidate: Candidate) -> tuple[bool, float]:
         load = (candidate.vm_count + 1) / max(candidate.free_bytes / _GIB, 0.01)
@@ -31,8 +31,8 @@ def by_load_and_layers(candidates: Sequence[Candidate]) -> list[Candidate]:
     return sorted(candidates, key=cost)
 
 
-def home_of(name: str, members: Collection[Member]) -> Member:
-    """The same on every node, and the same for most names after one joins or leaves."""
+def preferred_node(name: str, members: Collection[Member]) -> Member:
+    """Rendezvous hashing: all nodes agree on the result, and few names move when a node joins or leaves."""
     seed = zlib.crc32(name.encode(errors="replace"))
     return max(members, key=lambda member: (seed ^ int(member.id, 16)) * 0x9E3779B1 % (1 << 32))
 
@@ -43,17 +43,18 @@ class Placer:
         self._ask = ask
         self._rank = rank
         self._straggler_s = STRAGGLER_S * timeout_scale
-        self._under_way = Counter[str]()
+        self._in_flight = Counter[str]()
 
     async def choices(self, placing: Placing, members: Collection[Member], likely: str) -> AsyncGenerator[Member, None]:
-        """Best first, for as long as they refuse. Those without room come after all others that were asked.
+        """Yields nodes to try, best first, and last of all one that is full.
 
-        Each round asks a few. The first has `likely` and the template's home, which tend to hold the layers.
+        Each round polls a few. The first includes `likely` and the template's preferred node, which tend to hold the
+        layers.
         """
-        left, crowded = {member.id: member for member in members}, []
-        favoured = [likely, home_of(placing.template, members).id] if members else []
+        left, full = {member.id: member for member in members}, []
+        preferred = [likely, preferred_node(placing.template, members).id] if members else []
         for _ in range(ROUNDS):
-            asked = {each: left.pop(each) for each in favoured if each in left}
+            asked = {each: left.pop(each) for each in preferred if each in left}
             asked |= {
                 each: left.pop(each) for each in random.sample(list(left), min(self._count - len(asked), len(left)))
             }
@@ -61,20 +62,20 @@ class Placer:
                 self._rank(placing, answers) if (answers := await self._poll(placing, asked.values())) else ()
             ):
                 if candidate.lack:
-                    crowded.append(asked[candidate.node_id])
+                    full.append(asked[candidate.node_id])
                 else:
                     yield asked[candidate.node_id]
-        for member in crowded[:1]:  # it will queue the sandbox, and one such wait is enough
+        for member in full[:1]:  # it will queue the sandbox, and one such wait is enough
             yield member
 
     @contextmanager
     def sending_to(self, member: Member) -> Iterator[None]:
-        """Or all of a burst would go to whichever node looked best before it."""
-        self._under_way[member.id] += 1
+        """Counts a start in flight as load, or a whole burst would go to the node that looked best before it."""
+        self._in_flight[member.id] += 1
         try:
             yield
         finally:
-            self._under_way[member.id] -= 1
+            self._in_flight[member.id] -= 1
 
     async def _poll(self, placing: Placing, members: Collection[Member]) -> list[Candidate]:
         answers: list[Candidate] = []
@@ -84,12 +85,12 @@ class Placer:
                 answers.append(candidate := replace(await self._ask(member, placing), labels=member.labels))
             except UnavailableError:
                 return
-            if not candidate.lack and patience.when() is None:
-                patience.reschedule(asyncio.get_running_loop().time() + self._straggler_s)
+            if not candidate.lack and deadline.when() is None:
+                deadline.reschedule(asyncio.get_running_loop().time() + self._straggler_s)
 
         try:
-            async with asyncio.timeout(None) as patience:
+            async with asyncio.timeout(None) as deadline:
                 await asyncio.gather(*map(ask, members))
         except TimeoutError:
             pass
-        return [replace(each, vm_count=each.vm_count + self._under_way[each.node_id]) for each in answers]
+        return [replace(each, vm_count=each.vm_count + self._in_flight[each.node_id]) for each in answers]

@@ -1,4 +1,4 @@
-"""Puts the plugin's parts together."""
+"""The cluster provider, which wires the plugin's parts together."""
 
 import asyncio
 from collections.abc import Mapping, Sequence
@@ -12,12 +12,12 @@ from agentenv_host.plugin.errors import UnavailableError
 from agentenv_host.plugin.host import Host
 from agentenv_host.plugin.proxy import Peer
 from agentenv_plugins.cluster.dispatch import Dispatcher
-from agentenv_plugins.cluster.estate import Estate
-from agentenv_plugins.cluster.front_door import FrontDoor
-from agentenv_plugins.cluster.ledger import Ledger
+from agentenv_plugins.cluster.failover import Failover
 from agentenv_plugins.cluster.lists import Lists
 from agentenv_plugins.cluster.ownership import Ownership
 from agentenv_plugins.cluster.peers import Peers
+from agentenv_plugins.cluster.routing import RequestRouter
+from agentenv_plugins.cluster.sandbox_table import SandboxTable
 from agentenv_plugins.cluster.session import Session
 from agentenv_plugins.cluster.settings import ClusterSettings
 
@@ -38,13 +38,13 @@ class EtcdCluster(Cluster):
         self._exit.push_async_callback(session.etcd.close)
         peers = self._peers = Peers(settings, scale, session.view, node.id)
         self._exit.push_async_callback(peers.close)
-        ledger = self._ledger = Ledger(session, node.id, settings.endings_kept_s)
-        ownership = self._ownership = Ownership(session, ledger, node)
-        estate, lists = Estate(session, ledger, ownership, node), Lists(session.view, peers, node.id)
-        dispatcher = self._dispatcher = Dispatcher(settings, scale, session, ledger, ownership, peers, node)
-        self._door = FrontDoor(node, session, ledger, estate, dispatcher, peers, lists, scale)
+        table = self._table = SandboxTable(session, node.id, settings.endings_kept_s)
+        ownership = self._ownership = Ownership(session, table, node)
+        failover, lists = Failover(session, table, ownership, node), Lists(session.view, peers, node.id)
+        dispatcher = self._dispatcher = Dispatcher(settings, scale, session, table, ownership, peers, node)
+        self._router = RequestRouter(node, session, table, failover, dispatcher, peers, lists, scale)
 
-        for part in (session, ownership, estate):
+        for part in (session, ownership, failover):
             self._exit.push_async_callback(asyncio.wait, [work := asyncio.create_task(part.run_forever())])
             self._exit.callback(work.cancel)
         with suppress(TimeoutError):  # so that its first requests are not refused
@@ -58,18 +58,18 @@ class EtcdCluster(Cluster):
         return bool(self._peers.hops(request))
 
     async def handle(self, request: web.Request, here: Handler) -> web.StreamResponse:
-        return await self._door.for_api(request, here)
+        return await self._router.for_api(request, here)
 
     async def peer_for(self, sandbox_id: str | None, method: str, path: str, proof: str) -> Peer | None:
-        return await self._door.for_guest(sandbox_id, method, path, proof)
+        return await self._router.for_guest(sandbox_id, method, path, proof)
 
     def notice(self, sandbox_id: str) -> None:
-        if self._ownership:  # otherwise the next to join looks at them all
+        if self._ownership:  # otherwise the next join reconciles every sandbox
             self._ownership.notice(sandbox_id)
 
     async def admit(self, sandboxes: Sequence[Resident]) -> None:
         self._as_member()
-        await self._ledger.admit(sandboxes)
+        await self._table.admit(sandboxes)
 
     async def offer(self, sandbox_id: str, parcel: Parcel) -> None:
         await self._as_member().mark(sandbox_id, "stored", parcel)

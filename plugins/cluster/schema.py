@@ -8,7 +8,10 @@ from agentenv_host.plugin.cluster import Parcel
 from agentenv_host.plugin.sandboxes import Ending
 
 State = Literal["running", "paused", "stored", "locked"]
-"""A paused one is on its node alone. A stored one has a parcel; so has a locked one, which its node is resuming."""
+"""`paused`: only on its node's disk. `stored`: any node can resume it. `locked`: stored, and its node is resuming it.
+
+Stored and locked sandboxes have a parcel.
+"""
 
 
 class _Value(BaseModel):
@@ -33,20 +36,22 @@ class Entry(_Value):
     started_at: float
 
 
-class Grave(_Value):
+class Tombstone(_Value):
+    """What remains of an ended sandbox, until its lease expires."""
+
     node: str
-    """The one that knows the rest."""
+    """The node that has the full record of the ending."""
     template: str
     started_at: float
     ending: Ending
 
 
-class Package(_Value):
+class StoredParcel(_Value):
     parcel: Parcel
 
 
 class Keys:
-    """Every node watches all under `live`. The rest is read when it is needed."""
+    """Every node watches the keys under `live`. The rest are read on demand."""
 
     def __init__(self, cluster_name: str) -> None:
         root = f"/{cluster_name}"
@@ -57,4 +62,4 @@ class Keys:
         self.templates = f"{self.live}/templates/"
         self.templates_changed = f"{self.live}/templates-changed"
         self.parcels = f"{root}/parcels/"
-        self.graves = f"{root}/ended/"
+        self.tombstones = f"{root}/ended/"

@@ -1,4 +1,4 @@
-"""Being a member: holding a lease, and keeping the view and this node's templates up to date."""
+"""This node's etcd session: it holds the membership lease, and keeps the view and the local templates up to date."""
 
 import asyncio
 import logging
@@ -34,7 +34,7 @@ class Session:
         self.connected = asyncio.Event()
         self.cluster_id: str | None = None
         self.on_change: Callable[[Iterable[str] | None], None] = lambda _: None
-        """Is given the sandboxes whose entries have changed, or None when any may have."""
+        """Called with the ids of the sandboxes whose entries have changed, or None when any may have."""
         self._settings = settings
         self._timeout_s = settings.timeout_s * timeout_scale
         self._node = node
@@ -45,21 +45,21 @@ class Session:
         self._progress = asyncio.Condition()
 
     def require(self) -> Etcd:
-        """Fails at once while etcd is known to be out of reach."""
+        """The etcd client. Fails at once while etcd is known to be unreachable."""
         if not self.connected.is_set():
             raise UnavailableError(self._problem, hint="running sandboxes are not affected")
         return self.etcd
 
     @property
-    def may_judge(self) -> bool:
-        """Whether a node that is missing is dead. After an outage that all shared, each needs time to come back."""
+    def may_fail_over(self) -> bool:
+        """Whether a missing node counts as dead. After an outage of etcd, each gets a lease period to rejoin."""
         return self.connected.is_set() and time.monotonic() > self._leased_at + self._settings.lost_after_s
 
     async def run_forever(self) -> None:
         while True:
             try:
                 await self._connect()
-                await self._take_part()
+                await self._watch_and_renew()
             except Exception as error:
                 self._disconnect(error)
             await asyncio.sleep(RETRY_S)
@@ -71,15 +71,17 @@ class Session:
         changes = [
             etcd.put(folder + name, text) if text else etcd.delete(folder + name) for name, text in names.items()
         ]
-        await self._reach(await self.require().commit([], [*changes, etcd.put(self.keys.templates_changed, "")]) or 0)
+        await self._wait_for_revision(
+            await self.require().commit([], [*changes, etcd.put(self.keys.templates_changed, "")]) or 0
+        )
 
     async def catch_up(self) -> None:
-        """With every change of a template that any node has acknowledged. While etcd is away there are none."""
+        """Waits until every acknowledged template change is applied here. Without etcd there are none to wait for."""
         with suppress(UnavailableError):
             (mark,) = await self.require().get(self.keys.templates_changed)
-            await self._reach(mark.revision if mark else 0)
+            await self._wait_for_revision(mark.revision if mark else 0)
 
-    async def _reach(self, revision: int) -> None:
+    async def _wait_for_revision(self, revision: int) -> None:
         try:
             async with asyncio.timeout(self._timeout_s), self._progress:
                 await self._progress.wait_for(lambda: self._revision >= revision)
@@ -94,7 +96,7 @@ class Session:
         if cluster_id != self.cluster_id:
             self._revision, self._lease = 0, None
             if (names := await self._node.introduce(cluster_id)) is not None:
-                await self._share(names)
+                await self._publish_templates(names)
                 await self._node.joined(cluster_id)
             self.cluster_id = cluster_id
         if not (self._lease and await self.etcd.renew(self._lease)):
@@ -106,16 +108,16 @@ class Session:
         self.connected.set()
         self.on_change(None)
 
-    async def _take_part(self) -> None:
-        """Until either half fails. A task group would lose a cancellation that came at that moment."""
-        halves = [asyncio.create_task(self._follow()), asyncio.create_task(self._stay())]
+    async def _watch_and_renew(self) -> None:
+        """Runs both until either fails. A task group would lose a cancellation that came at that moment."""
+        tasks = [asyncio.create_task(self._watch()), asyncio.create_task(self._renew_lease())]
         try:
-            done, _ = await asyncio.wait(halves, return_when=asyncio.FIRST_COMPLETED)
+            done, _ = await asyncio.wait(tasks, return_when=asyncio.FIRST_COMPLETED)
             done.pop().result()
         finally:
-            for half in halves:
-                half.cancel()
-            await asyncio.gather(*halves, return_exceptions=True)
+            for task in tasks:
+                task.cancel()
+            await asyncio.gather(*tasks, return_exceptions=True)
 
     def _disconnect(self, error: Exception) -> None:
         if isinstance(error, CompactedError):
@@ -125,8 +127,8 @@ class Session:
         self.connected.clear()
         self._problem = str(error)
 
-    async def _share(self, names: Names) -> None:
-        """A name that the cluster has for something else gets this node's id on its tag."""
+    async def _publish_templates(self, names: Names) -> None:
+        """If the cluster has a different template under the same name, ours gets this node's id added to its tag."""
         for name, text in names.items():
             for key in (self.keys.templates + name, f"{self.keys.templates}{name}-{self._node.id}"):
                 await self.etcd.commit([etcd.absent(key)], [etcd.put(key, text or "")])
@@ -157,7 +159,7 @@ class Session:
         self.view.replace(fresh)
         await self._advance(revision)
 
-    async def _follow(self) -> None:
+    async def _watch(self) -> None:
         async for items in self.etcd.watch(self.keys.live, self._revision):
             if any(item.key == self.keys.identity for item in items):
                 raise UnavailableError(EMPTIED)
@@ -171,10 +173,10 @@ class Session:
     async def _advance(self, revision: int) -> None:
         async with self._progress:
             self._revision = revision
-            self._watermark.rise(self.cluster_id or "", revision)
+            self._watermark.advance(self.cluster_id or "", revision)
             self._progress.notify_all()
 
-    async def _stay(self) -> None:
+    async def _renew_lease(self) -> None:
         renewed_at = time.monotonic()
         while True:
             await asyncio.sleep(TICK_S)

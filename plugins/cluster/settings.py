@@ -19,13 +19,13 @@ class ClusterSettings(Settings):
     """Where the other nodes reach this one."""
     secret: SecretStr | None = Field(default=None, min_length=16)
     name: str = Field(default="agentenv", pattern=r"^[A-Za-z0-9_-]+$")
-    """Its keys in etcd start with this."""
+    """The prefix of the cluster's keys in etcd."""
     etcd_user: str | None = None
     etcd_password: SecretStr | None = None
     etcd_certificate: Path | None = None
     etcd_key: Path | None = None
     authority: Path | None = None
-    """Signs the certificates of etcd and of the nodes, besides the system's own."""
+    """A CA certificate for etcd and the nodes, trusted besides the system's."""
     labels: dict[str, str] = Field(default={})
     candidates: int = Field(default=4, ge=2)
     lost_after_s: int = Field(default=60, ge=2)
@@ -35,7 +35,7 @@ class ClusterSettings(Settings):
     endings_kept_s: int = Field(default=3600, ge=1)
 
     @model_validator(mode="after")
-    def _is_whole(self) -> Self:
+    def _is_complete(self) -> Self:
         if self.model_fields_set and not (self.etcd and self.url and self.secret):
             raise ValueError("it needs etcd, url and secret")
         for first, second in (("etcd_user", "etcd_password"), ("etcd_certificate", "etcd_key")):

@@ -1,4 +1,4 @@
-"""This node's copy of what all nodes watch: the members, and the routing table. No I/O."""
+"""This node's cache of the watched etcd keys: the members, and the routing table. No I/O."""
 
 import asyncio
 import functools
@@ -11,13 +11,13 @@ from agentenv_plugins.cluster.schema import Entry, Keys, Member, State
 _LOST = "the sandbox was killed or reached its end of life [reason=node_lost host_fault=true]: its node {} was lost"
 
 
-class Whereabouts(NamedTuple):
+class Location(NamedTuple):
     node: str
     state: State
 
 
-_shared = functools.lru_cache(maxsize=1 << 16)(Whereabouts)
-"""So that a sandbox costs the table little more than its id."""
+_shared = functools.lru_cache(maxsize=1 << 16)(Location)
+"""Interned, so that a sandbox costs the table little more than its id."""
 
 
 class Changes(NamedTuple):
@@ -29,20 +29,20 @@ class View:
     def __init__(self, keys: Keys) -> None:
         self._keys = keys
         self.members: dict[str, Member] = {}
-        self.routes: dict[str, Whereabouts] = {}
+        self.routes: dict[str, Location] = {}
         self.is_loaded = False
         self.members_changed = asyncio.Event()
         self._departures: dict[str, asyncio.Future[str]] = {}
 
     def departure(self, node_id: str) -> asyncio.Future[str]:
-        """Resolves when that node is given up, to a sentence for those whose streams it carried."""
+        """Resolves when that node is declared lost, to the error message for streams that went through it."""
         return self._departures.setdefault(node_id, asyncio.get_running_loop().create_future())
 
     def missing(self) -> set[str]:
-        """The nodes that we have called, and that are members no longer."""
+        """The nodes that we have called and that are no longer members."""
         return self._departures.keys() - self.members.keys()
 
-    def give_up_on_the_missing(self) -> None:
+    def declare_missing_lost(self) -> None:
         for node_id in self.missing():
             self._departures.pop(node_id).set_result(_LOST.format(node_id))
 

@@ -1,4 +1,4 @@
-"""The latest revision of etcd that this node has seen. This is a stored format."""
+"""The highest etcd revision that this node has seen. This is a stored format."""
 
 from contextlib import suppress
 from pathlib import Path
@@ -15,11 +15,11 @@ class _Mark(BaseModel):
     cluster_id: str
     revision: int
     went_back: bool = False
-    """It stays refused, however far other writers then take it."""
+    """Once set, this etcd stays refused, even after its revision passes the mark again."""
 
 
 class Watermark:
-    """An etcd that is restored from a backup would have nodes give up all that they have gained since."""
+    """Detects an etcd restored from a backup, which would make nodes drop every sandbox they have gained since."""
 
     def __init__(self, path: Path) -> None:
         self._path = path
@@ -36,11 +36,11 @@ class Watermark:
                 hint="start it empty, or change cluster.name on all nodes; they then fill it from their own records",
             )
 
-    def rise(self, cluster_id: str, revision: int) -> None:
+    def advance(self, cluster_id: str, revision: int) -> None:
         self._mark = _Mark(cluster_id=cluster_id, revision=revision)
 
     def save(self) -> None:
-        """It runs in a thread, while the mark may rise."""
+        """Runs in a thread, so the mark may advance meanwhile."""
         if (mark := self._mark) != self._saved:
             with suppress(OSError):  # a full disk must not cost the node its lease
                 write_whole(self._path, mark.model_dump_json(), durable=False)

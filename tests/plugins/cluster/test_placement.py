@@ -5,7 +5,7 @@ import pytest
 
 from agentenv_host.plugin.errors import UnavailableError
 from agentenv_host.plugin.placement import Candidate, Placing
-from agentenv_plugins.cluster.placement import Placer, by_load_and_layers, home_of
+from agentenv_plugins.cluster.placement import Placer, by_load_and_layers, preferred_node
 from agentenv_plugins.cluster.schema import Member
 
 GIB = 1 << 30
@@ -29,10 +29,10 @@ def test_the_ranking_weighs_load_against_layers(better, worse):
     assert by_load_and_layers(candidates)[0].node_id == "b"
 
 
-def test_names_spread_and_keep_their_homes_when_another_node_leaves():
-    homes = {name: home_of(name, MEMBERS).id for name in map(str, range(2000))}
+def test_names_spread_and_keep_their_preferred_nodes_when_another_node_leaves():
+    homes = {name: preferred_node(name, MEMBERS).id for name in map(str, range(2000))}
     assert min(Counter(homes.values()).values()) > 40
-    assert all(home_of(name, MEMBERS[1:]).id == home for name, home in homes.items() if home != MEMBERS[0].id)
+    assert all(preferred_node(name, MEMBERS[1:]).id == home for name, home in homes.items() if home != MEMBERS[0].id)
 
 
 async def test_few_are_asked_and_the_silent_and_the_full_are_passed_over():
@@ -52,4 +52,4 @@ async def test_few_are_asked_and_the_silent_and_the_full_are_passed_over():
     asked.clear()
     await anext(placer.choices(placing, MEMBERS[4:], MEMBERS[9].id))
     assert len(asked) == 4
-    assert {MEMBERS[9].id, home_of("base", MEMBERS[4:]).id} <= {member.id for member in asked}
+    assert {MEMBERS[9].id, preferred_node("base", MEMBERS[4:]).id} <= {member.id for member in asked}

@@ -1,4 +1,4 @@
-"""Which node serves a request."""
+"""Routes each API or guest request to the node that should serve it."""
 
 import asyncio
 import re
@@ -13,12 +13,12 @@ from aiohttp.typedefs import Handler
 from agentenv_host.plugin.cluster import Node
 from agentenv_host.plugin.errors import MovedError, UnavailableError
 from agentenv_host.plugin.proxy import Peer
-from agentenv_plugins.cluster.dispatch import CANDIDACY, NODE_HEADER, TAKE, Dispatcher, fields_of
-from agentenv_plugins.cluster.estate import Estate
-from agentenv_plugins.cluster.ledger import Ledger, Reading
+from agentenv_plugins.cluster.dispatch import CANDIDACY, NODE_HEADER, TAKE, Dispatcher, json_body
+from agentenv_plugins.cluster.failover import Failover
 from agentenv_plugins.cluster.lists import Lists
 from agentenv_plugins.cluster.peers import Peers, json_of
-from agentenv_plugins.cluster.placement import home_of
+from agentenv_plugins.cluster.placement import preferred_node
+from agentenv_plugins.cluster.sandbox_table import Row, SandboxTable
 from agentenv_plugins.cluster.schema import Member
 from agentenv_plugins.cluster.session import Session
 
@@ -36,11 +36,11 @@ _TEMPLATES = re.compile(r"(?:/v\d)?/(?:templates|snapshots)(?:/.*)?")
 
 
 @dataclass
-class FrontDoor:
+class RequestRouter:
     node: Node
     session: Session
-    ledger: Ledger
-    estate: Estate
+    table: SandboxTable
+    failover: Failover
     dispatcher: Dispatcher
     peers: Peers
     lists: Lists
@@ -52,7 +52,7 @@ class FrontDoor:
             owner = None if hops else await self._signer(method, path)
         else:
             owner = await self._owner(sandbox_id, hops) if _SANDBOX_ID.fullmatch(sandbox_id) else None
-        return self.peers.way_to(owner, method, path, hops) if owner else None
+        return self.peers.proxy_peer(owner, method, path, hops) if owner else None
 
     async def for_api(self, request: web.Request, here: Handler) -> web.StreamResponse:
         path, is_relayed = request.path, self.peers.hops(request)
@@ -74,7 +74,7 @@ class FrontDoor:
                 return await merged(request, here)
             if path.startswith("/uploads/") and (member := self._other(request.query.get("node"))):
                 return await self.peers.stream(member, request)
-            if member := await self._keeper(request):
+            if member := await self._responsible_node(request):
                 return await self.peers.relay(member, request)
         if _TEMPLATES.fullmatch(path) and not path.endswith("/status"):
             await self.session.catch_up()
@@ -85,8 +85,8 @@ class FrontDoor:
     ) -> web.StreamResponse:
         is_placed = NODE_HEADER in request.headers or not self.peers.hops(request)
         may_resume = request.method == "POST" and action in ("connect", "resume")
-        if may_resume and is_placed and (reading := await self._if_stored(sandbox_id, request)):
-            return await self.dispatcher.resume(reading, request, here)
+        if may_resume and is_placed and (row := await self._if_stored(sandbox_id, request)):
+            return await self.dispatcher.resume(row, request, here)
         if owner := await self._owner(
             sandbox_id, self.peers.hops(request), killing=request.method == "DELETE" and not action
         ):
@@ -95,17 +95,17 @@ class FrontDoor:
             await self.session.catch_up()
         return await here(request)
 
-    async def _if_stored(self, sandbox_id: str, request: web.Request) -> Reading | None:
-        """One that is to resume on another node than its own is given time to be stored."""
+    async def _if_stored(self, sandbox_id: str, request: web.Request) -> Row | None:
+        """The sandbox's row, if it is stored. When the request names another node, waits for a paused one's upload."""
         resident = self.node.resident(sandbox_id)
         if not self.session.connected.is_set() or (
             resident and not resident.released and NODE_HEADER not in request.headers
         ):
             return None
         wanted, deadline = self.dispatcher.named_in(request), time.monotonic() + STORED_WITHIN_S * self.timeout_scale
-        while entry := (reading := await self.ledger.read(sandbox_id)).entry:
+        while entry := (row := await self.table.read(sandbox_id)).entry:
             if entry.state == "stored":
-                return reading
+                return row
             if not wanted or wanted.id == entry.node or not await self._is_paused(sandbox_id, entry.node):
                 break
             if time.monotonic() > deadline:
@@ -114,43 +114,43 @@ class FrontDoor:
         return None
 
     async def _is_paused(self, sandbox_id: str, node_id: str) -> bool:
-        """By its node's word, since a pause does not wait for the ledger."""
+        """Asks the owning node, since a pause returns before etcd is updated."""
         if member := self._other(node_id):
             reply = await self.peers.ask(member, "GET", f"/sandboxes/{sandbox_id}")
             return reply.status == 200 and json_of(reply)["state"] == "paused"
         return bool((resident := self.node.resident(sandbox_id)) and resident.state == "paused")
 
     async def _owner(self, sandbox_id: str, hops: int, *, killing: bool = False) -> Member | None:
-        """None for this node, which also answers for an id that no node has."""
+        """The node that owns the sandbox. None means this one, which also answers for unknown ids."""
         resident = self.node.resident(sandbox_id)
         if resident and not resident.released:
             return None
-        # A node that is sent what it does not have asks etcd, since its own table may be just as stale.
+        # For a relayed request, ask etcd: our routing table may be as stale as the sender's.
         route = None if resident or hops else self.session.view.routes.get(sandbox_id)
         if route and (member := self._other(route.node)):
             return member
         try:
-            reading = await self.ledger.read(sandbox_id)
+            row = await self.table.read(sandbox_id)
         except UnavailableError:
             if resident or await self.node.ending_of(sandbox_id):
                 return None
             raise
-        if entry := reading.entry:
+        if entry := row.entry:
             if entry.node != self.node.id and not self._other(entry.node):
-                await self.estate.settle(reading, killing=killing)
+                await self.failover.fail_over(row, killing=killing)
                 if killing and entry.state == "paused":
                     raise web.HTTPNoContent
             return self._other(entry.node)
-        if resident:  # it ended elsewhere while we were away
-            await self.node.give_up(sandbox_id, reading.grave.ending if reading.grave else None)
-        if (grave := reading.grave) and not await self.node.ending_of(sandbox_id):
-            if not hops and (member := self._other(grave.node)):
+        if resident:  # it ended elsewhere while this node was out of the cluster
+            await self.node.give_up(sandbox_id, row.tombstone.ending if row.tombstone else None)
+        if (tombstone := row.tombstone) and not await self.node.ending_of(sandbox_id):
+            if not hops and (member := self._other(tombstone.node)):
                 return member
-            await self.node.remember(sandbox_id, grave.template, grave.started_at, grave.ending)
+            await self.node.remember(sandbox_id, tombstone.template, tombstone.started_at, tombstone.ending)
         return None
 
     async def _signer(self, method: str, path: str) -> Member | None:
-        """Only the node that has a sandbox's token can tell that a URL was signed with it."""
+        """Asks all other nodes who signed a URL, since only the node that holds the sandbox's token can verify it."""
         others = [member for member in self.session.view.members.values() if member.id != self.node.id]
         probes, failure = (self.peers.ask(member, "POST", SIGNER, [method, path]) for member in others), None
         for member, reply in zip(others, await asyncio.gather(*probes, return_exceptions=True), strict=True):
@@ -162,18 +162,21 @@ class FrontDoor:
             raise failure
         return None
 
-    async def _keeper(self, request: web.Request) -> Member | None:
-        """Of a node's own routes, a job, or the steps before a build. Those go by name, so they share a cache."""
+    async def _responsible_node(self, request: web.Request) -> Member | None:
+        """The other node, if any, that serves a per-node route, a job, or a request that prepares a build.
+
+        Builds are assigned by template name, so that those of one template share a cache.
+        """
         if named := _BY_NODE.fullmatch(request.path):
             return self._other(named[1] or named[2])
         if named := _FILES.fullmatch(request.path):
             name = named[1]
         elif request.path == "/v3/templates":
-            name = str((await fields_of(request)).get("name")).partition(":")[0]
+            name = str((await json_body(request)).get("name")).partition(":")[0]
         else:
             return None
         builders = [member for member in self.session.view.members.values() if not member.drained]
-        return self._other(home_of(name, builders).id) if builders else None
+        return self._other(preferred_node(name, builders).id) if builders else None
 
     def _list_at(self, path: str) -> Callable[[web.Request, Handler], Awaitable[web.StreamResponse]] | None:
         lists = self.lists

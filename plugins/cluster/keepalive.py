@@ -1,4 +1,4 @@
-"""Connections that stay open and quiet for long."""
+"""TCP keepalive for long-lived, idle connections."""
 
 import socket
 import ssl
@@ -8,8 +8,8 @@ import aiohttp
 PROBES = 3
 
 
-def watch(connection: socket.socket, silence_s: float) -> None:
-    """A host that loses power closes nothing. With this the kernel asks, and gives up after about `silence_s`."""
+def enable_keepalive(connection: socket.socket, silence_s: float) -> None:
+    """Has the kernel drop the connection after about `silence_s` without an answer, as when the peer loses power."""
     interval_s = min(max(round(silence_s / (PROBES + 1)), 1), 3600)
     connection.setsockopt(socket.SOL_SOCKET, socket.SO_KEEPALIVE, 1)
     for option, value in (
@@ -20,9 +20,9 @@ def watch(connection: socket.socket, silence_s: float) -> None:
         connection.setsockopt(socket.IPPROTO_TCP, option, value)
 
 
-def watchful_connector(tls: ssl.SSLContext, silence_s: float) -> aiohttp.TCPConnector:
+def keepalive_connector(tls: ssl.SSLContext, silence_s: float) -> aiohttp.TCPConnector:
     def open_socket(address: aiohttp.AddrInfoType) -> socket.socket:
-        watch(connection := socket.socket(*address[:3]), silence_s)
+        enable_keepalive(connection := socket.socket(*address[:3]), silence_s)
         return connection
 
     return aiohttp.TCPConnector(limit=0, ssl=tls, socket_factory=open_socket)
