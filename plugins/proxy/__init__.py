@@ -1,7 +1,8 @@
-"""Proxying: streams HTTP, server-sent events and WebSockets between clients and guests.
+"""The reverse proxy: streams HTTP, server-sent events and WebSockets between clients and guests.
 
-Every request takes one path. `relay` reads it from a `wire` and finds its `target`, and an `exchange` carries it over a
-connection from one of the `pools`. For a small request that path starts no task and arms no timer, which makes it fast.
+Every request takes one path. `relay` reads it from a `connection` and finds its `target`, and an `exchange` forwards it
+over an upstream connection from `pools`. For a small request that path starts no task and arms no timer, which makes it
+fast.
 """
 
 from collections.abc import Sequence

@@ -1,13 +1,13 @@
-"""One request's way to its far end, and back. Bodies are streamed both ways, and no stream times out."""
+"""Forwards one request upstream, and its reply back. Bodies are streamed both ways, and no stream times out."""
 
 import asyncio
 
 from agentenv_host.plugin import envd
 from agentenv_host.plugin.errors import GuestError, InvalidError
 from agentenv_plugins.proxy import bodies, heads, tunnel
-from agentenv_plugins.proxy.message import Message, WireError
+from agentenv_plugins.proxy.connection import Client, Upstream
+from agentenv_plugins.proxy.message import Message, StreamError
 from agentenv_plugins.proxy.pools import Pool
-from agentenv_plugins.proxy.wire import Client, Link
 
 _IDEMPOTENT = (b"GET", b"HEAD", b"OPTIONS", b"TRACE", b"PUT", b"DELETE")
 _ENVD_STREAM = envd.STREAM_CONTENT_TYPE.encode()
@@ -20,7 +20,7 @@ class Exchange:
         self._request = request
         self._pool = pool
         self._is_for_envd = port == envd.PORT
-        self._link: Link | None = None
+        self._upstream: Upstream | None = None
         self._upload: asyncio.Task[None] | None = None
         self._is_replying = False
         self._is_in_frames = False
@@ -30,92 +30,92 @@ class Exchange:
         pool, task = self._pool, self._client.task
         pool.users.add(task)
         try:
-            link, reply = await self._ask(head)
-            await self._pass_back(link, reply)
+            upstream, reply = await self._get_reply(head)
+            await self._forward_reply(upstream, reply)
             if self._has_ended_cleanly(reply):
-                pool.keep(link)
-                self._link = None
-        except WireError as error:
-            self._fail(f"{pool.far_end} broke off its reply ({error})")
+                pool.keep(upstream)
+                self._upstream = None
+        except StreamError as error:
+            self._fail(f"{pool.upstream_name} broke off its reply ({error})")
         except asyncio.CancelledError:
-            if pool.farewell is None or task.uncancel():  # it is not the pool that cancels us, or not only
+            if pool.end_reason is None or task.uncancel():  # cancelled by something other than the pool, or by both
                 raise
-            self._fail(pool.farewell)
+            self._fail(pool.end_reason)
         finally:
             pool.users.remove(task)
             if self._upload:
                 self._upload.cancel()
-            if self._link:
-                self._link.transport.abort()
+            if self._upstream:
+                self._upstream.transport.abort()
 
-    async def _ask(self, head: bytes) -> tuple[Link, Message]:
+    async def _get_reply(self, head: bytes) -> tuple[Upstream, Message]:
         request, kept = self._request, self._pool.take()
-        link = self._link = kept or await self._pool.connect()
-        self._send(link, head)
+        upstream = self._upstream = kept or await self._pool.connect()
+        self._send(upstream, head)
         try:
-            reply = await link.next_message()
+            reply = await upstream.next_message()
             while reply.status < 200 and not reply.upgrades:
-                reply = await link.next_message()
-        except WireError:
+                reply = await upstream.next_message()
+        except StreamError:
             if not kept or request.method not in _IDEMPOTENT or request.declares_a_body:
                 raise
-            link.transport.abort()  # a server may close a kept connection just as it is used again
+            upstream.transport.abort()  # a server may close a keep-alive connection just as it is reused
             self._pool.close()
-            return await self._ask(head)
+            return await self._get_reply(head)
         if reply.upgrades and not request.upgrades:
-            raise WireError("an upgrade that nobody asked for would hand it the client's next requests")
-        return link, reply
+            raise StreamError("an upgrade that nobody asked for would hand it the client's next requests")
+        return upstream, reply
 
-    def _send(self, link: Link, head: bytes) -> None:
+    def _send(self, upstream: Upstream, head: bytes) -> None:
         request = self._request
-        if request.upgrades:  # until the far end agrees, it would read what follows as requests that nobody has checked
-            link.write(head)
+        if request.upgrades:  # until the upgrade is accepted, what follows would be read as unchecked requests
+            upstream.write(head)
             return
-        encode = bodies.in_chunks if request.chunked else bodies.as_it_is
-        link.write(head, *encode(self._client.take(request), request.whole))
-        if not request.whole:
-            self._upload = asyncio.create_task(self._send_the_rest(link, encode))
+        encode = bodies.chunked if request.chunked else bodies.identity
+        upstream.write(head, *encode(self._client.take(request), request.is_complete))
+        if not request.is_complete:
+            self._upload = asyncio.create_task(self._stream_body(upstream, encode))
 
-    async def _send_the_rest(self, link: Link, encode: bodies.Encoding) -> None:
+    async def _stream_body(self, upstream: Upstream, encode: bodies.Encoding) -> None:
         try:
-            await self._client.copy(self._request, link, encode=encode)
-        except WireError:
-            link.transport.abort()
+            await self._client.copy(self._request, upstream, encode=encode)
+        except StreamError:
+            upstream.transport.abort()
 
-    async def _pass_back(self, link: Link, reply: Message) -> None:
+    async def _forward_reply(self, upstream: Upstream, reply: Message) -> None:
         client, request = self._client, self._request
         self._is_replying = True
         if reply.upgrades:
             client.write(heads.for_client(reply, request, heads.UPGRADE))
-            await tunnel.splice(client, request, link, reply)
+            await tunnel.splice(client, request, upstream, reply)
         elif request.method == b"HEAD" or reply.status in (204, 304):
             length = None if reply.status == 204 else reply.length
             client.write(heads.for_client(reply, request, heads.content_length(length)))
         elif reply.length is not None:
-            await link.copy(reply, client, heads.for_client(reply, request, heads.content_length(reply.length)))
+            await upstream.copy(reply, client, heads.for_client(reply, request, heads.content_length(reply.length)))
         elif not request.is_http_1_1:
             request.keep_alive = False
-            await link.copy(reply, client, heads.for_client(reply, request, b""))
+            await upstream.copy(reply, client, heads.for_client(reply, request, b""))
         elif self._is_for_envd and reply.headers.get(b"content-type", b"").startswith(_ENVD_STREAM):
             client.write(heads.for_client(reply, request, heads.CHUNKED))
             self._is_in_frames = True
-            await link.copy(reply, client, encode=bodies.in_whole_frames())
+            await upstream.copy(reply, client, encode=bodies.chunked_frames())
         else:
-            await link.copy(reply, client, heads.for_client(reply, request, heads.CHUNKED), bodies.in_chunks)
+            await upstream.copy(reply, client, heads.for_client(reply, request, heads.CHUNKED), bodies.chunked)
 
     def _has_ended_cleanly(self, reply: Message) -> bool:
-        """So that nothing of this exchange could be taken for part of the next on its connection."""
-        is_sent = self._request.whole and (not self._upload or self._upload.done())
-        return is_sent and reply.whole and reply.keep_alive and not reply.unread
+        """Whether the upstream connection can be reused: no bytes of this exchange are left to leak into the next."""
+        is_sent = self._request.is_complete and (not self._upload or self._upload.done())
+        return is_sent and reply.is_complete and reply.keep_alive and not reply.unread
 
     def _fail(self, problem: str) -> None:
-        """Say so in the clearest way that is still open."""
+        """Reports the failure to the client: as a last frame, a reset or an error status, by what has been sent."""
         client = self._client
         if self._is_in_frames:
             client.write(*bodies.last_frame(problem))
         elif self._is_replying:
             client.reset()
-        elif client.failure and not self._request.whole:
+        elif client.failure and not self._request.is_complete:
             raise InvalidError(f"the request's body is broken: {client.failure}")
         else:
             raise GuestError(problem)

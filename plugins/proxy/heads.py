@@ -1,6 +1,7 @@
-"""The heads that the proxy writes, and which headers may cross it. No I/O.
+"""Builds the request and status lines and headers that the proxy sends, and filters headers. No I/O.
 
-Framing never crosses: it is written from what the parser found, so both sides agree on where each message ends.
+Framing headers are never forwarded. They are regenerated from what the parser found, so both sides agree on where each
+message ends.
 """
 
 from http import HTTPStatus
@@ -19,18 +20,18 @@ def _keys(*names: str) -> frozenset[bytes]:
     return frozenset(name.lower().encode() for name in names)
 
 
-_ONE_HOP = _keys(
+_HOP_BY_HOP = _keys(
     *("Connection", "Content-Length", "Expect", "Keep-Alive", "Proxy-Authenticate", "Proxy-Authorization"),
     *("Proxy-Connection", "TE", "Trailer", "Transfer-Encoding", "Upgrade"),
 )
-_NOT_FOR_PEERS = _ONE_HOP | _keys("X-API-Key", PEER_HEADER)
+_NOT_FOR_PEERS = _HOP_BY_HOP | _keys("X-API-Key", PEER_HEADER)
 _NOT_FOR_GUESTS = _NOT_FOR_PEERS | _keys(envd.CONTROL_HEADER, TRAFFIC_TOKEN)
-_NOT_BEHIND_A_MASK = _NOT_FOR_GUESTS | _keys("Host", "X-Forwarded-Host")
+_NOT_WITH_HOST_MASK = _NOT_FOR_GUESTS | _keys("Host", "X-Forwarded-Host")
 _PHRASES = {status.value: status.phrase.encode() for status in HTTPStatus}
 
 
 def for_api(request: Message) -> bytes:
-    return _request(request, request.path, _ONE_HOP, b"")
+    return _request(request, request.path, _HOP_BY_HOP, b"")
 
 
 def for_peer(request: Message, proof: str) -> bytes:
@@ -42,7 +43,7 @@ def for_guest(request: Message, path: bytes, host: str | None) -> bytes:
     if not host:
         return _request(request, path, _NOT_FOR_GUESTS, b"")
     masked = b"Host: %b\r\nX-Forwarded-Host: %b\r\n" % (host.encode(), request.headers[b"host"])
-    return _request(request, path, _NOT_BEHIND_A_MASK, masked)
+    return _request(request, path, _NOT_WITH_HOST_MASK, masked)
 
 
 def for_client(reply: Message, request: Message, added: bytes) -> bytes:
@@ -51,7 +52,7 @@ def for_client(reply: Message, request: Message, added: bytes) -> bytes:
     elif request.keep_alive and not request.is_http_1_1:
         added += b"Connection: keep-alive\r\n"
     status = reply.status
-    return b"HTTP/1.1 %d %b\r\n%b%b\r\n" % (status, _PHRASES.get(status, b""), _lines(reply, _ONE_HOP), added)
+    return b"HTTP/1.1 %d %b\r\n%b%b\r\n" % (status, _PHRASES.get(status, b""), _lines(reply, _HOP_BY_HOP), added)
 
 
 def framing_of(request: Message) -> bytes:
@@ -68,7 +69,7 @@ def _request(request: Message, path: bytes, dropped: frozenset[bytes], added: by
 
 
 def _lines(message: Message, dropped: frozenset[bytes]) -> bytes:
-    """Without the `dropped`, or those that its Connection header names."""
+    """The header lines, except the `dropped` and those that the Connection header names."""
     options = message.headers.get(b"connection", b"").lower()
     if options and options not in dropped:
         dropped = dropped.union(option.strip() for option in options.split(b","))

@@ -1,15 +1,15 @@
-"""What the proxy knows of a request or a reply."""
+"""A parsed HTTP request or reply."""
 
 from dataclasses import dataclass, field
 
 
-class WireError(Exception):
-    """The connection has closed, or the other side has sent what is not HTTP. Never quotes what it sent."""
+class StreamError(Exception):
+    """The connection has closed, or the peer has sent invalid HTTP. The message never quotes the peer's bytes."""
 
 
 @dataclass(slots=True)
 class Message:
-    """It is handed on once its head is complete, and its body arrives in `unread` from then on."""
+    """Available once its headers are parsed. Its body then accumulates in `unread`."""
 
     method: bytes = b""
     path: bytes = b""
@@ -24,9 +24,9 @@ class Message:
     length: int | None = None
     chunked: bool = False
     upgrades: bool = False
-    """To a WebSocket. Its body is then all that follows on the connection."""
+    """It upgrades to a WebSocket. Its body is then all that follows on the connection."""
     unread: list[bytes] = field(default_factory=list)
-    whole: bool = False
+    is_complete: bool = False
     """All of its body has arrived."""
 
     @property

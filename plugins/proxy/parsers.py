@@ -1,4 +1,4 @@
-"""From a connection's bytes to its messages. llhttp has the grammar, and the limits are here. No I/O."""
+"""Incremental HTTP parsers: llhttp, plus size limits. No I/O."""
 
 from abc import ABC, abstractmethod
 from collections import deque
@@ -9,7 +9,7 @@ from httptools import HttpParserError, HttpParserUpgrade, HttpRequestParser, Htt
 from agentenv_host.plugin.envd import MAX_HEADER_BYTES
 from agentenv_host.plugin.proxy import MAX_HEADERS
 from agentenv_plugins.proxy import heads
-from agentenv_plugins.proxy.message import Message, WireError
+from agentenv_plugins.proxy.message import Message, StreamError
 
 MAX_HEAD_BYTES = (1 + MAX_HEADERS) * MAX_HEADER_BYTES
 MAX_WAITING_MESSAGES = 256
@@ -21,8 +21,8 @@ class Parser(ABC):
         self._llhttp = self._new_llhttp()
         self._in_head: Message | None = None
         self._in_body: Message | None = None
-        self._fruitless_bytes = 0
-        """Since the last that could be handed on. llhttp holds a header or a trailer until it ends."""
+        self._buffered_bytes = 0
+        """Bytes fed since the last head or body piece came out. llhttp buffers a header or trailer until it ends."""
 
     @abstractmethod
     def _new_llhttp(self) -> Any: ...
@@ -35,22 +35,22 @@ class Parser(ABC):
         try:
             self._parse(data)
         except HttpParserError as error:
-            raise error.__context__ if isinstance(error.__context__, WireError) else WireError(str(error)) from None
-        if self._fruitless_bytes > MAX_HEAD_BYTES:
-            raise WireError("the headers are too long")
+            raise error.__context__ if isinstance(error.__context__, StreamError) else StreamError(str(error)) from None
+        if self._buffered_bytes > MAX_HEAD_BYTES:
+            raise StreamError("the headers are too long")
 
     def close(self, *, in_order: bool) -> None:
-        """A close in order is what ends a body that has neither a length nor chunks."""
+        """An orderly close completes a body that has neither a length nor chunks."""
         if in_order and (message := self._in_body) and not message.declares_a_body:
-            message.whole = True
-        self._llhttp = None  # which refers to us
+            message.is_complete = True
+        self._llhttp = None  # breaks a reference cycle
 
     def is_empty(self) -> bool:
         return not (self.messages or self._in_head or self._in_body)
 
     def _parse(self, data: bytes) -> None:
         while not (self._in_body and self._in_body.upgrades):
-            self._fruitless_bytes += len(data)
+            self._buffered_bytes += len(data)
             try:
                 self._llhttp.feed_data(data)
                 return
@@ -74,7 +74,7 @@ class Parser(ABC):
             return
         key, value, headers = name.lower(), value.rstrip(), message.headers
         if len(message.lines) == MAX_HEADERS or len(name) + len(value) > MAX_HEADER_BYTES:
-            raise WireError("there are too many headers, or one is too long")
+            raise StreamError("there are too many headers, or one is too long")
         message.lines.append((key, b"%b: %b\r\n" % (name, value)))
         headers[key] = headers[key] + b", " + value if key in headers else value
 
@@ -83,7 +83,7 @@ class Parser(ABC):
             return
         if (encoding := message.headers.get(b"transfer-encoding")) is not None:
             if encoding.lower() != b"chunked":
-                raise WireError("the only transfer encoding is chunked")
+                raise StreamError("the only transfer encoding is chunked")
             message.chunked = True
         elif (length := message.headers.get(b"content-length")) is not None:
             message.length = int(length)
@@ -92,19 +92,19 @@ class Parser(ABC):
         self._finish_head(message)
         message.keep_alive = self._llhttp.should_keep_alive() and not message.upgrades
         if len(self.messages) == MAX_WAITING_MESSAGES:
-            raise WireError("too many messages are sent ahead")
+            raise StreamError("too many messages are sent ahead")
         self.messages.append(message)
-        self._in_head, self._in_body, self._fruitless_bytes = None, message, 0
+        self._in_head, self._in_body, self._buffered_bytes = None, message, 0
 
     def on_body(self, piece: bytes) -> None:
         assert self._in_body
         self._in_body.unread.append(piece)
-        self._fruitless_bytes = 0
+        self._buffered_bytes = 0
 
     def on_message_complete(self) -> None:
         assert self._in_body
         if not self._llhttp.should_upgrade():
-            self._in_body.whole, self._in_body = True, None
+            self._in_body.is_complete, self._in_body = True, None
 
 
 class RequestParser(Parser):
@@ -114,9 +114,9 @@ class RequestParser(Parser):
     def _finish_head(self, message: Message) -> None:
         message.method, message.is_http_1_1 = self._llhttp.get_method(), self._llhttp.get_http_version() == "1.1"
         if message.method == b"CONNECT":
-            raise WireError("CONNECT is not served")
+            raise StreamError("CONNECT is not served")
         if b"," in message.headers.get(b"host", b""):
-            raise WireError("it names more than one host")
+            raise StreamError("it names more than one host")
         if message.upgrades and message.declares_a_body:
             message.upgrades = False
 
@@ -124,12 +124,12 @@ class RequestParser(Parser):
         if message := self._in_head:
             message.path += piece
             if len(message.path) > MAX_HEADER_BYTES:
-                raise WireError("the URL is too long")
+                raise StreamError("the URL is too long")
 
 
 class ReplyParser(Parser):
     def _new_llhttp(self) -> HttpResponseParser:
-        """Servers in sandboxes are often improvised. That is safe to bear with, since all framing is written anew."""
+        """Lenient, since servers in sandboxes are often improvised. That is safe because all framing is regenerated."""
         llhttp = HttpResponseParser(self)
         llhttp.set_dangerous_leniencies(lenient_optional_cr_before_lf=True, lenient_spaces_after_chunk_size=True)
         return llhttp
@@ -139,6 +139,6 @@ class ReplyParser(Parser):
         if message.upgrades:  # whatever framing it claims, none follows
             message.length, message.chunked = None, False
         elif status < 100 or status == 101:
-            raise WireError("the status makes no sense")
-        elif status < 200 and message.declares_a_body:  # nobody would take it, so it would pile up
-            raise WireError("an interim reply has a body")
+            raise StreamError("the status makes no sense")
+        elif status < 200 and message.declares_a_body:  # nothing reads that body, so it would pile up
+            raise StreamError("an interim reply has a body")

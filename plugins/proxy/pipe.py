@@ -1,11 +1,11 @@
-"""A connection between two protocols of this process. It takes no descriptor and no system call."""
+"""An in-memory transport between two asyncio protocols. It needs no descriptor and no system call."""
 
 import asyncio
 from typing import Any
 
 
 def join(near: asyncio.Protocol, far: asyncio.Protocol, origin: asyncio.BaseTransport) -> None:
-    """To both it looks like `origin`: they see that connection's addresses, and whether it has TLS."""
+    """Connects the two protocols. Both see the addresses and TLS state of `origin`."""
     near_end, far_end = _End(near, origin), _End(far, origin)
     near_end.other, far_end.other = far_end, near_end
     near.connection_made(near_end)
@@ -13,7 +13,7 @@ def join(near: asyncio.Protocol, far: asyncio.Protocol, origin: asyncio.BaseTran
 
 
 class _End(asyncio.Transport):
-    """Holds nothing: a write is delivered at once, and a reader that pauses has the writer pause."""
+    """Unbuffered: a write is delivered at once, and pausing the reader pauses the writer."""
 
     other: "_End"
 

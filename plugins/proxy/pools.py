@@ -1,4 +1,4 @@
-"""Connections to guests' ports, to other nodes and to the API, kept for the next request."""
+"""Pools of keep-alive connections to guests' ports, to other nodes and to the API."""
 
 import asyncio
 import errno
@@ -12,50 +12,50 @@ from agentenv_host.plugin.errors import GuestError, UnavailableError
 from agentenv_host.plugin.network import GUEST_ADDRESS
 from agentenv_host.plugin.proxy import Peer, ProtocolFactory, Route
 from agentenv_plugins.proxy import pipe
-from agentenv_plugins.proxy.message import WireError
-from agentenv_plugins.proxy.wire import Client, Link
+from agentenv_plugins.proxy.connection import Client, Upstream
+from agentenv_plugins.proxy.message import StreamError
 
-IDLE_LINK_S = 300
+IDLE_UPSTREAM_S = 300
 
-_OUR_OWN_LIMITS = (errno.EMFILE, errno.ENFILE)
+_OUT_OF_DESCRIPTORS = (errno.EMFILE, errno.ENFILE)
 
 
 class Pool(ABC):
-    def __init__(self, far_end: str) -> None:
-        self.far_end = far_end
+    def __init__(self, upstream_name: str) -> None:
+        self.upstream_name = upstream_name
         self.users: set[asyncio.Task[None]] = set()
-        """The tasks that are in an exchange with the far end."""
-        self.farewell: str | None = None
-        """For the clients, once the far end is gone."""
-        self.idle: list[Link] = []
+        """The tasks that have a request in flight through this pool."""
+        self.end_reason: str | None = None
+        """The error message for clients, once the VM or node is gone."""
+        self.idle: list[Upstream] = []
 
     @abstractmethod
-    async def connect(self) -> Link: ...
+    async def connect(self) -> Upstream: ...
 
-    def take(self) -> Link | None:
+    def take(self) -> Upstream | None:
         while self.idle:
-            if (link := self.idle.pop()).is_quiet():
-                return link
-            link.transport.abort()
+            if (upstream := self.idle.pop()).is_reusable():
+                return upstream
+            upstream.transport.abort()
         return None
 
-    def keep(self, link: Link) -> None:
-        link.idle_since = time.monotonic()
-        self.idle.append(link)
+    def keep(self, upstream: Upstream) -> None:
+        upstream.idle_since = time.monotonic()
+        self.idle.append(upstream)
 
     def sweep(self) -> None:
-        for link in self.idle:
-            if link.has_idled(IDLE_LINK_S) or not link.is_quiet():
-                link.transport.abort()
-        self.idle = [link for link in self.idle if link.is_quiet()]
+        for upstream in self.idle:
+            if upstream.has_idled(IDLE_UPSTREAM_S) or not upstream.is_reusable():
+                upstream.transport.abort()
+        self.idle = [upstream for upstream in self.idle if upstream.is_reusable()]
 
     def close(self) -> None:
         while self.idle:
             self.idle.pop().transport.abort()
 
-    def end(self, farewell: str) -> None:
-        """Its users may be waiting for anything, such as a client that does not read, so they are cancelled."""
-        self.farewell = farewell
+    def end(self, end_reason: str) -> None:
+        """Closes the pool and cancels its users, which may be blocked on anything, even a client that does not read."""
+        self.end_reason = end_reason
         self.close()
         for user in self.users:
             user.cancel()
@@ -67,43 +67,43 @@ class GuestPool(Pool):
         self._route = route
         self._port = port
 
-    async def connect(self) -> Link:
+    async def connect(self) -> Upstream:
         with suppress(OSError):
             return await self._connect_to(self._port)
         try:
             if relay_port := await self._loopback_relay():
                 return await self._connect_to(relay_port)
         except OSError as error:
-            if error.errno in _OUR_OWN_LIMITS:
+            if error.errno in _OUT_OF_DESCRIPTORS:
                 raise UnavailableError(f"the agent cannot open another connection: {error.strerror}") from None
         raise GuestError(f"the sandbox is running, but its port is not open: {self._port}")
 
-    async def _connect_to(self, port: int) -> Link:
+    async def _connect_to(self, port: int) -> Upstream:
         loop = asyncio.get_running_loop()
         with ExitStack() as undo:
             connection = undo.enter_context(self._route.open_socket())
             connection.setblocking(False)
             await loop.sock_connect(connection, (GUEST_ADDRESS, port))
             undo.pop_all()
-        return (await loop.create_connection(Link, sock=connection))[1]
+        return (await loop.create_connection(Upstream, sock=connection))[1]
 
     async def _loopback_relay(self) -> int | None:
         """The port on which envd relays to a service that listens on the guest's loopback alone."""
-        order = json.dumps({"port": self._port})
+        body = json.dumps({"port": self._port})
         head = f"POST /loopback HTTP/1.1\r\nHost: {GUEST_ADDRESS}\r\n{envd.CONTROL_HEADER}: 1\r\n"
-        head += f"Content-Type: application/json\r\nContent-Length: {len(order)}\r\n\r\n"
-        link = await self._connect_to(envd.PORT)
-        with closing(link.transport):
-            link.write(head.encode(), order.encode())
-            if (reply := await link.next_message()).status != 200:
+        head += f"Content-Type: application/json\r\nContent-Length: {len(body)}\r\n\r\n"
+        upstream = await self._connect_to(envd.PORT)
+        with closing(upstream.transport):
+            upstream.write(head.encode(), body.encode())
+            if (reply := await upstream.next_message()).status != 200:
                 return None
-            while not reply.whole and sum(map(len, reply.unread)) < envd.MAX_CONTROL_REPLY_BYTES:
-                await link.arrival()
+            while not reply.is_complete and sum(map(len, reply.unread)) < envd.MAX_CONTROL_REPLY_BYTES:
+                await upstream.arrival()
         with suppress(ValueError, RecursionError):
             match json.loads(b"".join(reply.unread)[: envd.MAX_CONTROL_REPLY_BYTES]):
                 case {"port": int(port)} if port != envd.PORT and 0 < port < 65536:
                     return port
-        raise WireError("envd named no port")
+        raise StreamError("envd named no port")
 
 
 class PeerPool(Pool):
@@ -111,29 +111,29 @@ class PeerPool(Pool):
         super().__init__(f"the node at {peer.url}")
         self._connect = peer.connect
 
-    async def connect(self) -> Link:
+    async def connect(self) -> Upstream:
         try:
-            await self._connect(link := Link())
+            await self._connect(upstream := Upstream())
         except OSError:
-            raise UnavailableError(f"{self.far_end} is not answering") from None
-        return link
+            raise UnavailableError(f"{self.upstream_name} is not answering") from None
+        return upstream
 
 
 class ApiPool(Pool):
-    """One client's own."""
+    """In-memory connections to the API. Each client has its own pool."""
 
     def __init__(self, api: ProtocolFactory, client: Client) -> None:
         super().__init__("the API")
         self._api = api
         self._client = client
 
-    async def connect(self) -> Link:
-        pipe.join(link := Link(), self._api(), self._client.transport)
-        return link
+    async def connect(self) -> Upstream:
+        pipe.join(upstream := Upstream(), self._api(), self._client.transport)
+        return upstream
 
 
 class Pools:
-    """Those that clients share. They are filed under the end of their VM or node, so none can outlast it."""
+    """The pools that clients share, keyed by the `ended` future of their VM or node, so that none outlives it."""
 
     def __init__(self) -> None:
         self._by_end: dict[asyncio.Future[str], dict[int | str, Pool]] = {}

@@ -1,4 +1,4 @@
-"""The provider: a task for each client, from its connection's start to its end or the agent's."""
+"""The proxy provider. It runs one task for each client connection."""
 
 import asyncio
 import logging
@@ -7,9 +7,9 @@ from collections.abc import AsyncIterator
 from contextlib import asynccontextmanager, closing
 
 from agentenv_host.plugin.proxy import IDLE_CONNECTION_S, ProtocolFactory, Proxy, Router
+from agentenv_plugins.proxy.connection import Client
 from agentenv_plugins.proxy.pools import Pools
 from agentenv_plugins.proxy.relay import Relay
-from agentenv_plugins.proxy.wire import Client
 
 log = logging.getLogger(__name__)
 
@@ -29,7 +29,7 @@ class HttpProxy(Proxy):
                 yield lambda: Client(clients.admit)
             finally:
                 sweeping.cancel()
-                await clients.dismiss()
+                await clients.shut_down()
 
 
 class _Clients:
@@ -37,12 +37,12 @@ class _Clients:
         self._router = router
         self._api = api
         self._pools = pools
-        self._present: set[Client] = set()
+        self._connected: set[Client] = set()
 
     def admit(self, client: Client) -> asyncio.Task[None]:
-        self._present.add(client)
+        self._connected.add(client)
         task = asyncio.create_task(self._serve(client))
-        task.add_done_callback(lambda _: self._present.remove(client))
+        task.add_done_callback(lambda _: self._connected.remove(client))
         return task
 
     async def _serve(self, client: Client) -> None:
@@ -53,23 +53,23 @@ class _Clients:
             client.reset()
         client.idle_since = time.monotonic()
         client.transport.close()
-        await asyncio.Future()  # until the connection goes, and cancels us: its last reply may still be unread
+        await asyncio.Future()  # until the connection closes and cancels us: the last reply may still be unsent
 
     async def sweep_forever(self) -> None:
         while True:
             await asyncio.sleep(SWEEP_S)
             self._pools.sweep()
-            for client in self._present:
+            for client in self._connected:
                 if client.has_idled(IDLE_CONNECTION_S):
                     client.transport.abort()
 
-    async def dismiss(self) -> None:
-        """Requests that are under way get a moment to finish."""
-        for client in self._present:
-            client.dismiss()
-        if self._present:
-            await asyncio.wait([client.task for client in self._present], timeout=LINGER_AT_EXIT_S)
-        while self._present:
-            for client in self._present:
+    async def shut_down(self) -> None:
+        """Graceful shutdown: requests in flight get LINGER_AT_EXIT_S to finish."""
+        for client in self._connected:
+            client.shut_down()
+        if self._connected:
+            await asyncio.wait([client.task for client in self._connected], timeout=LINGER_AT_EXIT_S)
+        while self._connected:
+            for client in self._connected:
                 client.reset()
-            await asyncio.wait([client.task for client in self._present])
+            await asyncio.wait([client.task for client in self._connected])

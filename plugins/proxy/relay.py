@@ -1,4 +1,4 @@
-"""One client's requests: where each goes, and whether it may."""
+"""Routes and authorises the requests of one client connection."""
 
 import asyncio
 import hmac
@@ -11,14 +11,14 @@ from agentenv_host.plugin import envd
 from agentenv_host.plugin.errors import AgentenvError, CapacityError, InvalidError, UnavailableError
 from agentenv_host.plugin.proxy import PEER_HEADER, Ingress, ProtocolFactory, Router
 from agentenv_plugins.proxy import heads
+from agentenv_plugins.proxy.connection import Client
 from agentenv_plugins.proxy.exchange import Exchange
-from agentenv_plugins.proxy.message import Message, WireError
+from agentenv_plugins.proxy.message import Message, StreamError
 from agentenv_plugins.proxy.pools import ApiPool, Pools
 from agentenv_plugins.proxy.target import Target, target_of
-from agentenv_plugins.proxy.wire import Client
 
-UNWANTED_BODY_S = 10
-"""How long a body is still read after its answer. Many clients read no answer until they have sent it all."""
+DRAIN_BODY_S = 10
+"""How long a request body is drained after the reply. Many clients read no reply until they have sent it all."""
 
 _PROOF, _TOKEN = PEER_HEADER.lower().encode(), heads.TRAFFIC_TOKEN.lower().encode()
 _SCHEME_AND_HOST = re.compile(rb"\A[^/]*//[^/?]*/?")
@@ -34,7 +34,7 @@ class _TokenError(AgentenvError):
 
 
 _STATUSES = {InvalidError: 400, _SignatureError: 401, _TokenError: 403, CapacityError: 429, UnavailableError: 503}
-"""All else is a 502, since the SDKs take any other status for a fault of their own."""
+"""All else is a 502, since the SDKs take any other status for an error in their own request."""
 
 
 class Relay:
@@ -45,19 +45,19 @@ class Relay:
         self._pools = pools
 
     async def run(self) -> None:
-        """Until the connection has no more to bring."""
+        """Serves requests until the connection closes or cannot be reused."""
         client = self._client
         with closing(self._api):
-            while not (client.is_dismissed or client.transport.is_closing()):
+            while not (client.is_shutting_down or client.transport.is_closing()):
                 client.idle_since = time.monotonic()
                 await client.drain()
                 try:
                     request = await client.next_message()
-                except WireError as error:
+                except StreamError as error:
                     self._refuse(Message(), InvalidError(f"the request is not valid HTTP: {error}"))
                     break
                 client.idle_since = None
-                self._complete(request)
+                self._normalise(request)
                 try:
                     if target := target_of(request):
                         await self._to_guest(request, target)
@@ -65,9 +65,9 @@ class Relay:
                         await Exchange(client, request, self._api).run(heads.for_api(request))
                 except AgentenvError as error:
                     self._refuse(request, error)
-                if not (request.whole or request.upgrades):
+                if not (request.is_complete or request.upgrades):
                     await self._discard_body(request)
-                if not (request.whole and request.keep_alive):
+                if not (request.is_complete and request.keep_alive):
                     break
 
     async def _to_guest(self, request: Message, target: Target) -> None:
@@ -91,8 +91,8 @@ class Relay:
             pool = self._pools.of_guest(route, port)
             await Exchange(client, request, pool, port).run(heads.for_guest(request, guests_path, host))
 
-    def _complete(self, request: Message) -> None:
-        """Make it what every far end understands: a plain path, a Host, and a body that comes unasked."""
+    def _normalise(self, request: Message) -> None:
+        """Normalises the request: an origin-form path, a Host header, and `Expect: 100-continue` answered here."""
         if not request.path.startswith(b"/"):
             request.path = _SCHEME_AND_HOST.sub(b"/", request.path)
         if b"host" not in request.headers:
@@ -104,9 +104,9 @@ class Relay:
             self._client.write(heads.CONTINUE)
 
     async def _discard_body(self, request: Message) -> None:
-        with suppress(TimeoutError, WireError):
-            async with asyncio.timeout(UNWANTED_BODY_S):
-                while not request.whole:
+        with suppress(TimeoutError, StreamError):
+            async with asyncio.timeout(DRAIN_BODY_S):
+                while not request.is_complete:
                     self._client.take(request)
                     await self._client.arrival()
 

@@ -14,10 +14,10 @@ _SIGNED = re.compile(rb"/files\?(?:.*&)?signature(?:[=&]|$)")
 
 class Target(NamedTuple):
     sandbox_id: str | None
-    """A signed URL does not give it."""
+    """None for a signed URL, which does not name its sandbox."""
     port: int
     path: bytes
-    """As the guest is to see it."""
+    """The path to send to the guest."""
 
 
 def target_of(request: Message) -> Target | None:

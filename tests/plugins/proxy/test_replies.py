@@ -240,4 +240,4 @@ async def test_idle_connections_are_closed_but_silent_streams_are_not(hasty, rig
 def hasty(monkeypatch):
     monkeypatch.setattr("agentenv_plugins.proxy.provider.SWEEP_S", 0.01)
     monkeypatch.setattr("agentenv_plugins.proxy.provider.IDLE_CONNECTION_S", 0.3 * TIMEOUT_SCALE)
-    monkeypatch.setattr("agentenv_plugins.proxy.pools.IDLE_LINK_S", 0)
+    monkeypatch.setattr("agentenv_plugins.proxy.pools.IDLE_UPSTREAM_S", 0)

@@ -1,4 +1,4 @@
-"""A connection, read as messages. A side that sends faster than the other reads is held back."""
+"""HTTP connections as asyncio protocols, read as messages, with backpressure in both directions."""
 
 import asyncio
 import socket
@@ -9,27 +9,27 @@ from contextlib import suppress
 from typing import cast
 
 from agentenv_plugins.proxy import bodies
-from agentenv_plugins.proxy.message import Message, WireError
+from agentenv_plugins.proxy.message import Message, StreamError
 from agentenv_plugins.proxy.parsers import Parser, ReplyParser, RequestParser
 
 MAX_UNREAD_BYTES = 256 << 10
 
 
-class Wire(asyncio.Protocol):
+class Connection(asyncio.Protocol):
     """For one reader at a time."""
 
     transport: asyncio.Transport
 
     def __init__(self, parser: Parser) -> None:
-        self.failure: WireError | None = None
-        """What a reader gets once it has had all that came before."""
+        self.failure: StreamError | None = None
+        """Raised to the reader once it has consumed all that arrived before the failure."""
         self.idle_since: float | None = None
         self._parser = parser
         self._loop = asyncio.get_running_loop()
         self._unread_bytes = 0
         self._arrival: asyncio.Future[None] | None = None
-        self._room = asyncio.Event()
-        self._room.set()
+        self._writable = asyncio.Event()
+        self._writable.set()
 
     def has_idled(self, seconds: float) -> bool:
         return self.idle_since is not None and time.monotonic() - self.idle_since > seconds
@@ -42,34 +42,34 @@ class Wire(asyncio.Protocol):
         return self._parser.messages.popleft()
 
     def take(self, message: Message) -> list[bytes]:
-        """What has arrived of its body since the last call."""
+        """Returns the body pieces that have arrived since the last call."""
         pieces, message.unread = message.unread, []
         if not self._parser.messages:
-            self._read_on()
+            self._resume_reading()
         return pieces
 
     def arrival(self) -> asyncio.Future[None]:
-        """Resolves when there may be more to take. Take all there is before you ask."""
+        """Resolves when more data may have arrived. Consume what is buffered before calling this."""
         if self.failure:
             raise self.failure
-        self._read_on()
+        self._resume_reading()
         self._arrival = self._loop.create_future()
         return self._arrival
 
     async def copy(
-        self, message: Message, sink: "Wire", head: bytes = b"", encode: bodies.Encoding = bodies.as_it_is
+        self, message: Message, sink: "Connection", head: bytes = b"", encode: bodies.Encoding = bodies.identity
     ) -> None:
-        """The rest of its body. A short one leaves in one packet with `head`."""
+        """Streams the rest of the message's body to `sink`. A short body leaves in one packet with `head`."""
         while True:
-            sink.write(head, *encode(self.take(message), message.whole))
-            if message.whole:
+            sink.write(head, *encode(self.take(message), message.is_complete))
+            if message.is_complete:
                 return
             head = b""
             await sink.drain()
-            if not (message.unread or message.whole):
+            if not (message.unread or message.is_complete):
                 await self.arrival()
 
-    def _read_on(self) -> None:
+    def _resume_reading(self) -> None:
         was_paused, self._unread_bytes = self._unread_bytes > MAX_UNREAD_BYTES, 0
         if was_paused and not self.transport.is_closing():
             self.transport.resume_reading()
@@ -81,13 +81,13 @@ class Wire(asyncio.Protocol):
     # Writing.
 
     def write(self, *pieces: bytes) -> None:
-        """What goes to a closed connection is dropped. Its reader is the one to learn of that."""
+        """Writes to a closed connection are dropped. The reader gets the error."""
         if not self.transport.is_closing():
             self.transport.write(b"".join(filter(None, pieces)))  # a lone piece is not copied
 
     async def drain(self) -> None:
-        if not self._room.is_set():
-            await self._room.wait()
+        if not self._writable.is_set():
+            await self._writable.wait()
 
     # Called by the transport.
 
@@ -102,48 +102,48 @@ class Wire(asyncio.Protocol):
             self.transport.pause_reading()
         try:
             self._parser.feed(data)
-        except WireError as error:
+        except StreamError as error:
             self.failure = error
         self._wake_the_reader()
 
     def eof_received(self) -> None:
-        """A side that has finished sending has left. The transport now closes, but would first wait for it to read."""
+        """A half-close counts as a disconnect. Abort if output is pending, or the transport would wait to flush it."""
         if self.transport.get_write_buffer_size():
             self.transport.abort()
 
     def connection_lost(self, error: Exception | None) -> None:
         self._parser.close(in_order=not (error or self.failure))
-        self.failure = self.failure or WireError("the connection closed")
-        self._room.set()
+        self.failure = self.failure or StreamError("the connection closed")
+        self._writable.set()
         self._wake_the_reader()
 
     def pause_writing(self) -> None:
-        self._room.clear()
+        self._writable.clear()
 
     def resume_writing(self) -> None:
-        self._room.set()
+        self._writable.set()
 
 
-class Client(Wire):
-    """A connection that brings requests. One task serves it, and is cancelled when the client leaves."""
+class Client(Connection):
+    """A connection from a client. One task serves it, and is cancelled when the client disconnects."""
 
     task: asyncio.Task[None]
 
     def __init__(self, serve: Callable[["Client"], asyncio.Task[None]]) -> None:
         super().__init__(RequestParser())
-        self.is_dismissed = False
+        self.is_shutting_down = False
         self._serve = serve
 
-    def dismiss(self) -> None:
-        """The request that is under way, if any, is its last."""
-        self.is_dismissed = True
+    def shut_down(self) -> None:
+        """Closes the connection after the request in flight, or now if there is none."""
+        self.is_shutting_down = True
         if self.idle_since is not None:
             self.transport.close()
             if not self.transport.get_write_buffer_size():  # or TLS would wait for the client to answer
                 self.transport.abort()
 
     def reset(self) -> None:
-        """Unlike a plain close, no client takes this for the end of a body."""
+        """Closes with a TCP reset, which no client mistakes for the end of a body."""
         if not self.transport.is_closing():
             with suppress(OSError):  # under TLS, the socket is gone before the transport says so
                 connection = self.transport.get_extra_info("socket")
@@ -160,12 +160,12 @@ class Client(Wire):
         self.task.cancel()  # or a silent stream would be held for ever
 
 
-class Link(Wire):
-    """A connection that brings replies."""
+class Upstream(Connection):
+    """A connection to a guest, another node or the API."""
 
     def __init__(self) -> None:
         super().__init__(ReplyParser())
 
-    def is_quiet(self) -> bool:
-        """It is open, and has sent nothing that could pass for the reply to a later request."""
+    def is_reusable(self) -> bool:
+        """Whether it is open, and has sent no bytes that could be mistaken for the reply to a later request."""
         return self._parser.is_empty() and not (self.failure or self.transport.is_closing())
