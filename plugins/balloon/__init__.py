@@ -1,1 +1,1 @@
-"""Memory density: free page reporting, and a controller that takes back what reporting leaves."""
+"""Memory density: free page reporting, and a balloon controller that reclaims what reporting misses."""

@@ -1,4 +1,4 @@
-"""Runs rounds of reclaim: a guest drops its cache, and its balloon is inflated and emptied again."""
+"""The balloon controller. In each reclaim round a guest drops its page cache, and its balloon inflates and deflates."""
 
 import asyncio
 import logging
@@ -50,7 +50,7 @@ class BalloonDensity(Density):
     def observe(self, tenants: Collection[Tenant], *, under_pressure: bool) -> None:
         now, settings = time.monotonic(), self._settings
         self._histories = {
-            tenant: self._history_of(tenant, now).seeing(tenant.private_bytes, now)
+            tenant: self._history_of(tenant, now).with_sample(tenant.private_bytes, now)
             for tenant in tenants
             if settings.enabled and tenant.has_balloon
         }

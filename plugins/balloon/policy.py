@@ -1,7 +1,7 @@
-"""When to take memory from a guest, and how much. No I/O.
+"""When to reclaim memory from a guest, and how much. No I/O.
 
-A balloon is never left inflated. The host drops each page that goes into it, and does not get that page back
-until the guest uses it again, so a guest loses nothing by having its balloon emptied at once.
+A balloon is never left inflated. The host frees each page that enters it, and allocates that page again only when the
+guest next touches it, so deflating at once loses nothing.
 """
 
 import math
@@ -11,26 +11,26 @@ from agentenv_host.plugin.density import GuestMemory
 
 MIB = 1 << 20
 MIN_GROWTH = 16 * MIB
-"""A round costs the guest some of the pages that it shares, so less is not worth one."""
+"""Less growth is not worth a round, which costs the guest some of its shared pages."""
 NOISE = MIB
 MIN_RESERVE = 16 * MIB
-PRESSED_IDLE_S = 2
+IDLE_UNDER_PRESSURE_S = 2
 MAX_DOUBLINGS = 3
 
 
 @dataclass(frozen=True)
 class History:
-    """Of a VM's private memory."""
+    """How a VM's private memory has changed, in bytes."""
 
     low: int
-    """The least since its last round."""
+    """The minimum since the last round."""
     level: int
     grew_at: float
     tried_at: float = -math.inf
     failures: int = 0
-    """Rounds in a row that it was too busy for, or that did not reach their target."""
+    """Consecutive rounds that found the guest busy, or did not reach their target."""
 
-    def seeing(self, private: int, now: float) -> "History":
+    def with_sample(self, private: int, now: float) -> "History":
         if private > self.level + NOISE:
             return replace(self, level=private, grew_at=now)
         return replace(self, low=min(self.low, private), level=min(self.level, private))
@@ -42,8 +42,8 @@ class History:
 
 
 def is_due(history: History, traffic_at: float, now: float, idle_s: float, *, under_pressure: bool) -> bool:
-    """Under pressure a guest need not be idle."""
-    wait_s = min(idle_s, PRESSED_IDLE_S) if under_pressure else idle_s
+    """Whether to start a round. Under memory pressure the guest need not be idle."""
+    wait_s = min(idle_s, IDLE_UNDER_PRESSURE_S) if under_pressure else idle_s
     return (
         history.level - history.low >= MIN_GROWTH
         and now - history.tried_at >= wait_s * 2 ** min(history.failures, MAX_DOUBLINGS)
@@ -64,12 +64,12 @@ class Inflation:
 
     @classmethod
     def start(cls, memory: GuestMemory, *, reports_free_pages: bool) -> "Inflation":
-        """A guest fills its balloon from its smallest pieces first, which are those that reporting misses."""
+        """A guest fills its balloon from its smallest free blocks first, which are those that reporting misses."""
         return cls(memory.scattered if reports_free_pages else memory.free)
 
 
 def next_step(inflation: Inflation, memory: GuestMemory, waited_s: float) -> Inflation | None:
-    """None when it is time to deflate. No target ever reaches into the guest's reserve."""
+    """The next balloon target, or None when it is time to deflate. It always leaves the guest its reserve."""
     spare = min(memory.free, memory.available) - max(memory.total // 16, MIN_RESERVE)
     most = min(inflation.goal, memory.ballooned + min(spare, memory.total // 4)) // MIB * MIB
     if most < memory.ballooned + MIB:

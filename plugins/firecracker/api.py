@@ -1,4 +1,4 @@
-"""A client of Firecracker's API: JSON over HTTP/1.1, on a socket that only the jail can open for us."""
+"""A client of Firecracker's API: JSON over HTTP/1.1, on a unix socket inside the jail."""
 
 import asyncio
 import json
@@ -13,7 +13,7 @@ MAX_REPLY_BYTES = 1 << 16
 
 
 async def call(jail: Jail, method: str, path: str, body: dict[str, object]) -> None:
-    """A connection a call, so the late reply to one that was given up on cannot answer the next."""
+    """Uses a new connection each time, so that the late reply to a cancelled call cannot answer the next."""
     payload = json.dumps(body).encode()
     head = f"{method} {path} HTTP/1.1\r\nContent-Type: application/json\r\nContent-Length: {len(payload)}\r\n\r\n"
     reader, writer = await asyncio.open_unix_connection(sock=await jail.connect(SOCKET), limit=MAX_REPLY_BYTES)

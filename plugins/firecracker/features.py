@@ -15,7 +15,7 @@ class Features:
 
     @property
     def dirty_tracking_key(self) -> str:
-        """What a snapshot load calls dirty page tracking."""
+        """The name of the dirty page tracking field in a snapshot load request."""
         return "track_dirty_pages" if self.version >= (1, 13) else "enable_diff_snapshots"
 
     def diffs_are_sound(self, memory_mib: int) -> bool:

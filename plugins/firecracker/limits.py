@@ -1,4 +1,4 @@
-"""What Firecracker's VMs need of the host. Each is a process, so their number does not matter."""
+"""Host limits that Firecracker VMs run into. Each VM is a process, so their number does not matter."""
 
 import math
 import mmap
@@ -7,9 +7,9 @@ from agentenv_host.plugin.limits import sysctl_check
 from agentenv_host.plugin.provider import Check, Demand
 
 MAPPINGS_PER_PAGE = 2
-"""A restored VM gives a page up by mapping another over it, which splits a mapping in three."""
+"""A restored VM frees a ballooned page by mapping another over it, which splits one mapping into three."""
 BALLOON_SHARE = 0.75
-"""Of vm.max_map_count. To run out is fatal, so the rest is left for free page reporting."""
+"""The share of vm.max_map_count that the balloon may use. Running out is fatal; the rest is for free page reporting."""
 
 
 def mappings_check(demand: Demand) -> Check:

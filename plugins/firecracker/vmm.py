@@ -32,7 +32,7 @@ class Firecracker(Vmm):
     def checks(self) -> Sequence[Check]:
         fetched = self._settings.binary is None
         fix = "run agentenv setup" if fetched else "correct the setting firecracker.binary, or its mode"
-        # A VMM's user owns nothing, so the file must be executable by all.
+        # The VMM runs as an unprivileged user, so the file must be world-executable.
         present = self._binary.is_file() and bool(self._binary.stat().st_mode & os.X_OK)
         return [cpu.kvm_check(), Check(f"Firecracker at {self._binary}", present, fix, met_by_setup=fetched)]
 
@@ -106,7 +106,7 @@ class Firecracker(Vmm):
     def _configuration(
         self, machine: Machine, kernel_arguments: Sequence[str]
     ) -> Iterator[tuple[str, dict[str, object]]]:
-        """Each resource of the API, with what is put there."""
+        """The path and body of each PUT that configures a VM."""
         arguments = " ".join([*kernel_arguments, *_KERNEL_ARGUMENTS])
         yield "/boot-source", {"kernel_image_path": vmm.KERNEL, "initrd_path": vmm.INITRAMFS, "boot_args": arguments}
         size = {"vcpu_count": machine.cpu_count, "mem_size_mib": machine.memory_mib}
@@ -138,7 +138,7 @@ class _FirecrackerVm(Vm):
         await api.call(self._jail, "PATCH", "/vm", {"state": "Resumed"})
 
     async def capture(self, *, previous_lost: bool) -> Capture:
-        # Every snapshot clears the dirty bits, so only a full one can make up for one that was lost.
+        # Every snapshot clears the dirty bitmap, so the one after a lost snapshot must be full.
         request: dict[str, object] = {
             "snapshot_type": "Diff" if self._diffs and not previous_lost else "Full",
             "snapshot_path": f"{WORK}/{_STATE}",

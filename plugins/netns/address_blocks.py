@@ -1,4 +1,4 @@
-"""The addresses that the host knows sandboxes by: one a slot, from a block that no other home has."""
+"""Gives each home its own block of the address pool, in which each slot has one host-side address."""
 
 from ipaddress import IPv4Network
 from pathlib import Path
@@ -11,9 +11,9 @@ _CLAIMS = RUNTIME_ROOT / "address-blocks"
 
 
 def claim(runtime: Path, pool: IPv4Network) -> IPv4Network:
-    """A home keeps the block that it has, whatever the pool now is, since its sandboxes use it.
+    """Returns the home's block. An existing claim is kept even if the pool has changed, since sandboxes use it.
 
-    The claim is a link to the runtime folder, and lapses when that is unmounted.
+    The claim is a symlink to the runtime folder, and expires when that is unmounted.
     """
     with all_homes_locked():
         _CLAIMS.mkdir(exist_ok=True)
@@ -29,7 +29,7 @@ def claim(runtime: Path, pool: IPv4Network) -> IPv4Network:
     raise CapacityError(f"other homes have taken all of {pool}", hint="widen netns.address_pool")
 
 
-def give_up(runtime: Path) -> None:
+def release(runtime: Path) -> None:
     with all_homes_locked():
         for link in _CLAIMS.glob("*"):
             if link.readlink() == runtime:

@@ -29,12 +29,12 @@ class NetworkDaemon:
         call = Call(slot=slot, assignment=assignment).model_dump_json().encode() + b"\n"
         reply = await self._daemon.call(call, CALL_TIMEOUT_S)
         if not self._watcher or self._watcher.done():
-            # In a new context, or what it logs would be put down to this sandbox.
+            # In a new context, or its log lines would carry this sandbox's id.
             self._watcher = asyncio.create_task(self._keep_running(), context=contextvars.Context())
         if error := Reply.model_validate_json(reply).error:
             raise HostError(error)
 
-    async def let_go(self) -> None:
+    async def stop_watching(self) -> None:
         if self._watcher:
             self._watcher.cancel()
             await asyncio.wait([self._watcher])
@@ -43,7 +43,7 @@ class NetworkDaemon:
         await self._supervisor.end(self._unit)
 
     async def _keep_running(self) -> None:
-        """Not every supervisor restarts a service, and no guest can resolve a name without this one."""
+        """Restarts the daemon when it dies. Not every supervisor does, and guests have no DNS without it."""
         try:
             while True:
                 if process := await self._supervisor.find(self._unit):

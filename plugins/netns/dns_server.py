@@ -1,4 +1,4 @@
-"""DNS over UDP and TCP for one guest, which is hostile: all that it can make us hold is bounded."""
+"""A DNS server, over UDP and TCP, for one guest. The guest is untrusted, so its use of our resources is bounded."""
 
 import asyncio
 import logging
@@ -21,14 +21,14 @@ log = logging.getLogger(__name__)
 MAX_QUERY_BYTES = 512
 MAX_DATAGRAM_BYTES = 1232
 MAX_AT_ONCE = 64
-"""Datagrams being answered, and connections. Any more are dropped, and their senders try again."""
+"""Concurrent UDP queries plus TCP connections. Any more are dropped, and their senders retry."""
 MAX_QUERIES_PER_CONNECTION = 16
 CONNECTION_LIFE_S = 30
 _PLAIN_DATAGRAM_BYTES = 512
 _LENGTH = struct.Struct("!H")
 
 Answer = Callable[[dns.message.Message], Awaitable[dns.message.Message]]
-"""Is given only ordinary queries with one question."""
+"""Called only for standard queries with one question."""
 
 
 class DnsServer:
@@ -65,7 +65,7 @@ class DnsServer:
     def _accept(self) -> None:
         with suppress(OSError):
             connection, _ = self._listener.accept()
-            # Closing resets, so that no connection outlives the VM and keeps its namespace alive.
+            # Close with a reset, so that no connection outlives the VM and keeps its namespace alive.
             connection.setsockopt(socket.SOL_SOCKET, socket.SO_LINGER, struct.pack("ii", 1, 0))
             connection.setblocking(False)
             if len(self._tasks) < MAX_AT_ONCE:

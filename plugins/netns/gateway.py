@@ -1,7 +1,7 @@
 """One sandbox's firewall and resolver, in the network daemon.
 
-The address in an answer for an allowed name is opened before the guest sees the answer. Only this class writes
-the firewall, one change at a time, so a slow answer cannot open what a newer policy has closed.
+An allowed name's addresses are added to the firewall before the guest sees the DNS answer. Only this class writes the
+firewall, one change at a time, so a slow answer cannot allow what a newer policy denies.
 """
 
 import asyncio
@@ -29,7 +29,7 @@ MAX_LEARNED = 1024
 
 
 class State(BaseModel):
-    """What the next daemon needs to carry on."""
+    """Saved on every change, for a restarted daemon to recover from."""
 
     model_config = ConfigDict(frozen=True)
     assignment: Assignment
@@ -39,12 +39,12 @@ class State(BaseModel):
     def addresses(self) -> set[IPv4Address]:
         return {address for _, address in self.learned}
 
-    def knowing(self, name: dns.name.Name, addresses: Sequence[IPv4Address]) -> "State":
-        news = dict.fromkeys((name.canonicalize().to_text(), address) for address in addresses)
-        learned = (*(pair for pair in self.learned if pair not in news), *news)
+    def with_answer(self, name: dns.name.Name, addresses: Sequence[IPv4Address]) -> "State":
+        resolved = dict.fromkeys((name.canonicalize().to_text(), address) for address in addresses)
+        learned = (*(pair for pair in self.learned if pair not in resolved), *resolved)
         return self.model_copy(update={"learned": learned[-MAX_LEARNED:]})
 
-    def under(self, assignment: Assignment) -> "State":
+    def with_assignment(self, assignment: Assignment) -> "State":
         """Names that are still allowed keep their addresses, and so their open connections."""
         allowed = Policy.of(assignment.egress).allowed
         learned = tuple(pair for pair in self.learned if allowed.has(dns.name.from_text(pair[0])))
@@ -73,12 +73,12 @@ class Gateway:
 
     async def reassign(self, assignment: Assignment) -> None:
         async with self._changing:
-            state, policy = self._state.under(assignment), Policy.of(assignment.egress)
+            state, policy = self._state.with_assignment(assignment), Policy.of(assignment.egress)
             await self._commit(state, sandbox_rules.ruleset(assignment, policy, state.addresses()))
             self._state, self._policy = state, policy
 
     async def close(self) -> None:
-        async with self._changing:  # a change under way must not reach the slot's next namespace
+        async with self._changing:  # a change in progress must not reach the slot's next namespace
             self._closed = True
             self._server.close()
 
@@ -90,7 +90,7 @@ class Gateway:
         elif question.rdtype != dns.rdatatype.AAAA:  # guests have no IPv6, so such an address would only delay them
             assignment = self._state.assignment
             found = await upstream.ask(question, assignment.dns_servers, assignment.dns_timeout_s)
-            # Shielded, or a connection's timeout could part the firewall from our record of it.
+            # Shielded, or a connection's timeout could leave the firewall and our state out of sync.
             await asyncio.shield(self._learn(question.name, upstream.addresses_in(found)))
             reply.set_rcode(found.rcode())
             reply.answer, reply.authority = found.answer, found.authority
@@ -100,9 +100,9 @@ class Gateway:
         async with self._changing:
             if self._closed or not self._policy.allowed.has(name):
                 return
-            before, after = self._state, self._state.knowing(name, addresses)
+            before, after = self._state, self._state.with_answer(name, addresses)
             if set(before.learned) != set(after.learned):
-                commands = sandbox_rules.relearning(before.addresses(), after.addresses())
+                commands = sandbox_rules.update_learned(before.addresses(), after.addresses())
                 await self._commit(after, commands)
             self._state = after
 

@@ -1,4 +1,4 @@
-"""Makes the host a router for this home's sandboxes and for nobody else, and undoes that. Every call blocks."""
+"""Sets up and removes forwarding and NAT on the host, for this home's sandboxes only. Every call blocks."""
 
 from contextlib import suppress
 from pathlib import Path
@@ -12,19 +12,19 @@ LINK_SETTINGS = Path("/proc/sys/net/ipv4/conf")
 
 
 def install(tag: str) -> None:
-    """An accept of ours does not override another table's policy of drop, such as Docker's or ufw's."""
+    """Also adds accept rules to forward chains whose policy is drop, as Docker's and ufw's, which would override us."""
     with all_homes_locked():
-        commands = [*host_rules.ruleset(tag), *host_rules.guard([]), *_passages_deleted(tag)]
+        commands = [*host_rules.ruleset(tag), *host_rules.guard([]), *_delete_accept_rules(tag)]
         for chain in _forward_chains():
             if chain["policy"] == "drop":
-                commands += host_rules.passage(tag, Table(chain["table"], chain["family"]), chain["name"])
+                commands += host_rules.accept_rules(tag, Table(chain["table"], chain["family"]), chain["name"])
         nftables.run(commands)
 
 
 def forward_replies() -> None:
-    """Replies arrive on the host's own links, so those must forward. Cheap when they already do.
+    """Enables forwarding on the host's own interfaces, where replies arrive. Cheap when it is already on.
 
-    The switch for all links stays as it is, since Docker takes it to mean that someone else guards the host.
+    The global sysctl is left alone: when it is on, Docker assumes that someone else firewalls the host.
     """
     if _forwards("all"):
         return
@@ -38,13 +38,13 @@ def forward_replies() -> None:
 
 
 def uninstall(tag: str) -> None:
-    """The last home to leave also stops the forwarding."""
+    """Removes this home's rules. The last home also turns forwarding off again."""
     with all_homes_locked():
-        nftables.run([*_passages_deleted(tag), *host_rules.home_table(tag).deleted()])
+        nftables.run([*_delete_accept_rules(tag), *host_rules.home_table(tag).deleted()])
         tables = [table["name"] for table in nftables.find("table", {"tables": {"family": "ip"}})]
         if host_rules.GUARD.name not in tables or any(name.startswith(host_rules.HOME_TABLE_PREFIX) for name in tables):
             return
-        if not _forwards("all"):  # or else someone has since asked for it
+        if not _forwards("all"):  # otherwise someone else has since enabled it globally
             (guarded,) = nftables.find("set", {"set": host_rules.GUARD.part(host_rules.GUARDED_LINKS)})
             for link in guarded.get("elem", []):
                 _set_forwarding(link, on=False)
@@ -56,7 +56,7 @@ def _forward_chains() -> list[dict[str, Any]]:
     return [chain for chain in chains if chain.get("hook") == "forward" and chain["family"] in ("ip", "inet")]
 
 
-def _passages_deleted(tag: str) -> list[Json]:
+def _delete_accept_rules(tag: str) -> list[Json]:
     return [
         {"delete": {"rule": {key: rule[key] for key in ("family", "table", "chain", "handle")}}}
         for chain in _forward_chains()

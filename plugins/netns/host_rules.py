@@ -1,4 +1,4 @@
-"""Our rules on the host. They match links by the start of their names, so no sandbox changes them. No I/O."""
+"""The host's nftables rules. They match interface names by prefix, so they do not change per sandbox. No I/O."""
 
 from collections.abc import Sequence
 
@@ -19,7 +19,7 @@ from agentenv_plugins.netns.statements import (
 LINK_PREFIX = "ae-"
 HOME_TABLE_PREFIX = "agentenv-"
 GUARD = Table("agentenv")
-"""Shared by the homes of a machine, as its forwarding switches are."""
+"""Shared by all homes on a machine, as the forwarding sysctls are."""
 GUARDED_LINKS = "links"
 
 _REPLY = tracked("state", "established", "related")
@@ -45,7 +45,7 @@ def ruleset(tag: str) -> list[Json]:
             "forward",
             FILTER,
             [
-                [equal(IN, ours), tracked("state", "invalid"), DROP],  # NAT would pass it by unchanged
+                [equal(IN, ours), tracked("state", "invalid"), DROP],  # it would bypass NAT
                 [equal(IN, ours), tracked("status", "dnat"), REFUSE],  # such as a port that Docker publishes
                 [equal(OUT, ours), _REPLY, ACCEPT],
                 [equal(OUT, ours), DROP],
@@ -56,9 +56,9 @@ def ruleset(tag: str) -> list[Json]:
 
 
 def guard(links: Sequence[str]) -> list[Json]:
-    """These links forward for our sake, so nobody may start a connection through them.
+    """Drops new connections that arrive on `links`, the interfaces on which we enabled forwarding.
 
-    What another firewall redirects passes, so that a Docker that starts after us still works.
+    DNATed traffic passes, so that a Docker that starts after us still works.
     """
     arrived = equal(IN, f"@{GUARDED_LINKS}")
     return [
@@ -70,7 +70,7 @@ def guard(links: Sequence[str]) -> list[Json]:
     ]
 
 
-def passage(tag: str, table: Table, chain: str) -> list[Json]:
-    """For the end of another firewall's chain. iptables must still be able to read it, so it matches only links."""
+def accept_rules(tag: str, table: Table, chain: str) -> list[Json]:
+    """Accept rules to append to another firewall's chain. They match only interfaces, so iptables can parse them."""
     rules = [[equal(side, f"{LINK_PREFIX}{tag}*"), ACCEPT] for side in (IN, OUT)]
     return table.appended(chain, rules, comment=home_table(tag).name)

@@ -1,4 +1,4 @@
-"""What many sandboxes' networks need of the host."""
+"""Host limits that the networking of many sandboxes runs into."""
 
 from pathlib import Path
 
@@ -9,9 +9,9 @@ from agentenv_host.plugin.provider import Check, Demand
 from agentenv_plugins.netns.settings import NetnsSettings
 
 FILES_PER_SANDBOX = 8
-"""Its resolver's two listeners, and a socket for each query under way."""
+"""The resolver's two listeners, and a socket for each query in flight."""
 CONNECTIONS_PER_SANDBOX = 256
-"""A closed one is tracked for two more minutes, so this is about two new ones a second."""
+"""Conntrack keeps a closed connection for two minutes, so this allows about two new ones a second."""
 
 _CONNTRACK_MAX = "net.netfilter.nf_conntrack_max"
 _ATF_PERM = 4
@@ -22,10 +22,10 @@ def network_checks(demand: Demand, settings: NetnsSettings) -> list[Check]:
     usual = min(CONNECTIONS_PER_SANDBOX, most)
     return [
         files_check(demand, "the network daemon", FILES_PER_SANDBOX),
-        # The kernel counts for each namespace apart, and every guest's connections pass through the host's.
+        # The limit is per namespace, but every guest's connections also pass through the host's.
         sysctl_check(_CONNTRACK_MAX, usual * count, f"for {usual} connections a sandbox"),
         sysctl_check(_CONNTRACK_MAX, most * count, "for all to reach netns.max_connections at once", optional=True),
-        # A sandbox's own three neighbours are permanent, and the kernel holds only the others to its limit.
+        # A sandbox's own three neighbour entries are permanent, and those do not count against the limit.
         setting_check(
             "net.ipv4.neigh.default.gc_thresh3",
             neighbour_limit(),
@@ -37,7 +37,7 @@ def network_checks(demand: Demand, settings: NetnsSettings) -> list[Check]:
 
 
 def neighbour_limit() -> int:
-    """By netlink, since only the first network namespace has the sysctl."""
+    """Read by netlink, since only the initial network namespace has the sysctl."""
     with IPRoute() as netlink:
         limits = [table.get("NDTA_THRESH3") for table in netlink.get_ntables() if table.get("NDTA_NAME") == "arp_cache"]
     return max(filter(None, limits), default=0)

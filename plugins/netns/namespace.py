@@ -1,4 +1,4 @@
-"""Network namespaces that are kept alive by a bind mount, and visited by one thread at a time."""
+"""Network namespaces that a bind mount keeps alive, and that a thread enters with setns."""
 
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -10,7 +10,7 @@ _OWN = "/proc/thread-self/ns/net"
 
 
 @contextmanager
-def _coming_back() -> Iterator[None]:
+def _restoring_namespace() -> Iterator[None]:
     with open(_OWN, "rb", buffering=0) as own:
         try:
             yield
@@ -19,7 +19,7 @@ def _coming_back() -> Iterator[None]:
 
 
 def pin(path: Path) -> None:
-    """Make `path` stand for the namespace that this thread is in."""
+    """Bind-mounts the calling thread's network namespace at `path`."""
     path.touch(exist_ok=False)
     linux.mount(_OWN, path, flags=linux.MS_BIND)
 
@@ -27,7 +27,7 @@ def pin(path: Path) -> None:
 @contextmanager
 def created(path: Path) -> Iterator[None]:
     """Make a namespace at `path`, and run the block in it."""
-    with _coming_back():
+    with _restoring_namespace():
         linux.unshare(linux.CLONE_NEWNET)
         pin(path)
         yield
@@ -36,7 +36,7 @@ def created(path: Path) -> Iterator[None]:
 @contextmanager
 def entered(path: Path) -> Iterator[None]:
     """A socket made in the block stays in the namespace. Never await in it: the whole thread has moved."""
-    with _coming_back(), path.open("rb", buffering=0) as namespace:
+    with _restoring_namespace(), path.open("rb", buffering=0) as namespace:
         linux.setns(namespace.fileno(), linux.CLONE_NEWNET)
         yield
 

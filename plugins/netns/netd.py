@@ -1,4 +1,4 @@
-"""The network daemon: keeps every sandbox's firewall and answers its DNS, so that no guest needs the agent.
+"""The network daemon: maintains every sandbox's firewall and answers its DNS, so that no guest needs the agent.
 
 While it is down the firewalls stay as they are, and no name resolves.
 """
@@ -28,7 +28,7 @@ class Gateways:
     def __init__(self, places: Places) -> None:
         self._places = places
         self._gateways: dict[int, Gateway] = {}
-        self._turns = defaultdict[int, asyncio.Lock](asyncio.Lock)
+        self._locks = defaultdict[int, asyncio.Lock](asyncio.Lock)
         self._recovered = asyncio.Event()
 
     async def recover(self) -> None:
@@ -43,18 +43,18 @@ class Gateways:
     async def serve(self, reader: asyncio.StreamReader, writer: asyncio.StreamWriter) -> None:
         with closing(writer):
             if not (line := await reader.readline()).endswith(b"\n"):
-                return  # the agent only wanted to know that we listen
+                return  # a liveness probe from the agent
             call, reply = Call.model_validate_json(line), Reply()
             await self._recovered.wait()
             try:
                 with host_failure("apply the sandbox's network policy"):
-                    async with self._turns[call.slot]:
-                        await self._obey(call)
+                    async with self._locks[call.slot]:
+                        await self._apply(call)
             except AgentenvError as error:
                 reply = Reply(error=str(error))
             writer.write(reply.model_dump_json().encode() + b"\n")
 
-    async def _obey(self, call: Call) -> None:
+    async def _apply(self, call: Call) -> None:
         if not call.assignment:
             if gateway := self._gateways.pop(call.slot, None):
                 await gateway.close()

@@ -1,6 +1,6 @@
 """rtnetlink, for threads that move between namespaces. Every call blocks.
 
-pyroute2 encodes the requests. That takes far longer than the kernel's work, so callers keep the bytes that recur.
+pyroute2 encodes the requests. That takes far longer than the kernel's work, so callers cache the encoded bytes.
 """
 
 import os
@@ -18,12 +18,12 @@ _MAX_REPLY_BYTES = 4096
 
 
 def new_batch() -> closing[IPBatch]:
-    """The changes asked of it are not made, but encoded in its `batch`."""
+    """An IPRoute that sends nothing, and encodes its requests into its `batch` attribute."""
     return closing(IPBatch())
 
 
 def send(requests: bytes) -> None:
-    """In the calling thread's namespace. Raises OSError at the first that fails."""
+    """Sends them in the calling thread's namespace. Raises OSError at the first that fails."""
     with socket.socket(socket.AF_NETLINK, socket.SOCK_RAW, socket.NETLINK_ROUTE) as kernel:
         while requests:
             (length,) = _LENGTH.unpack_from(requests)

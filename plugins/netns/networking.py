@@ -1,7 +1,7 @@
-"""The provider: a namespace for each VM, and from its first policy on, a way out through the host.
+"""The networking provider: a namespace for each VM, and from its first egress policy on, an uplink to the host.
 
-The agent opens its sockets to a guest inside the namespace, so a connection cannot reach a later guest of the
-same slot. The host's own networking is not touched until some sandbox needs a way out.
+The agent opens its sockets to a guest inside the namespace, so a connection cannot reach a later guest of the same
+slot. The host's own networking is not touched until some sandbox needs an uplink.
 """
 
 import asyncio
@@ -50,10 +50,10 @@ class NamespaceNetworking(network.Networking):
         self._places.folder.mkdir(exist_ok=True)
 
     async def stop(self) -> None:
-        await self._daemon.let_go()
+        await self._daemon.stop_watching()
         if self._places.host_namespace.exists() and not self._places.slots_with_state():
             await self._daemon.end()
-            await asyncio.to_thread(self._leave_host)
+            await asyncio.to_thread(self._clean_up_host)
 
     async def attach(self, slot: int, uid: int) -> Path:
         with host_failure("make the sandbox's network"):
@@ -78,26 +78,26 @@ class NamespaceNetworking(network.Networking):
     def open_socket(self, slot: int) -> socket.socket:
         with namespace.entered(self._places.namespace(slot)):
             connection = socket.socket()
-        # Closing resets. A farewell to a stopped VM would be sent again for minutes, and keep the namespace alive.
+        # Close with a reset. A FIN to a stopped VM would be retransmitted for minutes, keeping the namespace alive.
         connection.setsockopt(socket.SOL_SOCKET, socket.SO_LINGER, struct.pack("ii", 1, 0))
         return connection
 
     async def release(self, slot: int) -> None:
         await asyncio.to_thread(uplink.remove, host_rules.link_name(self._host.tag, slot))
-        if self._block or self._places.state(slot).exists():  # a call that timed out may yet be obeyed
+        if self._block or self._places.state(slot).exists():  # a call that timed out may still take effect
             await self._daemon.assign(slot, None)
         await asyncio.to_thread(namespace.remove, self._places.namespace(slot))
 
     def _prepare_host(self) -> IPv4Network:
-        """The pin comes first and goes last, so it also tells a later agent that there is something to undo."""
+        """The namespace is pinned first and unpinned last, so the pin tells a later agent that cleanup is needed."""
         namespace.remove(self._places.host_namespace)
         namespace.pin(self._places.host_namespace)
         host_router.install(self._host.tag)
         return address_blocks.claim(self._host.runtime, self._settings.address_pool)
 
-    def _leave_host(self) -> None:
+    def _clean_up_host(self) -> None:
         host_router.uninstall(self._host.tag)
-        address_blocks.give_up(self._host.runtime)
+        address_blocks.release(self._host.runtime)
         namespace.remove(self._places.host_namespace)
 
     def _connect(self, slot: int, address: IPv4Address) -> None:

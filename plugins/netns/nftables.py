@@ -43,7 +43,7 @@ def is_installed() -> bool:
 
 
 class Session:
-    """Belongs to the namespace that it is made in, whichever thread uses it."""
+    """A libnftables context, bound to the namespace that it is created in, whichever thread uses it."""
 
     def __init__(self) -> None:
         library = _library()
@@ -54,7 +54,7 @@ class Session:
             library.nft_ctx_buffer_error(self._context)
 
     def run(self, commands: Sequence[Json]) -> bytes:
-        """One transaction: no packet meets a ruleset that is half changed."""
+        """Applies the commands atomically, in one transaction."""
         library, request = _library(), json.dumps({"nftables": commands}).encode()
         with _lock:
             if library.nft_run_cmd_from_buffer(self._context, request):

@@ -1,4 +1,4 @@
-"""What a policy means for an address and for a name. No I/O."""
+"""Evaluates an egress policy for addresses and domain names. No I/O."""
 
 from collections.abc import Iterable
 from dataclasses import dataclass
@@ -42,7 +42,7 @@ class Policy:
         return cls(Destinations.of(egress.allow), Destinations.of(denied))
 
     def resolves(self, name: dns.name.Name) -> bool:
-        """A query carries data to whoever serves the name, so denying every address denies every name too."""
+        """Whether to resolve the name. A DNS query can carry data out, so denying all addresses denies all names."""
         if self.allowed.has(name) or EVERYWHERE in self.allowed.ranges:
             return True
         return not (self.denied.has(name) or EVERYWHERE in self.denied.ranges)

@@ -1,4 +1,4 @@
-"""What the agent and the network daemon agree on. A call is one line of JSON, and so is its reply."""
+"""The protocol between the agent and the network daemon. A call is one line of JSON, and so is its reply."""
 
 from dataclasses import dataclass
 from ipaddress import IPv4Address, IPv4Network
@@ -9,13 +9,15 @@ from pydantic import BaseModel, ConfigDict
 from agentenv_host.plugin.network import EgressPolicy
 
 UPLINK = "uplink"
-"""The sandbox's end of its link to the host."""
+"""The name of the veth interface inside the sandbox's namespace."""
 DNS_PORT = 53
 MAX_CALL_BYTES = 4 << 20
 
 
 @dataclass(frozen=True)
 class Places:
+    """The paths of the daemon's files and of the namespaces."""
+
     runtime: Path
 
     @property
@@ -32,7 +34,7 @@ class Places:
 
     @property
     def host_namespace(self) -> Path:
-        """The agent's, which need not be the one that its supervisor starts services in."""
+        """The agent's network namespace, which need not be the one that its supervisor starts services in."""
         return self.folder / "host"
 
     def namespace(self, slot: int) -> Path:
@@ -46,7 +48,7 @@ class Places:
 
 
 class Assignment(BaseModel):
-    """All that the daemon knows of a sandbox. The operator's settings are in it, so a change needs no new daemon."""
+    """One sandbox's network configuration. It includes the operator's settings, so changing them needs no restart."""
 
     model_config = ConfigDict(frozen=True)
     egress: EgressPolicy
@@ -60,7 +62,7 @@ class Assignment(BaseModel):
 class Call(BaseModel):
     slot: int
     assignment: Assignment | None
-    """None ends the slot's service."""
+    """None stops the slot's resolver and deletes its state."""
 
 
 class Reply(BaseModel):

@@ -1,7 +1,7 @@
 """The firewall inside one sandbox's namespace. No I/O.
 
-Every packet is judged, in both directions, and not just the first of a connection. So a new policy holds for
-the connections that are open.
+Every packet is filtered, in both directions, and not just the first of a connection. So a new policy also applies to
+established connections.
 """
 
 from collections.abc import Set
@@ -73,7 +73,7 @@ def ruleset(assignment: Assignment, policy: Policy, learned: Set[IPv4Address]) -
             "forward",
             FILTER,
             [
-                [tracked("state", "invalid", "untracked"), DROP],  # NAT would pass these by unchanged
+                [tracked("state", "invalid", "untracked"), DROP],  # these would bypass NAT
                 [equal(IN, TAP), {"goto": {"target": "outbound"}}],
                 [{"goto": {"target": "inbound"}}],
             ],
@@ -82,7 +82,7 @@ def ruleset(assignment: Assignment, policy: Policy, learned: Set[IPv4Address]) -
     ]
 
 
-def relearning(before: Set[IPv4Address], after: Set[IPv4Address]) -> list[Json]:
+def update_learned(before: Set[IPv4Address], after: Set[IPv4Address]) -> list[Json]:
     return [
         *_TABLE.elements("delete", "learned", _texts(before - after)),
         *_TABLE.elements("add", "learned", _texts(after - before)),

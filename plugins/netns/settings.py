@@ -1,4 +1,4 @@
-"""The [netns] table, and the ranges that no policy can open."""
+"""The [netns] table, and the address ranges that no policy can allow."""
 
 from ipaddress import IPv4Address, IPv4Network
 
@@ -21,7 +21,7 @@ class NetnsSettings(Settings):
     dns_servers: tuple[IPv4Address, ...] = ()
     """Empty means those of the host's /etc/resolv.conf."""
     max_connections: int = Field(default=4096, ge=1, lt=1 << 32)
-    """For each sandbox, so that none can fill the host's connection tracking table."""
+    """Per sandbox, so that none can fill the host's conntrack table."""
     address_pool: IPv4Network = IPv4Network("240.0.0.0/8")
     """Seen only on the host. The default is reserved space, which is unlikely to shadow a real network."""
 

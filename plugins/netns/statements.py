@@ -1,4 +1,4 @@
-"""The vocabulary that our rules are written in, as libnftables' JSON. No I/O."""
+"""Builders for nftables rules and commands, in libnftables' JSON. No I/O."""
 
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
@@ -32,7 +32,7 @@ def unequal(left: Json, right: object) -> Json:
 
 
 def tracked(key: str, *flags: str) -> Json:
-    """The connection's "state" or "status" has any of the flags."""
+    """Matches if the conntrack "state" or "status" has any of the flags."""
     return {"match": {"op": "in", "left": {"ct": {"key": key}}, "right": list(flags)}}
 
 
@@ -47,7 +47,7 @@ class Table:
         return [{"add": {"table": {"family": self.family, "name": self.name}}}]
 
     def deleted(self) -> list[Json]:
-        """Adding it first makes its absence no error."""
+        """Adds the table first, so that deleting a missing one is no error."""
         return [*self.created(), {"delete": {"table": {"family": self.family, "name": self.name}}}]
 
     def part(self, name: str) -> dict[str, object]:
@@ -65,12 +65,12 @@ class Table:
         return [{"add": {"rule": {**place, "expr": list(rule), **properties}}} for rule in rules]
 
     def refusal(self) -> list[Json]:
-        """Answers, so that a program fails at once rather than at its timeout."""
+        """A chain that rejects rather than drops, so that a program fails at once instead of timing out."""
         reset: Rule = [equal(PROTOCOL, "tcp"), {"reject": {"type": "tcp reset"}}]
         return self.chain("refuse", [reset, [{"reject": {"type": "icmp", "expr": "admin-prohibited"}}]])
 
     def ranges(self, name: str, ranges: Iterable[IPv4Network]) -> list[Json]:
-        """The kernel refuses ranges that overlap."""
+        """An interval set. Overlapping ranges are merged, since the kernel refuses them."""
         prefixes = [
             {"prefix": {"addr": str(each.network_address), "len": each.prefixlen}}
             for each in collapse_addresses(ranges)

@@ -1,4 +1,4 @@
-"""A sandbox's namespace as it begins: one tap, and no way out."""
+"""Creates a sandbox's network namespace, with one tap device and no uplink."""
 
 import fcntl
 import functools
@@ -17,18 +17,18 @@ _IFF_TAP, _IFF_NO_PI, _IFF_VNET_HDR = 0x2, 0x1000, 0x4000
 
 def build(path: Path, uid: int) -> None:
     with namespace.created(path):
-        disable_ipv6("default")  # no rule here judges IPv6, and solicitations would wake the guest for nothing
+        disable_ipv6("default")  # no rule filters IPv6, and solicitations would wake the guest for nothing
         with TUN.open("r+b", buffering=0) as tun:
             request = struct.pack("16sH22x", network.TAP.encode(), _IFF_TAP | _IFF_NO_PI | _IFF_VNET_HDR)
             fcntl.ioctl(tun, _TUNSETIFF, request)
             fcntl.ioctl(tun, _TUNSETOWNER, uid)
             fcntl.ioctl(tun, _TUNSETPERSIST, 1)
-        netlink.send(_be_the_gateway(socket.if_nametoindex(network.TAP)))
+        netlink.send(_gateway_requests(socket.if_nametoindex(network.TAP)))
 
 
 @functools.cache
-def _be_the_gateway(index: int) -> bytes:
-    """Both MAC addresses are fixed, so a restored guest's ARP cache is right and ours needs no round trip."""
+def _gateway_requests(index: int) -> bytes:
+    """Configures the tap as the guest's gateway. Both MACs are fixed, so neither side needs ARP after a restore."""
     with netlink.new_batch() as ip:
         ip.link("set", index=index, address=network.GATEWAY_MAC, state="up")
         ip.addr("add", index=index, address=network.GATEWAY_ADDRESS, prefixlen=network.PREFIX_LENGTH)

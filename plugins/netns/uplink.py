@@ -18,7 +18,7 @@ _HOST_MAC, _SANDBOX_MAC = "02:61:65:00:01:01", "02:61:65:00:01:02"
 _NEXT_HOP = "169.254.1.1"  # only a key to the neighbour table; no packet carries it
 _RTNH_F_ONLINK = 4
 _RT_SCOPE_LINK = 253
-_KEPT_REQUESTS = 4096
+_CACHED_REQUESTS = 4096
 
 
 def exists(name: str) -> bool:
@@ -37,12 +37,12 @@ def build(name: str, namespace_path: Path, address: IPv4Address) -> None:
 
 
 def remove(name: str) -> None:
-    """It would go with the namespace, but only some time later, and the next sandbox in the slot needs the name."""
+    """The kernel would delete it with the namespace, but asynchronously, and the slot's next sandbox needs the name."""
     if exists(name):
         netlink.send(_delete(name))
 
 
-@functools.lru_cache(_KEPT_REQUESTS)
+@functools.lru_cache(_CACHED_REQUESTS)
 def _add_pair(name: str, namespace_fd: int) -> bytes:
     with netlink.new_batch() as ip:
         peer = {"ifname": UPLINK, "address": _SANDBOX_MAC, "net_ns_fd": namespace_fd}
@@ -57,7 +57,7 @@ def _route_to_sandbox(index: int, address: IPv4Address) -> bytes:
         return bytes(ip.batch)
 
 
-@functools.lru_cache(_KEPT_REQUESTS)
+@functools.lru_cache(_CACHED_REQUESTS)
 def _route_to_host(index: int) -> bytes:
     with netlink.new_batch() as ip:
         ip.link("set", index=index, state="up")
@@ -66,7 +66,7 @@ def _route_to_host(index: int) -> bytes:
         return bytes(ip.batch)
 
 
-@functools.lru_cache(_KEPT_REQUESTS)
+@functools.lru_cache(_CACHED_REQUESTS)
 def _delete(name: str) -> bytes:
     with netlink.new_batch() as ip:
         ip.link("del", ifname=name)

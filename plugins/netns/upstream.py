@@ -1,4 +1,4 @@
-"""Asks the host's name servers, from the host's namespace, where a stub on its loopback can be reached."""
+"""Forwards DNS queries to the host's name servers, from the host's namespace, so that a stub on loopback works."""
 
 from collections.abc import Sequence
 from contextlib import suppress
@@ -16,9 +16,9 @@ _USEFUL = (dns.rcode.NOERROR, dns.rcode.NXDOMAIN)
 
 
 async def ask(question: dns.rrset.RRset, servers: Sequence[IPv4Address], timeout_s: float) -> dns.message.Message:
-    """The query is made afresh, so nothing of the guest's but the name and the type leaves the host."""
+    """Builds a new query, so that only the name and the type from the guest's query leave the host."""
     query = dns.message.make_query(question.name.canonicalize(), question.rdtype, use_edns=0)
-    for server in servers or _of_the_host():
+    for server in servers or _host_nameservers():
         with suppress(dns.exception.DNSException, OSError, EOFError):
             reply, _ = await dns.asyncquery.udp_with_fallback(query, str(server), timeout_s, ignore_unexpected=True)
             if reply.rcode() in _USEFUL:
@@ -29,7 +29,7 @@ async def ask(question: dns.rrset.RRset, servers: Sequence[IPv4Address], timeout
 
 
 def addresses_in(reply: dns.message.Message) -> list[IPv4Address]:
-    """Those of the name that was asked for, through its aliases. Any other record in the reply opens nothing."""
+    """The A records of the queried name, following CNAMEs. Unrelated records in the reply are ignored."""
     if not isinstance(reply, dns.message.QueryMessage) or reply.question[0].rdtype != dns.rdatatype.A:
         return []
     try:
@@ -38,8 +38,8 @@ def addresses_in(reply: dns.message.Message) -> list[IPv4Address]:
         return []
 
 
-def _of_the_host() -> list[str]:
-    """Read each time, since DHCP and VPNs rewrite the file. Without any, the C library asks the host itself."""
+def _host_nameservers() -> list[str]:
+    """Reads resolv.conf each time, since DHCP and VPNs rewrite it. With no servers, uses loopback as libc does."""
     try:
         return [str(server) for server in dns.resolver.Resolver().nameservers]
     except dns.resolver.NoResolverConfiguration:

@@ -6,7 +6,7 @@ from agentenv_host.plugin import cpu, network, vmm
 
 MONITOR_SOCKET = "monitor"
 
-# The MiB of translated code that it keeps. With 32, a shell and git overflow it and run several times slower.
+# The translation cache, in MiB. With 32, a shell and git overflow it and run several times slower.
 _EMULATOR = "tcg,tb-size=128"
 # The x86-64-v2 level, which distributions and Python wheels assume. Anything wider emulates slowly.
 # Without arat the guest does not trust its timer when idle, and keeps a periodic tick.
@@ -15,7 +15,7 @@ _EMULATED_CPU = "qemu64,+ssse3,+sse4.1,+sse4.2,+popcnt,+rdrand,+arat"
 
 def boot(machine: vmm.Machine, kernel_arguments: Sequence[str], *, kvm: bool) -> list[str]:
     if not kvm:
-        # An emulated guest fails to calibrate its clock, and has no side channel that it could close.
+        # An emulated guest fails to calibrate its TSC, and gains nothing from side-channel mitigations.
         emulated = [f"tsc_early_khz={cpu.timestamp_counter_khz()}", "tsc=reliable", "mitigations=off"]
         emulated.append("norandmaps")  # or each new process would have its libraries translated again
         # QEMU 7.2's cmpxchg16b can leave junk in the flags, and the kernel's allocator uses it all the time.

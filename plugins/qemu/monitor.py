@@ -35,7 +35,7 @@ class Monitor:
         self._writer.close()
 
     async def execute(self, command: str, arguments: dict[str, object] | None = None) -> Any:
-        # The id tells this reply from the late one of a command that was given up on.
+        # The id distinguishes this reply from the late reply to a cancelled command.
         call = {"execute": command, "arguments": arguments or {}, "id": next(self._ids)}
         self._events.clear()
         self._writer.write(json.dumps(call).encode())
@@ -51,7 +51,7 @@ class Monitor:
             await self._receive()
 
     async def shut_down_by_guest(self) -> bool | None:
-        """For a QEMU that has exited. None if it announced no shutdown."""
+        """Call after QEMU has exited. None if it sent no SHUTDOWN event."""
         with suppress(HostError):
             while True:
                 await self._receive()

@@ -67,7 +67,7 @@ class Qemu(Vmm):
         monitor = await Monitor.open(await jail.connect(command_line.MONITOR_SOCKET))
         with ExitStack() as undo:
             undo.callback(monitor.close)
-            # Through a socket, because that is the one kind of source that every version spells alike.
+            # Through a unix socket, the one migration URI whose syntax is the same in every QEMU version.
             await monitor.execute("migrate-incoming", {"uri": f"unix:{WORK}/incoming"})
             with await jail.connect("incoming") as incoming:
                 await asyncio.get_running_loop().sock_sendall(incoming, state)
@@ -100,7 +100,7 @@ class _QemuVm(Vm):
 
     async def capture(self, *, previous_lost: bool) -> Capture:
         """Always takes every page changed since the restore, so a lost capture changes nothing."""
-        # With `live`, QEMU would give up its disks for a successor to take.
+        # With `live`, QEMU would deactivate its disks for a migration target to take over.
         await self._monitor.execute("xen-save-devices-state", {"filename": f"{WORK}/{_STATE}", "live": False})
         state = self._jail.take_bytes(_STATE)
         address = await self._memory_address()

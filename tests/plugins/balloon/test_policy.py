@@ -15,7 +15,7 @@ def first_due(history, *, traffic_at=0, under_pressure=False):
 
 
 def grown(by_mib, at=0):
-    return History(50 * MIB, 50 * MIB, 0).seeing((50 + by_mib) * MIB, at)
+    return History(50 * MIB, 50 * MIB, 0).with_sample((50 + by_mib) * MIB, at)
 
 
 def test_a_guest_that_has_hardly_grown_is_left_alone():
@@ -31,9 +31,9 @@ def test_a_round_waits_until_growth_and_traffic_have_both_ended_unless_the_host_
 def test_slow_growth_adds_up_and_what_reporting_gave_back_does_not():
     history = grown(0)
     for step in range(1, 200):
-        history = history.seeing(50 * MIB + step * MIB // 10, step)
+        history = history.with_sample(50 * MIB + step * MIB // 10, step)
     assert first_due(history) is not None
-    assert first_due(history.seeing(55 * MIB, 200)) is None
+    assert first_due(history.with_sample(55 * MIB, 200)) is None
 
 
 def test_a_finished_round_is_not_repeated_and_a_failed_one_ever_later():

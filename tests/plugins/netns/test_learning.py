@@ -28,19 +28,21 @@ def test_only_the_addresses_of_the_name_asked_for_count():
 
 
 def test_an_address_stays_open_while_any_of_its_names_is_allowed():
-    state = State(assignment=allowing("*.test")).knowing(name("a.test"), [ONE, TWO]).knowing(name("b.test"), [TWO])
-    assert state.under(allowing("b.test")).addresses() == {TWO}
+    state = (
+        State(assignment=allowing("*.test")).with_answer(name("a.test"), [ONE, TWO]).with_answer(name("b.test"), [TWO])
+    )
+    assert state.with_assignment(allowing("b.test")).addresses() == {TWO}
 
 
 def test_the_least_recently_resolved_address_makes_room():
-    state = State(assignment=allowing("*.test")).knowing(name("a.test"), [ONE]).knowing(name("b.test"), [TWO])
-    state = state.knowing(name("a.test"), [ONE])
+    state = State(assignment=allowing("*.test")).with_answer(name("a.test"), [ONE]).with_answer(name("b.test"), [TWO])
+    state = state.with_answer(name("a.test"), [ONE])
     for number in range(MAX_LEARNED - 1):
-        state = state.knowing(name(f"n{number}.test"), [THREE])
+        state = state.with_answer(name(f"n{number}.test"), [THREE])
     assert (len(state.learned), state.addresses()) == (MAX_LEARNED, {ONE, THREE})
 
 
 def test_the_firewall_is_told_only_the_difference():
-    commands = sandbox_rules.relearning({ONE, TWO}, {TWO, THREE})
+    commands = sandbox_rules.update_learned({ONE, TWO}, {TWO, THREE})
     changes = [(verb, what["element"]["elem"]) for command in commands for verb, what in command.items()]
     assert changes == [("delete", [str(ONE)]), ("add", [str(THREE)])]
