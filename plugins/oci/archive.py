@@ -11,14 +11,14 @@ from agentenv_host.plugin.blobs import Blob, FileBlob
 from agentenv_host.plugin.errors import InvalidError, SourceError
 from agentenv_host.plugin.images import TAR, Image
 from agentenv_plugins.oci import documents
-from agentenv_plugins.oci.documents import Descriptor, Listing
+from agentenv_plugins.oci.documents import Descriptor, IndexOrManifest
 
 MAX_MEMBERS = 100_000
 MAX_LINK_HOPS = 8
-_SEVERAL_HINT = "save one image alone"
+_ONE_IMAGE_HINT = "save one image alone"
 
 
-class _Saved(BaseModel):
+class _DockerManifest(BaseModel):
     Config: str
     Layers: list[str] = Field(max_length=documents.MAX_LAYERS)
 
@@ -31,22 +31,24 @@ def read_archive(file: BinaryIO) -> Image:
     def blob_of(descriptor: Descriptor) -> Blob:
         return archive.blob(f"blobs/{descriptor.digest.replace(':', '/')}", descriptor.digest)
 
-    index = documents.whole(archive.blob("index.json"))
-    entries = documents.parse(Listing, index, "index").manifests or ()
+    index = documents.read_all(archive.blob("index.json"))
+    entries = documents.parse(IndexOrManifest, index, "index").manifests or ()
     if len({entry.digest for entry in entries if entry.platform.runs_here()}) > 1:
-        raise InvalidError("the archive holds several images", hint=_SEVERAL_HINT)
-    manifest, _ = documents.follow_to_manifest(index, lambda entry: documents.whole(blob_of(entry)))
+        raise InvalidError("the archive holds several images", hint=_ONE_IMAGE_HINT)
+    manifest, _ = documents.follow_to_manifest(index, lambda entry: documents.read_all(blob_of(entry)))
     return documents.image_of(manifest, blob_of, None)
 
 
 def _from_docker(archive: "_Archive") -> Image:
     if not archive.has("manifest.json"):
         raise InvalidError("that is neither an OCI layout nor an archive from docker save: it has no index or manifest")
-    saved = documents.parse(RootModel[list[_Saved]], documents.whole(archive.blob("manifest.json")), "manifest").root
+    saved = documents.parse(
+        RootModel[list[_DockerManifest]], documents.read_all(archive.blob("manifest.json")), "manifest"
+    ).root
     if len(saved) != 1:
-        raise InvalidError(f"the archive holds {len(saved)} images", hint=_SEVERAL_HINT)
+        raise InvalidError(f"the archive holds {len(saved)} images", hint=_ONE_IMAGE_HINT)
     layers = [(archive.blob(path), TAR) for path in saved[0].Layers]
-    return documents.assemble(documents.whole(archive.blob(saved[0].Config)), layers, None)
+    return documents.assemble(documents.read_all(archive.blob(saved[0].Config)), layers, None)
 
 
 class _Archive:
@@ -65,7 +67,7 @@ class _Archive:
         return path in self._members
 
     def blob(self, path: str, digest: str | None = None) -> Blob:
-        """One whose digest nothing states is taken as it is."""
+        """Without a `digest`, the content is hashed and trusted."""
         member = self._members.get(posixpath.normpath(path))
         for _ in range(MAX_LINK_HOPS):  # Docker links a layer that occurs twice
             if member and (member.issym() or member.islnk()):

@@ -9,7 +9,7 @@ import httpx
 
 from agentenv_host.plugin.blobs import Blob, BlobAddress
 from agentenv_host.plugin.errors import NotFoundError, SourceError
-from agentenv_plugins.oci.session import Access, PassingError, Session
+from agentenv_plugins.oci.session import Access, Session, TransientError
 
 
 def open_blob(address: BlobAddress) -> Blob:
@@ -21,9 +21,9 @@ class RegistryBlob(Blob):
         self._session = session
         self.digest = digest
         self.size = size
-        # A guest waits for a lazy read, so that is not put off for as long as a pull may be.
+        # A guest blocks on a lazy read, so that waits less for a rate limit than a pull does.
         lazy = dataclasses.replace(session.access, max_wait_s=session.access.timeout_s)
-        # A password that came with one request may not last, so no other image may come to depend on it.
+        # Credentials from one request may expire, so layers fetched with them are not shared with other images.
         login = f" {hashlib.sha256(repr(lazy).encode()).hexdigest()}" if lazy.username else ""
         server = lazy.registry + login
         self.address = BlobAddress("oci", server, dataclasses.asdict(lazy), digest, size)
@@ -32,7 +32,7 @@ class RegistryBlob(Blob):
         return self._session.retrying(f"read {self.digest}", lambda: b"".join(self._range(offset, length)))
 
     def unchecked_chunks(self) -> Iterator[bytes]:
-        """A transfer that breaks is taken up where it stopped."""
+        """An interrupted transfer resumes where it stopped."""
         done = 0
         chunks: Iterator[bytes] = iter(())
 
@@ -43,14 +43,14 @@ class RegistryBlob(Blob):
 
         while done < self.size:
             chunk = None
-            with suppress(PassingError, httpx.TransportError):
+            with suppress(TransientError, httpx.TransportError):
                 chunk = next(chunks, None)
             chunk = chunk or self._session.retrying(f"download {self.digest}", restart)
             done += len(chunk)
             yield chunk
 
     def _range(self, offset: int, length: int, *, may_skip: bool = False) -> Iterator[bytes]:
-        """With `may_skip`, a registry that ignores the range will do."""
+        """With `may_skip`, a registry that ignores Range is accepted, and the bytes before `offset` are discarded."""
         whole = length == self.size
         wanted = f"{offset}-{offset + length - 1}"
         try:
@@ -64,7 +64,7 @@ class RegistryBlob(Blob):
             if reply.status_code == 206 and reply.headers.get("Content-Range") not in (
                 f"bytes {wanted}/{total}" for total in (self.size, "*")
             ):
-                raise PassingError("it sent another range, or its blob has another size")
+                raise TransientError("it sent another range, or its blob has another size")
             for received in reply.iter_raw():
                 chunk, skip = received[skip:][:length], max(skip - len(received), 0)
                 length -= len(chunk)
@@ -73,4 +73,4 @@ class RegistryBlob(Blob):
                 elif not length:
                     break  # there is more than was asked for
         if length:
-            raise PassingError("its reply was cut short")
+            raise TransientError("its reply was cut short")

@@ -36,7 +36,7 @@ def find_credentials(path: Path, registry: str, timeout_s: float) -> Credentials
 
 
 def _entry(table: dict[str, Any] | None, registry: str) -> Any:
-    """Old keys are URLs."""
+    """The registry's entry in the table. Older config files use URLs as keys."""
     for key, value in (table or {}).items():
         if canonical_registry(key.rpartition("://")[2].partition("/")[0]) == registry:
             return value

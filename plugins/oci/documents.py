@@ -20,7 +20,7 @@ ACCEPTED = (
     *(f"application/vnd.docker.distribution.manifest.{kind}v2+json" for kind in ("", "list.")),
 )
 MAX_LAYERS = 255
-"""As many as upstream overlaybd stacks. Docker stops at 127."""
+"""Upstream overlaybd's limit. Docker's is 127."""
 MAX_NESTED_INDEXES = 4
 
 _OVERLAYBD = "overlaybd"
@@ -50,7 +50,7 @@ class Descriptor(BaseModel):
     platform: Platform = Platform()
 
 
-class Listing(BaseModel):
+class IndexOrManifest(BaseModel):
     """An index, which has `manifests`, or a manifest."""
 
     manifests: list[Descriptor] | None = None
@@ -83,7 +83,7 @@ def parse(model: type[ModelT], content: bytes, what: str) -> ModelT:
         raise SourceError(f"the image's {what} is malformed: {where} {problem['msg']}") from None
 
 
-def whole(blob: Blob) -> bytes:
+def read_all(blob: Blob) -> bytes:
     if blob.size > MAX_DOCUMENT_BYTES:
         raise SourceError(f"the image has a document of over {MAX_DOCUMENT_BYTES} bytes")
     return b"".join(blob.chunks())
@@ -93,28 +93,28 @@ def digest_of(content: bytes, algorithm: str = "sha256") -> str:
     return f"{algorithm}:{hashlib.new(algorithm, content).hexdigest()}"
 
 
-def follow_to_manifest(content: bytes, read_listing: Callable[[Descriptor], bytes]) -> tuple[Listing, str]:
-    """Through any indexes, to this platform's manifest. Also returns that one's digest."""
+def follow_to_manifest(content: bytes, read_manifest: Callable[[Descriptor], bytes]) -> tuple[IndexOrManifest, str]:
+    """Follows any indexes to this platform's manifest, and returns it with its digest."""
     for _ in range(MAX_NESTED_INDEXES):
-        listing = parse(Listing, content, "manifest")
+        listing = parse(IndexOrManifest, content, "manifest")
         if listing.manifests is None:
             return listing, digest_of(content)
         if not (ours := [entry for entry in listing.manifests if entry.platform.runs_here()]):
             offered = ", ".join(sorted({entry.platform.label() for entry in listing.manifests})[:16]) or "nothing"
             raise InvalidError(f"the image is for {offered}, and this host runs {Platform().label()}")
-        content = read_listing(min(ours, key=lambda entry: entry.platform.variant))  # the least demanding
+        content = read_manifest(min(ours, key=lambda entry: entry.platform.variant))  # the lowest CPU variant
     raise SourceError("the image's indexes are nested too deep")
 
 
-def image_of(manifest: Listing, blob_of: Callable[[Descriptor], Blob], pinned: str | None) -> Image:
+def image_of(manifest: IndexOrManifest, blob_of: Callable[[Descriptor], Blob], pinned: str | None) -> Image:
     if not manifest.config:
         raise SourceError("the image's manifest has no config", hint="push it again with a current tool")
     layers = [(blob_of(layer), _format_of(layer)) for layer in manifest.layers or ()]
-    return assemble(whole(blob_of(manifest.config)), layers, pinned)
+    return assemble(read_all(blob_of(manifest.config)), layers, pinned)
 
 
 def assemble(config_json: bytes, layers: Sequence[tuple[Blob, str | None]], pinned: str | None) -> Image:
-    """A layer without a format is no part of the disk."""
+    """Layers whose format is None, such as prefetch traces, are left out."""
     config = parse(Config, config_json, "config")
     if not config.runs_here():
         raise InvalidError(f"the image is for {config.label()}, and this host runs {Platform().label()}")

@@ -1,4 +1,4 @@
-"""The names of images, as Docker reads them. No I/O."""
+"""Parses image references as Docker does. No I/O."""
 
 import ipaddress
 import re
@@ -43,14 +43,14 @@ class Reference:
 
     @property
     def version(self) -> str:
-        """What a registry is asked for."""
+        """The digest or tag to request from the registry."""
         return self.digest or self.tag or "latest"
 
     def __str__(self) -> str:
         return f"{self.name}{'@' if self.digest else ':'}{self.version}"
 
-    def through(self, mirrors: Mapping[str, str]) -> Self:
-        """With the longest prefix of its name that has a mirror replaced."""
+    def with_mirror(self, mirrors: Mapping[str, str]) -> Self:
+        """Replaces the longest prefix of the name that has a mirror."""
         for prefix in sorted(mirrors, key=len, reverse=True):
             if f"{self.name}/".startswith(f"{prefix}/"):
                 return replace(self.parse(mirrors[prefix] + self.name[len(prefix) :]), tag=self.tag, digest=self.digest)

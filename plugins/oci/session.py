@@ -26,12 +26,12 @@ ResultT = TypeVar("ResultT")
 FIRST_DELAY_S = 0.25
 MAX_DELAY_S = 8
 MAX_DOCUMENT_BYTES = 4 << 20
-_PASSING = (408, 429, 500, 502, 503, 504)
+_TRANSIENT_STATUSES = (408, 429, 500, 502, 503, 504)
 _PARAMETER = re.compile(r'(\w+)=(?:"([^"]*)"|([^\s,]*))')
 
 
-class PassingError(Exception):
-    """Worth another try."""
+class TransientError(Exception):
+    """A failure that is worth a retry."""
 
     def __init__(self, reason: str, wait_s: float | None = None) -> None:
         super().__init__(reason)
@@ -51,12 +51,12 @@ class Access:
     timeout_s: float
     retries: int
     max_wait_s: float
-    """The most that one call waits, in all, because the registry asked it to."""
+    """The longest that one call waits in total for Retry-After."""
 
 
 @functools.cache
 def _client(*, use_proxies: bool) -> httpx.Client:
-    # No limit on connections, so that stalled ones keep nobody else waiting. A redirect to another origin drops
+    # No limit on connections, so that stalled ones block no others. A redirect to another origin drops
     # the Authorization header.
     limits = httpx.Limits(max_connections=None, max_keepalive_connections=32)
     headers = {"Accept-Encoding": "identity", "User-Agent": "agentenv-host"}
@@ -79,8 +79,8 @@ class Session:
         while True:
             try:
                 return attempt()
-            except (PassingError, httpx.TransportError) as error:
-                if isinstance(error, PassingError) and error.wait_s is not None:
+            except (TransientError, httpx.TransportError) as error:
+                if isinstance(error, TransientError) and error.wait_s is not None:
                     delay_s = max(error.wait_s, FIRST_DELAY_S)
                     waited_s += delay_s
                 else:
@@ -99,11 +99,11 @@ class Session:
         headers: Mapping[str, str] = {},
         body: Callable[[], bytes | Iterable[bytes]] | None = None,
     ) -> httpx.Response:
-        """One attempt, with a login if that is asked for. The reply is a success, and the caller closes it."""
+        """One attempt, logging in on a 401. Returns only a successful reply, which the caller closes."""
         url = httpx.URL(self._base).join(path)
 
         def send_as(authorization: str | None) -> httpx.Response:
-            login = {"Authorization": authorization} if authorization and self._is_ours(url) else {}
+            login = {"Authorization": authorization} if authorization and self._is_registry_origin(url) else {}
             content = body() if body else None
             request = self._client.build_request(
                 method, url, headers={**headers, **login}, content=content, timeout=self.access.timeout_s
@@ -111,7 +111,7 @@ class Session:
             return self._client.send(request, stream=True, follow_redirects=not body)
 
         reply = send_as(used := self._authorization)
-        if reply.status_code == 401 and self._is_ours(reply.url):
+        if reply.status_code == 401 and self._is_registry_origin(reply.url):
             reply.close()
             with self._logging_in:
                 if self._authorization == used:  # or another thread has just logged in
@@ -119,7 +119,7 @@ class Session:
             reply = send_as(self._authorization)
         return self._checked(reply)
 
-    def _is_ours(self, url: httpx.URL) -> bool:
+    def _is_registry_origin(self, url: httpx.URL) -> bool:
         base = httpx.URL(self._base)
         return (url.scheme, url.netloc) == (base.scheme, base.netloc)
 
@@ -132,11 +132,11 @@ class Session:
         )
         if not challenge.lower().startswith("bearer"):
             return _basic(credentials) if credentials else None
-        asked = {name.lower(): quoted or bare for name, quoted, bare in _PARAMETER.findall(challenge)}
-        realm = httpx.URL(asked.get("realm", ""))
+        parameters = {name.lower(): quoted or bare for name, quoted, bare in _PARAMETER.findall(challenge)}
+        realm = httpx.URL(parameters.get("realm", ""))
         if realm.scheme != "https" and not (access.plain_http and realm.scheme == "http"):
             raise SourceError(f"{access.registry} wants a login at {str(realm)[:200]!r}, which is not HTTPS")
-        query = {"service": asked.get("service", ""), "scope": self._scope}
+        query = {"service": parameters.get("service", ""), "scope": self._scope}
         if credentials and credentials.username == IDENTITY_TOKEN:
             form = query | {
                 "grant_type": "refresh_token",
@@ -159,16 +159,16 @@ class Session:
         if reply.is_success:
             return reply
         with closing(reply):
-            said = f"{reply.status_code} {_complaint(next(reply.iter_raw(), b''))}".strip()
-        if reply.status_code in _PASSING:
-            raise PassingError(f"it answered {said}", _seconds_to_wait(reply.headers.get("Retry-After")))
+            status = f"{reply.status_code} {_error_message(next(reply.iter_raw(), b''))}".strip()
+        if reply.status_code in _TRANSIENT_STATUSES:
+            raise TransientError(f"it answered {status}", _seconds_to_wait(reply.headers.get("Retry-After")))
         name = f"{self.access.registry}/{self.access.repository}"
         if reply.status_code == 404:
-            raise NotFoundError(f"not found in {name}: {said}")
+            raise NotFoundError(f"not found in {name}: {status}")
         if reply.status_code in (401, 403):
             hint = f"check the name, or log in so that {self.access.docker_config} has the password"
-            raise SourceError(f"access to {name} is denied: {said}", hint=hint)
-        raise SourceError(f"{name} answered {said}")
+            raise SourceError(f"access to {name} is denied: {status}", hint=hint)
+        raise SourceError(f"{name} answered {status}")
 
     def _failure(self, doing: str, error: Exception) -> SourceError:
         reason = str(error)[:300] or type(error).__name__
@@ -189,7 +189,7 @@ def _basic(credentials: Credentials) -> str:
     return f"Basic {base64.b64encode(f'{credentials.username}:{credentials.password}'.encode()).decode()}"
 
 
-def _complaint(body: bytes) -> str:
+def _error_message(body: bytes) -> str:
     with suppress(ValueError, LookupError, TypeError, RecursionError):
         return repr(str(json.loads(body)["errors"][0]["message"])[:200])
     return ""

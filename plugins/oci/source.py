@@ -26,9 +26,9 @@ class OciSettings(Settings):
     table = "oci"
     docker_config: Path = Field(default_factory=_docker_config)
     mirrors: dict[str, str] = Field(default={})
-    """From the start of a full name, such as "docker.io", to what replaces it in a pull."""
+    """Maps a prefix of a full image name, such as "docker.io", to its replacement in pulls."""
     plain_http: tuple[str, ...] = ()
-    """Besides those on loopback."""
+    """Registries to reach without TLS, besides those on loopback."""
     timeout_s: float = Field(default=30, gt=0)
     retries: int = Field(default=5, ge=0)
     max_wait_s: float = Field(default=3600, ge=0)
@@ -58,11 +58,11 @@ class OciSource(ImageSource):
 
     def fetch(self, reference: str, credentials: Credentials | None) -> Image:
         wanted = Reference.parse(reference)
-        actual = wanted.through(self._settings.mirrors)
-        # A password is for the registry that its owner named.
+        actual = wanted.with_mirror(self._settings.mirrors)
+        # Credentials go only to the registry that the client named, never to a mirror.
         session = self._session(actual, "pull", credentials if actual.registry == wanted.registry else None)
 
-        def read_listing(version: str) -> bytes:
+        def read_manifest(version: str) -> bytes:
             path, accept = f"manifests/{version}", {"Accept": ", ".join(documents.ACCEPTED)}
             try:
                 content = session.retrying(f"pull {actual}", lambda: read_document(session.send("GET", path, accept)))
@@ -74,7 +74,7 @@ class OciSource(ImageSource):
             return content
 
         manifest, digest = documents.follow_to_manifest(
-            read_listing(actual.version), lambda to: read_listing(to.digest)
+            read_manifest(actual.version), lambda to: read_manifest(to.digest)
         )
         pinned = f"{wanted.name}@{digest}"
         return documents.image_of(manifest, lambda blob: RegistryBlob(session, blob.digest, blob.size), pinned)

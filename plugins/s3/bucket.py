@@ -35,7 +35,7 @@ class BucketStore(SnapshotStore):
     rank = 10
 
     def __init__(self, settings: "S3Settings", access_file: Path, timeout_scale: float) -> None:
-        """Lazy layers name `access_file` rather than hold the keys, so that those can be changed."""
+        """Lazy layers name `access_file` rather than hold the credentials, so that those can be rotated."""
         config = {"bucket": settings.bucket, "region": settings.region, "endpoint": settings.endpoint}
         if settings.secret_access_key:
             config["access_key_id"] = settings.access_key_id
@@ -60,7 +60,7 @@ class BucketStore(SnapshotStore):
         rest, start = iter(chunks), bytearray()
         while len(start) < PART_BYTES and (chunk := next(rest, None)) is not None:
             start += chunk
-        with _reaching(), _raising_what_they_raise(chain([bytes(start)], rest)) as whole:
+        with _store_errors(), _propagating_errors(chain([bytes(start)], rest)) as whole:
             if len(start) < PART_BYTES:
                 _client(self._access).put(key, bytes(start), use_multipart=False)
             else:
@@ -68,21 +68,21 @@ class BucketStore(SnapshotStore):
                 uploader.put(key, whole, chunk_size=PART_BYTES, max_concurrency=PARALLEL_PARTS)
 
     def get(self, key: str) -> bytes | None:
-        with _reaching(), suppress(FileNotFoundError):
+        with _store_errors(), suppress(FileNotFoundError):
             return bytes(_client(self._access).get(key).bytes())
         return None
 
     def has(self, key: str) -> bool:
-        with _reaching(), suppress(FileNotFoundError):
+        with _store_errors(), suppress(FileNotFoundError):
             return bool(_client(self._access).head(key))
         return False
 
     def keys(self, folder: str) -> list[str]:
-        with _reaching():
+        with _store_errors():
             return [item["path"] for page in _client(self._access).list(folder, chunk_size=1000) for item in page]
 
     def delete(self, key: str) -> None:
-        with _reaching(), suppress(FileNotFoundError):
+        with _store_errors(), suppress(FileNotFoundError):
             _client(self._access).delete(key)
 
     def blob(self, key: str, digest: str, size: int) -> Blob:
@@ -97,7 +97,7 @@ class _Object(Blob):
         self._is_for_a_guest = is_for_a_guest
 
     def read(self, offset: int, length: int) -> bytes:
-        """A failed read can be the end of a guest, so one for a guest sits out a short outage."""
+        """A failed read can crash a guest, so a read for a guest is retried for `guest_patience_s`."""
         started = time.monotonic()
         while True:
             with host_failure("read the keys of the snapshot store"):
@@ -110,7 +110,7 @@ class _Object(Blob):
             time.sleep(RETRY_S)
 
     def _read_once(self, access: str, offset: int, length: int) -> bytes:
-        with _reaching():
+        with _store_errors():
             try:
                 data = bytes(_client(access).get_range(self._key, start=offset, length=length)) if length else b""
             except FileNotFoundError:
@@ -145,23 +145,26 @@ def _client(access: str, more_time_s: float = 0) -> S3Store:
 
 
 @contextmanager
-def _reaching() -> Iterator[None]:
+def _store_errors() -> Iterator[None]:
     try:
         yield
     except (PermissionDeniedError, UnauthenticatedError) as error:
         raise UnavailableError("the snapshot store refused its keys", hint="see the table [s3]") from error
     except (BaseError, OSError) as error:
-        raise UnavailableError(f"the snapshot store failed: {_gist(error)}") from error
+        raise UnavailableError(f"the snapshot store failed: {_summary(error)}") from error
 
 
-def _gist(error: Exception) -> str:
-    """Without the URL and the times, so that a failure that goes on is logged once."""
+def _summary(error: Exception) -> str:
+    """The message without the URL and the timings, so that a repeated failure is logged once."""
     return re.sub(r"Error performing .* - ", "", str(error).splitlines()[0])[:300]
 
 
 @contextmanager
-def _raising_what_they_raise(chunks: Iterator[bytes]) -> Iterator[Iterator[bytes]]:
-    """The library would report the failure of their source as its own. It also cannot be called from its own thread."""
+def _propagating_errors(chunks: Iterator[bytes]) -> Iterator[Iterator[bytes]]:
+    """Re-raises an error from `chunks` unchanged, which obstore would wrap as its own.
+
+    The chunks are read in another thread, since their source may call obstore, which is not re-entrant.
+    """
     failures: list[Exception] = []
 
     def watched() -> Iterator[bytes]:

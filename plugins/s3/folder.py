@@ -15,7 +15,7 @@ from agentenv_host.plugin.store import SnapshotStore
 
 _DRAFTS = "drafts"
 _ABANDONED_AFTER_S = 86400
-"""A draft that nobody has written to for this long was left by a node that died."""
+"""A temporary file that has not been written to for this long was left by a node that died."""
 _MOVE_TRIES = 100
 
 
@@ -39,7 +39,7 @@ class FolderStore(SnapshotStore):
 
     def put(self, key: str, chunks: Iterable[bytes]) -> None:
         draft, path = self._root / _DRAFTS / str(uuid.uuid4()), self._root / key
-        with self._reaching():
+        with self._store_errors():
             try:
                 with open(os.open(draft, os.O_WRONLY | os.O_CREAT | os.O_EXCL, 0o600), "wb") as file:
                     file.writelines(chunks)
@@ -53,25 +53,25 @@ class FolderStore(SnapshotStore):
                     sync(self._root / folder)
 
     def get(self, key: str) -> bytes | None:
-        with self._reaching(), suppress(FileNotFoundError):
+        with self._store_errors(), suppress(FileNotFoundError):
             return (self._root / key).read_bytes()
         return None
 
     def has(self, key: str) -> bool:
-        with self._reaching():
+        with self._store_errors():
             return (self._root / key).exists()
 
     def keys(self, folder: str) -> list[str]:
-        def unless_missing(error: OSError) -> None:
+        def raise_unless_missing(error: OSError) -> None:
             if not isinstance(error, FileNotFoundError):
                 raise error
 
-        with self._reaching():
-            walk = os.walk(self._root / folder, onerror=unless_missing)
+        with self._store_errors():
+            walk = os.walk(self._root / folder, onerror=raise_unless_missing)
             return [str(Path(parent, name).relative_to(self._root)) for parent, _, names in walk for name in names]
 
     def delete(self, key: str) -> None:
-        with self._reaching():
+        with self._store_errors():
             (self._root / key).unlink(missing_ok=True)
         with suppress(OSError):
             (self._root / key).parent.rmdir()
@@ -80,8 +80,8 @@ class FolderStore(SnapshotStore):
         return _StoredFile(BlobAddress("folder", str(self._root), {"path": str(self._root / key)}, digest, size))
 
     @contextmanager
-    def _reaching(self) -> Iterator[None]:
-        """A mount point with nothing on it must not pass for an empty store."""
+    def _store_errors(self) -> Iterator[None]:
+        """Turns OSError into UnavailableError. Fails if the folder is not mounted, rather than look empty."""
         try:
             (self._root / _DRAFTS).stat()
             yield
@@ -118,7 +118,7 @@ def open_blob(address: BlobAddress) -> Blob:
 
 
 def _move(draft: Path, path: Path) -> None:
-    """Any node removes a folder that it has emptied, so the one for `path` can go between any two of these calls."""
+    """Renames with retries: other nodes remove empty folders, so the parent of `path` can vanish at any moment."""
     for tries_left in reversed(range(_MOVE_TRIES)):
         with suppress(FileExistsError, FileNotFoundError):
             path.parent.mkdir(mode=0o700, parents=True)

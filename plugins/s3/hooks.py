@@ -24,7 +24,7 @@ def agentenv_store(host: Host) -> Sequence[SnapshotStore]:
 
     offers: list[SnapshotStore] = [FolderStore(path)] if (path := host.settings(FolderSettings).path) else []
     if (settings := host.settings(S3Settings)).bucket:
-        from agentenv_plugins.s3.bucket import BucketStore  # its library takes memory that one host need not spend
+        from agentenv_plugins.s3.bucket import BucketStore  # imported late: obstore costs memory
 
         offers.append(BucketStore(settings, host.home / "s3.json", host.timeout_scale))
     return offers

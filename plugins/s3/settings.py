@@ -22,7 +22,7 @@ class S3Settings(Settings):
     """How long a guest waits for data that only the store has, before its read fails."""
 
     @model_validator(mode="after")
-    def _is_whole(self) -> Self:
+    def _is_complete(self) -> Self:
         if self.model_fields_set and not self.bucket:
             raise ValueError("it names no bucket")
         if bool(self.access_key_id) != bool(self.secret_access_key):

@@ -33,7 +33,7 @@ class _Call(socketserver.StreamRequestHandler):
     def handle(self) -> None:
         line = self.rfile.readline()
         if not line.endswith(b"\n"):
-            return  # the agent only wanted to know that we listen, or has died
+            return  # a liveness probe, or the agent has died
         try:
             method, arguments = protocol.decode_call(line)
             with host_failure(f"{method.replace('_', ' ')} in the block server"):
@@ -49,12 +49,12 @@ class _Call(socketserver.StreamRequestHandler):
                 os._exit(0)
 
     def _reply(self, line: bytes) -> None:
-        with suppress(ConnectionError):  # the agent has died, and the next cleans up after it
+        with suppress(ConnectionError):  # the agent has died, and the next one cleans up
             self.wfile.write(line)
 
 
 def _stop(exports: Exports) -> None:
-    """Devices that are in use stay, for the next server to take over as it would after a crash."""
+    """Exits. Devices in use stay, and the next server recovers them as it would after a crash."""
     try:
         exports.close_if_unused()
     except (AgentenvError, OSError) as error:

@@ -1,7 +1,7 @@
-"""The chunks of remote layers that have been fetched: `<layer id>/<number>`, unpacked, within a size limit.
+"""An on-disk cache of remote layers' chunks: `<layer id>/<number>`, uncompressed, within a size limit.
 
-The engine reads them without us, and calls only for one that is missing. Eviction is first in, first out,
-with a second chance for a chunk that has been read since it was last looked at.
+The engine reads cached chunks directly, and calls here only on a miss. Eviction is FIFO with a second chance for a
+chunk that has been read since it was last considered.
 """
 
 import errno
@@ -25,14 +25,14 @@ from agentenv_plugins.ublk_overlaybd.remote_layer import RemoteLayer
 log = logging.getLogger(__name__)
 
 ATTEMPTS = 3
-"""At a chunk that arrives corrupt. A blob retries failed transfers itself."""
+"""Downloads of a chunk that arrives corrupt. A blob retries failed transfers itself."""
 _LIMIT = "limit"
 
 _Key = tuple[str, int]
 
 
 class ChunkCache:
-    """Safe to share between threads. Only one process may have it."""
+    """Thread-safe. Only one process may use the folder."""
 
     def __init__(self, folder: Path) -> None:
         self._folder = folder
@@ -49,10 +49,10 @@ class ChunkCache:
             if path.name.isdigit():
                 self._count((path.parent.name, int(path.name)), status.st_size)
             else:
-                path.unlink()  # a draft
+                path.unlink()  # a temporary file left by a crash
 
     def set_limit(self, limit_bytes: int) -> None:
-        """It is remembered, since no agent may be there to tell the next block server."""
+        """The limit is saved, since the block server may restart while no agent runs."""
         with self._lock:
             changed, self._limit_bytes = limit_bytes != self._limit_bytes, limit_bytes
             self._evict()
@@ -77,9 +77,9 @@ class ChunkCache:
     def _fetch(self, layer_id: str, packing: Packing, blob: Callable[[], Blob], number: int) -> int:
         key, length = (layer_id, number), min(CHUNK_BYTES, packing.lsmt_bytes - number * CHUNK_BYTES)
         with self._lock:
-            turn = self._fetching.setdefault(key, threading.Lock())
+            fetch_lock = self._fetching.setdefault(key, threading.Lock())
         try:
-            with turn:
+            with fetch_lock:
                 if (fd := self._open_if_whole(key, length)) is not None:  # another reader has fetched it
                     return fd
                 return self._keep(key, _download(packing, blob(), number * CHUNK_BYTES, length))
@@ -94,13 +94,13 @@ class ChunkCache:
         return None
 
     def _keep(self, key: _Key, data: bytes) -> int:
-        """The descriptor is good even if the chunk is evicted at once, or the disk is full."""
+        """Caches the chunk. The returned descriptor is valid even if it is evicted at once, or the disk is full."""
         draft = self._path(key).with_suffix(".draft")
         try:
             with draft.open("wb") as file:
                 file.write(data)
                 file.flush()
-                os.fdatasync(file.fileno())  # or a power cut could leave it named, and full of zeros
+                os.fdatasync(file.fileno())  # or a power cut could leave a file of zeros under the final name
             with self._lock:
                 draft.replace(self._path(key))
                 self._count(key, len(data))

@@ -33,5 +33,5 @@ class BlockServer:
             await self._supervisor.end(self._own_unit)
 
     async def _is_installed(self) -> bool:
-        """The installed server is this home's only if one has listened here before."""
+        """Whether the installed unit serves this home, which it does only if a server has listened here before."""
         return self._socket.exists() and await self._supervisor.is_wanted(INSTALLED_UNIT)

@@ -1,4 +1,4 @@
-"""`agentenv layer`: looks into overlaybd layer files, ours or upstream's. It needs no agent."""
+"""`agentenv layer`: inspects and exports overlaybd layer files, ours or upstream's. It needs no agent."""
 
 import json
 from pathlib import Path

@@ -1,4 +1,4 @@
-"""The C engine's objects, with Python lifetimes: each keeps alive all that its C half borrows."""
+"""Python wrappers of the C engine's objects. Each holds references to all that its C object borrows."""
 
 import errno
 import os
@@ -51,12 +51,12 @@ class Index:
 
 
 def check_index(index: Index, size: int) -> None:
-    """Raises ValueError unless it is sound for a disk of that size."""
+    """Raises ValueError unless the index is valid for a disk of that size."""
     Stack().under(LayerFile(-1), index, size)
 
 
 class LayerFile:
-    """The bytes of a sealed layer. Takes over the descriptor."""
+    """The data file of a sealed layer. Takes ownership of the descriptor."""
 
     def __init__(self, fd: int) -> None:
         self.fd = fd
@@ -66,7 +66,7 @@ class LayerFile:
 
 
 class ChunkedFile(LayerFile):
-    """`fetch` gives a descriptor of a chunk that the folder lacks. It runs on the thread that wants the chunk."""
+    """A remote layer's cached chunks. On a miss the reading thread calls `fetch`, which returns a descriptor."""
 
     def __init__(self, folder_fd: int, was_read: bytearray, fetch: Callable[[int], int]) -> None:
         super().__init__(folder_fd)
@@ -89,7 +89,7 @@ class Stack:
         self.native = ffi.gc(ffi.new("struct layer_stack *"), lib.stack_free)
 
     def under(self, file: LayerFile, index: Index, size: int) -> "Stack":
-        """This stack with one more layer on top. Raises ValueError if the index is not sound."""
+        """Returns this stack with one more layer on top. Raises ValueError if the index is invalid."""
         merged = Stack((*self._files, file), size)
         entries = ffi.from_buffer("struct index_entry[]", index.entries)
         fields = {"entries": entries, "count": len(entries), "data_end": index.data_end}
@@ -109,7 +109,7 @@ class Stack:
 
 
 class Upper:
-    """A layer that takes writes, or did until a capture."""
+    """A writable layer, or one that a capture has frozen and not yet sealed."""
 
     def __init__(
         self, info: lsmt.LayerInfo, data: BinaryIO, live_map: BinaryIO, saved_map: BinaryIO, folder_fd: int
@@ -168,5 +168,5 @@ class Disk:
         return bool(failures & lib.DISK_READ_FAILED), bool(failures & lib.DISK_WRITE_FAILED)
 
     def was_used(self) -> bool:
-        """Since the last call."""
+        """Whether it has been read or written since the last call."""
         return bool(lib.disk_was_used(self.native))

@@ -1,4 +1,4 @@
-"""One disk or memory image that the block server offers, and the record that lets the next server go on."""
+"""One disk or memory image that the block server serves, and the record from which a restarted server recovers it."""
 
 import dataclasses
 import json
@@ -15,7 +15,7 @@ from agentenv_plugins.ublk_overlaybd.protocol import Kind
 
 FORMAT = 1
 TRIM_ROUNDS = (0, 1, 2, 4, 8, 16, 32)
-"""Counted from a disk's last use. The first only starts the writing of dirty pages, which can take a busy host long."""
+"""The rounds after a disk's last use in which its cache is dropped. The first only starts writeback, which is slow."""
 UNMAPPED_KEPT_S = 30
 """How long a memory image stays cached for a next clone."""
 
@@ -56,9 +56,9 @@ class Export:
     idle_rounds: int = TRIM_ROUNDS[-1]
 
     def trim_page_cache(self) -> bool:
-        """Drops the cache of its upper layers. Returns whether that of `path` is due too.
+        """Drops the page cache of its upper layers. Returns whether that of `path` should be dropped too.
 
-        A guest caches its own disk, so only the copy in a sealed layer, which others share, is of any use.
+        A guest caches its own disk, so the host's cache is useful only for sealed layers, which guests share.
         """
         record, now = self.record, time.monotonic()
         is_memory = record.kind.is_memory
@@ -76,7 +76,7 @@ class Export:
         return is_memory or record.ublk
 
     def update(self, **changes: Any) -> None:
-        """Records live on a tmpfs, so a rename is all that it takes to outlast a kill."""
+        """Saves the changed record. It is on a tmpfs, so an atomic rename is enough to survive a kill."""
         record = dataclasses.replace(self.record, **changes)
         write_whole(self.record_path, json.dumps({"format": FORMAT} | vars(record)), durable=False)
         self.record = record

@@ -21,7 +21,7 @@ from agentenv_plugins.ublk_overlaybd.ublk_front import UblkFront
 log = logging.getLogger(__name__)
 
 MAX_IDLE_EXPORTS = 16
-"""Shared exports stay after their last slot leaves, so that the next clone finds their page cache warm."""
+"""Shared exports are kept after their last slot is released, so that the next clone finds their page cache warm."""
 
 
 class Exports:
@@ -80,7 +80,7 @@ class Exports:
         self._store.delete(blank)
 
     def _forget_faults(self, slot: int) -> None:
-        """What befell a slot as it waited in the pool is not its sandbox's."""
+        """Clears faults from the slot's time in the warm pool, which are not its new sandbox's."""
         for export in self._exports.values():
             if export.record.kind is Kind.READ_ONLY_DISK and slot in export.record.slots:
                 self._note_failures(export)
@@ -154,14 +154,14 @@ class Exports:
             for layer_id in replaced:
                 self._store.delete_maps(layer_id)
 
-    # Collection.
+    # Garbage collection.
 
     def trim_page_cache(self) -> list[str]:
-        """Returns the paths whose cache the caller is to drop, since a server must never wait on itself."""
+        """Returns the paths whose cache the caller must drop, since a server must never wait on its own devices."""
         return [str(export.path) for export in list(self._exports.values()) if export.trim_page_cache()]
 
     def merge(self, layer_id: str, layers: list[str], reserve_bytes: int) -> tuple[str, int]:
-        self._store.reserve_bytes = reserve_bytes  # which only a merge heeds here
+        self._store.reserve_bytes = reserve_bytes  # in the block server, only merges use it
         return layer_id, self._store.write_merged(layer_id, layers).stored_bytes
 
     def limit_chunks(self, limit_bytes: int) -> None:
@@ -175,11 +175,11 @@ class Exports:
 
     def delete_layers(self, layers: list[str]) -> None:
         with self._lock:
-            doomed = set(layers) - self._layers_in_use()
+            unused = set(layers) - self._layers_in_use()
             for export in self._idle():
-                if not doomed.isdisjoint(export.record.layers):
+                if not unused.isdisjoint(export.record.layers):
                     self._remove(export)
-        self._store.delete(doomed)
+        self._store.delete(unused)
 
     def _layers_in_use(self) -> set[str]:
         records = (export.record for export in self._exports.values())
@@ -197,7 +197,7 @@ class Exports:
                 return
         raise HostError(f"the block server has no disk for slot {slot}", hint="see its log for the reason")
 
-    # One export's life.
+    # Creating, removing and recovering exports.
 
     def _ublk(self) -> UblkFront:
         self._ublk_front = self._ublk_front or UblkFront(*self._ublk_arguments)
@@ -209,7 +209,7 @@ class Exports:
         return Disk(sealed, uppers, uncached=record.kind.is_memory)
 
     def _add_device(self, disk: Disk, *, is_blank: bool) -> int:
-        """When the kernel has no more, one that is only kept ready makes way for one that is needed."""
+        """At the kernel's device limit, a blank device is removed to make room for one that a sandbox needs."""
         try:
             return self._ublk().add(disk)
         except CapacityError:
@@ -243,13 +243,13 @@ class Exports:
     def _remove(self, export: Export) -> None:
         with export.lock:
             record = export.record
-            # First, since the kernel reuses a device's number. From here a crash leaves only a stray.
+            # First, since the kernel reuses device numbers. From here a crash leaves only an orphaned device.
             export.record_path.unlink(missing_ok=True)
             (self._ublk() if record.ublk else self._fuse).remove(record.number)
             del self._exports[record.name]
             for layer_id in record.uppers:
                 self._store.delete_maps(layer_id)
-            # A sealed one may be in a snapshot by now. The agent's collector knows.
+            # A sealed layer may be in a snapshot by now, so it is left to the agent's garbage collector.
             self._store.delete([layer for layer in record.uppers if not self._store.is_sealed(layer)])
 
     def _recover(self) -> None:
@@ -273,7 +273,7 @@ class Exports:
         self._fuse.serve()
         if UBLK_CONTROL.exists():
             known = [export.record.number for export in self._exports.values() if export.record.ublk]
-            for number in self._ublk().strays(known):
+            for number in self._ublk().orphans(known):
                 log.warning("removing ublk device %d, which was left half made", number)
                 self._ublk().remove(number)
 

@@ -1,4 +1,4 @@
-"""Layer files that lie outside any store."""
+"""Inspects and flattens standalone layer files, outside any layer store."""
 
 import errno
 import hashlib
@@ -48,11 +48,11 @@ def flatten(paths: Sequence[Path], output: Path) -> None:
         draft = Path(folder, "image")
         with draft.open("wb") as image:
             for path in paths:
-                _lay_over(path, image.fileno())
+                _apply_layer(path, image.fileno())
         draft.replace(output)
 
 
-def _lay_over(path: Path, image_fd: int) -> None:
+def _apply_layer(path: Path, image_fd: int) -> None:
     with _opened(path) as (read, contents):
         os.ftruncate(image_fd, contents.info.virtual_bytes)
         for start, length, file_offset in contents.index.mappings():

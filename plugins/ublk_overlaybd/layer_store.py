@@ -22,8 +22,8 @@ from agentenv_plugins.ublk_overlaybd.engine import BLOCK_BYTES, Disk, Index, Lay
 from agentenv_plugins.ublk_overlaybd.remote_layer import RemoteLayer
 
 
-class _LentFile(io.FileIO):
-    """Closes when the last upper layer that borrows it goes, which is no cause for a warning."""
+class _SharedFile(io.FileIO):
+    """Closes when it is garbage collected with the last upper layer that uses it, without a ResourceWarning."""
 
     def __del__(self) -> None:
         self.close()
@@ -63,7 +63,7 @@ class LayerStore:
                 self._remote_path(layer_id).unlink()
 
     def stack(self, layer_ids: Sequence[str]) -> Stack:
-        """Open sealed layers, lowest first. Those who open the same ones share one index."""
+        """Opens sealed layers, lowest first. Callers that open the same layers share one index."""
         key = tuple(layer_ids)
         depth = len(key)
         with self._lock:
@@ -136,7 +136,7 @@ class LayerStore:
         return Layer(layer_id, path.stat().st_blocks * 512, remote)
 
     def _write(self, info: lsmt.LayerInfo, write_data: Callable[[BinaryIO], Index]) -> Layer:
-        with _LentFile(self.path(info.uuid), "x") as file:
+        with _SharedFile(self.path(info.uuid), "x") as file:
             try:
                 return self._finish(file, info, write_data(file))
             except BaseException:
@@ -170,13 +170,13 @@ class LayerStore:
             raise
 
     def open_upper(self, layer_id: str) -> Upper:
-        """It has every acknowledged write; or, if the host has restarted since, every flushed one."""
+        """The layer has every acknowledged write; or, if the host has rebooted since, every flushed one."""
         live_map, saved_map = self._map_paths(layer_id)
         if not live_map.exists():
             shutil.copyfile(saved_map, live_map)
-        data = _LentFile(self.path(layer_id), "r+")
+        data = _SharedFile(self.path(layer_id), "r+")
         info = lsmt.decode_header(data.read(lsmt.HEADER_BYTES))
-        return Upper(info, data, _LentFile(live_map, "r+"), _LentFile(saved_map, "r+"), self._folder_fd)
+        return Upper(info, data, _SharedFile(live_map, "r+"), _SharedFile(saved_map, "r+"), self._folder_fd)
 
     def switch(self, disk: Disk, remember: Callable[[Sequence[Upper]], None]) -> None:
         """Send the disk's writes to a new upper layer, once `remember` has recorded it."""

@@ -1,4 +1,4 @@
-"""What many sandboxes' disks need of the host."""
+"""Host limits that the disks of many sandboxes run into."""
 
 from pathlib import Path
 
@@ -8,14 +8,15 @@ from agentenv_host.plugin.provider import Check, Demand
 
 UBLKS_MAX = Path("/sys/module/ublk_drv/parameters/ublks_max")
 FILES_PER_SANDBOX = 40
-"""An upper layer has three and a ublk device one, and a capture adds four for a moment. The rest are sealed layers,
-of which compaction leaves a disk and a memory image 16 each.
+"""Descriptors: three for an upper layer, one for a ublk device, and briefly four for a capture.
+
+The rest are for sealed layers, of which compaction leaves a disk and a memory image 16 each.
 """
 MAPPINGS_PER_SANDBOX = 4
 """Its ublk queue, and the indexes that are too large for the heap."""
 OWN_MAPPINGS = 4096
 SHARED_DEVICES = 32
-"""Tools drives and other read-only disks, also those that are kept for a next user."""
+"""Tools drives and other read-only disks, including idle ones that are kept for reuse."""
 
 
 def server_checks(demand: Demand) -> list[Check]:

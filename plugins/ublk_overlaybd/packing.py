@@ -1,4 +1,4 @@
-"""A layer as it travels: an LSMT file, perhaps inside a ZFile, perhaps inside a tar. Readers raise ValueError."""
+"""The format of a layer blob: an LSMT file, optionally in a ZFile, optionally in a tar. Readers raise ValueError."""
 
 import io
 import tarfile
@@ -12,7 +12,7 @@ from agentenv_plugins.ublk_overlaybd.engine import Index, check_index
 
 MAX_DISK_BYTES = 4 << 40
 MAX_ENTRIES = 1 << 23
-"""Lower than for our own layers, since an index takes memory and compresses to nothing."""
+"""Lower than for our own layers, since a huge index takes memory yet compresses to almost nothing."""
 PIECE_BYTES = 1 << 20
 _MEMBER = "overlaybd.commit"
 _START_BYTES = 8192
@@ -64,7 +64,7 @@ class Contents:
 
 
 def examine(packed: Read, size: int) -> Contents:
-    """Read and check all but the data."""
+    """Reads and validates the metadata and the index, but not the data."""
     packing = _packing(packed, size)
     lsmt.decode_header(packing.read(packed, 0, lsmt.HEADER_BYTES))
     trailer = packing.read(packed, packing.lsmt_bytes - lsmt.HEADER_BYTES, lsmt.HEADER_BYTES)

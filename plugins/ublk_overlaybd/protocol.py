@@ -1,4 +1,4 @@
-"""What the agent and the block server agree on. A call is one line of JSON each way, on a new connection.
+"""The protocol between the agent and the block server. A call is one line of JSON each way, on a new connection.
 
 The block server is not restarted when the agent is upgraded, so calls may be added but never changed.
 """
@@ -29,6 +29,8 @@ class Kind(enum.StrEnum):
 
 @dataclass(frozen=True)
 class Places:
+    """The paths of the block server's files."""
+
     layers: Path
     chunks: Path
     live_maps: Path
@@ -41,8 +43,10 @@ class Places:
     @classmethod
     def of(cls, home: Path, runtime: Path) -> "Places":
         own = runtime / "blockd"
-        lasting = home / "layers", home / "chunks"
-        return cls(*lasting, own / "maps", own / "exports", own / "faults", own / "fuse", own / "socket", own / "lock")
+        persistent = home / "layers", home / "chunks"
+        return cls(
+            *persistent, own / "maps", own / "exports", own / "faults", own / "fuse", own / "socket", own / "lock"
+        )
 
 
 def encode_call(method: str, arguments: Mapping[str, object]) -> bytes:

@@ -1,7 +1,7 @@
-"""The file that stands for a layer whose data stays elsewhere. This is a stored format.
+"""The local stub of a layer whose data is in a registry or the snapshot store. This is a stored format.
 
-It holds all that opening the layer needs: a line of JSON, padded to eight bytes; the offsets of the ZFile's
-blocks, as 64-bit numbers; and the LSMT index.
+It holds all that opening the layer needs: a line of JSON, padded to eight bytes; the offsets of the ZFile's blocks, as
+64-bit numbers; and the LSMT index.
 """
 
 import dataclasses

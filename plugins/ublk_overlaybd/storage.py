@@ -17,7 +17,7 @@ from agentenv_host.plugin.host import Host, Settings
 from agentenv_host.plugin.provider import Check, Demand
 from agentenv_host.plugin.storage import BlockStorage, DiskFault, Layer, Layers
 from agentenv_host.plugin.threads import in_own_thread
-from agentenv_plugins.ublk_overlaybd import exchange, limits
+from agentenv_plugins.ublk_overlaybd import layer_blobs, limits
 from agentenv_plugins.ublk_overlaybd.client import BlockServer
 from agentenv_plugins.ublk_overlaybd.faults import Fault
 from agentenv_plugins.ublk_overlaybd.layer_store import LayerStore
@@ -107,9 +107,9 @@ class FuseStorage(BlockStorage):
         await self._server.call("switch", slot=slot, drive=drive)
 
     async def _write_back(self, slot: int, drive: int) -> None:
-        """Empty a block device's page cache into its layer.
+        """Writes a block device's dirty pages back to its layer.
 
-        Done from here, because a server that dies while waiting on its own device cannot be reaped.
+        The agent does this, because a block server that dies while waiting on its own device cannot be reaped.
         """
         if device := await self._server.call("block_device", slot=slot, drive=drive):
             with host_failure("flush the sandbox's disk"):
@@ -134,10 +134,10 @@ class FuseStorage(BlockStorage):
         return await _in_store("open layers", lambda: self._store.stack(_ids(layers[-1:])).size)
 
     async def import_layer(self, layer_id: str, blob: Blob) -> Layer:
-        return await _in_store("store a layer", lambda: exchange.take_in(self._store, layer_id, blob))
+        return await _in_store("store a layer", lambda: layer_blobs.import_layer(self._store, layer_id, blob))
 
     async def export_layer(self, layer: Layer, scratch: BinaryIO) -> Blob:
-        return await _in_store("pack a layer", lambda: exchange.give_out(self._store, layer.id, scratch))
+        return await _in_store("pack a layer", lambda: layer_blobs.export_layer(self._store, layer.id, scratch))
 
     async def limit_fetched(self, limit_bytes: int) -> None:
         await self._server.call("limit_chunks", limit_bytes=limit_bytes)
@@ -202,7 +202,7 @@ async def _in_store(doing: str, work: Callable[[], ResultT]) -> ResultT:
         try:
             return await in_own_thread(work)
         except OSError as error:
-            # Its frames hold layers open, and on a full disk that would keep deleted ones from freeing space.
+            # The traceback's frames hold layers open, which would keep deleted ones from freeing space.
             raise error.with_traceback(None) from None
 
 

@@ -47,7 +47,7 @@ class UblkFront:
     def recover(self, number: int, disk: Disk) -> None:
         """Serve a device whose server died."""
         deadline = time.monotonic() + self._timeout_s
-        # The kernel quiesces the device in the background, and announces that to nobody.
+        # The kernel quiesces the device in the background, and sends no event when it is done.
         while (result := lib.ublk_begin_recovery(self._control, number)) == -errno.EBUSY:
             if time.monotonic() > deadline:
                 raise HostError(f"ublk device {number} is still held by another server")
@@ -64,8 +64,8 @@ class UblkFront:
             os.close(fd)
         check(lib.ublk_delete(self._control, number))
 
-    def strays(self, known: Collection[int]) -> list[int]:
-        """The devices that are this home's but not `known`."""
+    def orphans(self, known: Collection[int]) -> list[int]:
+        """The devices that belong to this home but are not in `known`."""
         numbers = (int(device.sys_number) for device in pyudev.Context().list_devices(subsystem="ublk-char"))
         owner = ffi.new("uint64_t *")
         return [

@@ -15,15 +15,15 @@ def offered(kind, name):
 
 class OciSuite(ImagesSuite):
     @pytest.fixture
-    def door(self, bare_registry):
-        with bare_registry.on_loopback() as door:
-            yield door
+    def registry_proxy(self, bare_registry):
+        with bare_registry.on_loopback() as registry_proxy:
+            yield registry_proxy
 
     @pytest.fixture
-    def settings(self, door, tmp_path):
-        (tmp_path / "docker.json").write_text(docker_config(door.address))
+    def settings(self, registry_proxy, tmp_path):
+        (tmp_path / "docker.json").write_text(docker_config(registry_proxy.address))
         return [OciSettings(docker_config=tmp_path / "docker.json")]
 
     @pytest.fixture
-    def repository(self, door):
-        return f"{door.address}/conformance"
+    def repository(self, registry_proxy):
+        return f"{registry_proxy.address}/conformance"

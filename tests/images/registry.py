@@ -9,8 +9,8 @@ from contextlib import contextmanager
 import httpx
 
 from tests.hosts.host import DOCKER_CONFIG, TIMEOUT_SCALE, eventually, free_ports
-from tests.images.door import Door
 from tests.images.oci import OCI, digest_of, index_of
+from tests.images.registry_proxy import RegistryProxy
 
 USER, PASSWORD = "tester", "open sesame:é"
 _BCRYPT = "$2b$04$db8MTjFXaYNrkFA4h9K97OWJaHis31oUPinNTiDYDDmb1ydivUJ9K"
@@ -22,7 +22,7 @@ def docker_config(address):
 
 
 class Registry:
-    """Tests fill it directly. Hosts reach it through a door."""
+    """Tests fill it directly. Hosts reach it through a proxy."""
 
     def __init__(self, port):
         self.port = port
@@ -61,16 +61,16 @@ class Registry:
         return self._request("GET", repository, f"blobs/{digest}").raise_for_status().content
 
     def on_loopback(self):
-        """A door for a client in this process."""
+        """A proxy for a client in this process."""
         listener = socket.create_server(("127.0.0.1", 0))
-        return Door(self, "{}:{}".format(*listener.getsockname()), [listener])
+        return RegistryProxy(self, "{}:{}".format(*listener.getsockname()), [listener])
 
     @contextmanager
     def serving(self, host):
-        """Yields a door at `host.registry`, and logs the host in."""
+        """Yields a proxy at `host.registry`, and logs the host in."""
         host.sh('printf %s "$1" >"$2"', docker_config(host.registry), host.home / DOCKER_CONFIG)
-        with Door(self, host.registry, host.listen_as_registry()) as door:
-            yield door
+        with RegistryProxy(self, host.registry, host.listen_as_registry()) as proxy:
+            yield proxy
 
 
 @contextmanager

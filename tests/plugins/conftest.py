@@ -2,6 +2,6 @@ import pytest
 
 
 @pytest.fixture
-def door(bare_registry):
-    with bare_registry.on_loopback() as door:
-        yield door
+def registry_proxy(bare_registry):
+    with bare_registry.on_loopback() as registry_proxy:
+        yield registry_proxy

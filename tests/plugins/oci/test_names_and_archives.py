@@ -40,7 +40,7 @@ def test_what_is_no_name_is_refused(text):
 
 def test_the_longest_prefix_picks_the_mirror():
     mirrors = {"docker.io": "all.invalid/hub", "docker.io/team": "team.invalid"}
-    names = [str(Reference.parse(name).through(mirrors)) for name in ("team/a:1", "teams/a:1", "other.invalid/a:1")]
+    names = [str(Reference.parse(name).with_mirror(mirrors)) for name in ("team/a:1", "teams/a:1", "other.invalid/a:1")]
     assert names == ["team.invalid/a:1", "all.invalid/hub/teams/a:1", "other.invalid/a:1"]
 
 

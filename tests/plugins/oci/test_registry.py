@@ -29,8 +29,8 @@ def download(source, name, credentials=None):
 
 
 @pytest.fixture
-def name(door):
-    return door.publish("team/image:1", IMAGE)
+def name(registry_proxy):
+    return registry_proxy.publish("team/image:1", IMAGE)
 
 
 @pytest.mark.parametrize(
@@ -42,17 +42,17 @@ def name(door):
         '{"auths": {"%s": {}}, "credsStore": "tests"}',
     ],
 )
-def test_the_password_comes_from_dockers_config(door, name, tmp_path, monkeypatch, config):
+def test_the_password_comes_from_dockers_config(registry_proxy, name, tmp_path, monkeypatch, config):
     answer = json.dumps({"Username": USER, "Secret": PASSWORD})
     helper = tmp_path / "docker-credential-tests"
-    helper.write_text(f"""#!/bin/sh\n[ "$1 $(cat)" = "get {door.address}" ] && printf %s '{answer}'""")
+    helper.write_text(f"""#!/bin/sh\n[ "$1 $(cat)" = "get {registry_proxy.address}" ] && printf %s '{answer}'""")
     helper.chmod(0o755)
     monkeypatch.setenv("PATH", str(tmp_path), prepend=os.pathsep)
-    download(open_source(door, tmp_path, config % door.address), name)
+    download(open_source(registry_proxy, tmp_path, config % registry_proxy.address), name)
 
 
-def test_a_password_may_come_with_the_request(door, name, tmp_path):
-    source = open_source(door, tmp_path, "{}")
+def test_a_password_may_come_with_the_request(registry_proxy, name, tmp_path):
+    source = open_source(registry_proxy, tmp_path, "{}")
     download(source, name, Credentials(USER, PASSWORD))
     for wrong in (None, Credentials(USER, "wrong")):
         with pytest.raises(SourceError, match=r"access to \S+/team/image is denied"):
@@ -60,26 +60,28 @@ def test_a_password_may_come_with_the_request(door, name, tmp_path):
 
 
 @pytest.mark.parametrize("config", ["{", "[]", '{"auths": {"%s": {"auth": "?"}}}', '{"credsStore": "absent"}'])
-def test_a_broken_config_is_named(door, name, tmp_path, config):
+def test_a_broken_config_is_named(registry_proxy, name, tmp_path, config):
     with pytest.raises(SourceError, match=r"docker\.json|docker-credential-absent"):
-        download(open_source(door, tmp_path, config.replace("%s", door.address)), name)
+        download(open_source(registry_proxy, tmp_path, config.replace("%s", registry_proxy.address)), name)
 
 
-def test_a_missing_image(door, name, tmp_path):
+def test_a_missing_image(registry_proxy, name, tmp_path):
     with pytest.raises(NotFoundError, match="team/image:2 not found"):
-        download(open_source(door, tmp_path), name.replace("image:1", "image:2"))
+        download(open_source(registry_proxy, tmp_path), name.replace("image:1", "image:2"))
 
 
-def test_a_mirror_is_asked_in_place_of_the_registry_but_never_gets_its_password(door, name, tmp_path):
-    mirrors = {"registry.invalid": f"{door.address}/team"}
-    download(open_source(door, tmp_path, mirrors=mirrors), "registry.invalid/image:1")
+def test_a_mirror_is_asked_in_place_of_the_registry_but_never_gets_its_password(registry_proxy, name, tmp_path):
+    mirrors = {"registry.invalid": f"{registry_proxy.address}/team"}
+    download(open_source(registry_proxy, tmp_path, mirrors=mirrors), "registry.invalid/image:1")
     with pytest.raises(SourceError, match="denied"):
         download(
-            open_source(door, tmp_path, "{}", mirrors=mirrors), "registry.invalid/image:1", Credentials(USER, PASSWORD)
+            open_source(registry_proxy, tmp_path, "{}", mirrors=mirrors),
+            "registry.invalid/image:1",
+            Credentials(USER, PASSWORD),
         )
 
 
-def test_a_redirect_is_followed_without_the_password(door, name, bare_registry, tmp_path):
+def test_a_redirect_is_followed_without_the_password(registry_proxy, name, bare_registry, tmp_path):
     logins = []
 
     def be_storage(exchange):
@@ -91,13 +93,13 @@ def test_a_redirect_is_followed_without_the_password(door, name, bare_registry, 
             exchange.answer(307, Location=f"http://{storage.address}/signed")
 
     with bare_registry.on_loopback() as storage:
-        storage.interfere, door.interfere = be_storage, redirect
-        download(open_source(door, tmp_path), name)
+        storage.interfere, registry_proxy.interfere = be_storage, redirect
+        download(open_source(registry_proxy, tmp_path), name)
     assert logins == [None]
 
 
 @pytest.mark.parametrize("ranges", [True, False])
-def test_a_download_that_breaks_goes_on_where_it_stopped(door, name, tmp_path, ranges):
+def test_a_download_that_breaks_goes_on_where_it_stopped(registry_proxy, name, tmp_path, ranges):
     cuts = [250_000, 150_000, 70_000]
 
     def cut(exchange):
@@ -106,15 +108,15 @@ def test_a_download_that_breaks_goes_on_where_it_stopped(door, name, tmp_path, r
                 exchange.answer(200, LAYER.blob)
             exchange.cut_after = cuts.pop() if cuts else None
 
-    door.interfere = cut
-    download(open_source(door, tmp_path), name)
-    assert (door.sent_bytes < 1.1 * len(LAYER.blob)) == ranges
+    registry_proxy.interfere = cut
+    download(open_source(registry_proxy, tmp_path), name)
+    assert (registry_proxy.sent_bytes < 1.1 * len(LAYER.blob)) == ranges
 
 
-def test_it_does_not_wait_for_ever_for_a_busy_registry(door, name, tmp_path):
-    door.interfere = lambda exchange: exchange.answer(429, Retry_After="Fri, 01 Jan 2100 00:00:00 GMT")
+def test_it_does_not_wait_for_ever_for_a_busy_registry(registry_proxy, name, tmp_path):
+    registry_proxy.interfere = lambda exchange: exchange.answer(429, Retry_After="Fri, 01 Jan 2100 00:00:00 GMT")
     with pytest.raises(SourceError, match="it answered 429"):
-        download(open_source(door, tmp_path), name)
+        download(open_source(registry_proxy, tmp_path), name)
 
 
 def _unpadded(content):
@@ -152,14 +154,14 @@ def test_tokens_are_fetched_and_renewed(bare_registry, tmp_path):
         auth = {"realm": f"http://{issuer.address}/token", "service": "tests", "issuer": "tests"}
         with (
             running_registry(tmp_path, {"token": auth | {"rootcertbundle": str(certificate)}}) as registry,
-            registry.on_loopback() as door,
+            registry.on_loopback() as registry_proxy,
         ):
             registry.authorization = lambda repository: f"Bearer {token(f'repository:{repository}:pull,push')}"
-            issuer.interfere, door.interfere = issue, expire_once
-            name, source = door.publish("team/image:1", IMAGE), open_source(door, tmp_path)
+            issuer.interfere, registry_proxy.interfere = issue, expire_once
+            name, source = registry_proxy.publish("team/image:1", IMAGE), open_source(registry_proxy, tmp_path)
             download(source, name)
             assert len(issuer.passed) == 2
-            assert source.push_blob(f"{door.address}/team/copy:1", source.fetch(name, None).layers[0].blob)
+            assert source.push_blob(f"{registry_proxy.address}/team/copy:1", source.fetch(name, None).layers[0].blob)
             assert registry.blob("team/copy", digest_of(LAYER.blob)) == LAYER.blob
             with pytest.raises(SourceError, match="denied"):
-                download(open_source(door, tmp_path, "{}"), name)
+                download(open_source(registry_proxy, tmp_path, "{}"), name)

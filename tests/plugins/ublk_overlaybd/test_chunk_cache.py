@@ -8,7 +8,7 @@ import pytest
 
 from agentenv_host.plugin.errors import SourceError
 from agentenv_host.plugin.images import ImageConfig, Pushed
-from agentenv_plugins.ublk_overlaybd import exchange
+from agentenv_plugins.ublk_overlaybd import layer_blobs
 from agentenv_plugins.ublk_overlaybd.chunk_cache import ChunkCache
 from agentenv_plugins.ublk_overlaybd.engine import CHUNK_BYTES, Disk
 from agentenv_plugins.ublk_overlaybd.layer_store import LayerStore
@@ -20,7 +20,7 @@ CONTENT = random.Random(1).randbytes(16 * CHUNK_BYTES)
 class Reader:
     def __init__(self, folder, blob):
         self.folder = folder
-        self.id = exchange.take_in(LayerStore(folder / "layers", folder / "live"), str(uuid.uuid4()), blob).id
+        self.id = layer_blobs.import_layer(LayerStore(folder / "layers", folder / "live"), str(uuid.uuid4()), blob).id
         self.restart()
 
     def restart(self):
@@ -39,21 +39,21 @@ class Reader:
 
 
 @pytest.fixture
-def blob(door, tmp_path):
-    store, source = LayerStore(tmp_path / "origin", tmp_path / "live"), open_source(door, tmp_path)
+def blob(registry_proxy, tmp_path):
+    store, source = LayerStore(tmp_path / "origin", tmp_path / "live"), open_source(registry_proxy, tmp_path)
     (tmp_path / "image").write_bytes(CONTENT)
-    name = f"{door.address}/remote:1"
+    name = f"{registry_proxy.address}/remote:1"
     with (tmp_path / "image").open("rb") as image, (tmp_path / "packed").open("w+b") as scratch:
-        packed = exchange.give_out(store, store.write_difference(str(uuid.uuid4()), image, []).id, scratch)
+        packed = layer_blobs.export_layer(store, store.write_difference(str(uuid.uuid4()), image, []).id, scratch)
         source.push_blob(name, packed)
     source.push_image(name, ImageConfig(), [Pushed("overlaybd", packed.digest, packed.size)])
     return source.fetch(name, None).layers[0].blob
 
 
 @pytest.fixture
-def reader(door, blob, tmp_path):
+def reader(registry_proxy, blob, tmp_path):
     reader = Reader(tmp_path, blob)
-    door.passed.clear()
+    registry_proxy.passed.clear()
     return reader
 
 
@@ -69,11 +69,11 @@ def test_any_range_reads_right_within_any_limit(reader, limit_chunks):
             reader.restart()
 
 
-def test_a_chunk_is_fetched_once_and_goes_with_its_layer(door, reader):
+def test_a_chunk_is_fetched_once_and_goes_with_its_layer(registry_proxy, reader):
     assert reader.touches(1, 1, 2, 1)
     reader.restart()
     assert reader.touches(1, 2)
-    assert sum(status == 206 for _, _, status, _ in door.passed) == 2
+    assert sum(status == 206 for _, _, status, _ in registry_proxy.passed) == 2
     reader.store.delete([reader.id])
     assert reader.cached() == set()
 
@@ -100,20 +100,20 @@ FAULTS = {
 
 
 @pytest.mark.parametrize("fault", FAULTS)
-def test_a_bad_fetch_is_tried_again_and_then_is_an_io_error(door, reader, fault):
+def test_a_bad_fetch_is_tried_again_and_then_is_an_io_error(registry_proxy, reader, fault):
     assert reader.touches(0)  # which logs in
     faults = [FAULTS[fault]]
-    door.interfere = lambda exchange: faults and faults.pop()(exchange)
+    registry_proxy.interfere = lambda exchange: faults and faults.pop()(exchange)
     assert reader.touches(1)
     assert not faults
 
-    door.interfere = FAULTS[fault]
+    registry_proxy.interfere = FAULTS[fault]
     with pytest.raises(OSError, check=lambda error: error.errno == errno.EIO):
         reader.touches(2)
     assert reader.cached() == {0, 1}
 
 
-def test_a_registry_that_serves_no_ranges_is_named(door, blob, tmp_path):
-    door.interfere = lambda exchange: exchange.gives_blob and exchange.answer(200, CONTENT)
+def test_a_registry_that_serves_no_ranges_is_named(registry_proxy, blob, tmp_path):
+    registry_proxy.interfere = lambda exchange: exchange.gives_blob and exchange.answer(200, CONTENT)
     with pytest.raises(SourceError, match="serves no ranges"):
         Reader(tmp_path, blob)

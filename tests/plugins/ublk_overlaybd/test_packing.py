@@ -14,7 +14,7 @@ import pytest
 import zstandard
 
 from agentenv_host.plugin.errors import InvalidError
-from agentenv_plugins.ublk_overlaybd import exchange, layer_files
+from agentenv_plugins.ublk_overlaybd import layer_blobs, layer_files
 from agentenv_plugins.ublk_overlaybd.engine import Disk
 from agentenv_plugins.ublk_overlaybd.layer_store import LayerStore
 from tests.hosts.host import AGENTENV
@@ -77,7 +77,7 @@ def stack(tmp_path):
         ids.append(store.seal(disk.uppers[0]).id)
         files.append(tmp_path / ids[-1])
         with files[-1].open("w+b") as packed:
-            exchange.give_out(store, ids[-1], packed)
+            layer_blobs.export_layer(store, ids[-1], packed)
     return files, model
 
 

@@ -1,4 +1,4 @@
-"""Layers coming in from blobs, and going out as blobs. Every call blocks."""
+"""Imports layers from blobs, and exports them as blobs. Every call blocks."""
 
 import errno
 import hashlib
@@ -19,8 +19,8 @@ from agentenv_plugins.ublk_overlaybd.layer_store import LayerStore
 from agentenv_plugins.ublk_overlaybd.remote_layer import RemoteLayer
 
 
-def take_in(store: LayerStore, layer_id: str, blob: Blob) -> Layer:
-    """The data stays where it is, if it can be reached later."""
+def import_layer(store: LayerStore, layer_id: str, blob: Blob) -> Layer:
+    """A blob with an address becomes a remote layer, fetched lazily. Any other is unpacked into the store."""
     try:
         if not blob.address:
             for _ in blob.chunks():  # checks the digest
@@ -38,8 +38,8 @@ def take_in(store: LayerStore, layer_id: str, blob: Blob) -> Layer:
         raise SourceError(f"cannot use the layer {blob.digest}: {error}") from error
 
 
-def give_out(store: LayerStore, layer_id: str, scratch: BinaryIO) -> Blob:
-    """A remote layer is its own blob. Another is packed into `scratch`."""
+def export_layer(store: LayerStore, layer_id: str, scratch: BinaryIO) -> Blob:
+    """Returns a remote layer's own blob, or packs a local layer into `scratch`."""
     if remote := store.remote(layer_id):
         return remote.address.open()
     with _in_disk_order(store, layer_id) as pieces:
@@ -51,10 +51,10 @@ def give_out(store: LayerStore, layer_id: str, scratch: BinaryIO) -> Blob:
 
 @contextmanager
 def _in_disk_order(store: LayerStore, layer_id: str) -> Iterator[Iterator[bytes]]:
-    """The layer written afresh. That leaves out discarded blocks, which may hold deleted files, and lets a lazy
-    reader find a file in few chunks.
+    """Rewrites the layer with its blocks in disk order.
 
-    It names no parent: after a merge that would be wrong, and upstream checks only a parent that is named.
+    That leaves out discarded blocks, which may hold deleted files, and lets a lazy reader find a file in few chunks.
+    The header names no parent: after a merge that would be wrong, and upstream checks only a parent that is named.
     """
     stack = store.stack([layer_id])
     with tempfile.TemporaryFile(dir=store.folder) as file:

@@ -1,4 +1,4 @@
-"""Stands between a client and the registry, notes what passes, and lets a test play a bad network."""
+"""An HTTP proxy in front of the registry. It records each request, and lets a test inject faults."""
 
 import http.client
 import socket
@@ -30,7 +30,7 @@ class Exchange:
         return self.method == "GET" and "/blobs/" in self.path and self.status in (200, 206)
 
 
-class Door:
+class RegistryProxy:
     def __init__(self, registry, address, listeners):
         self.registry = registry
         self.address = address
@@ -81,16 +81,16 @@ class _Relay(BaseHTTPRequestHandler):
     protocol_version = "HTTP/1.1"
 
     def _relay(self):
-        door, content = self.server, self.rfile.read(int(self.headers.get("Content-Length", 0)))
-        with closing(http.client.HTTPConnection("127.0.0.1", door.registry.port)) as upstream:
+        proxy, content = self.server, self.rfile.read(int(self.headers.get("Content-Length", 0)))
+        with closing(http.client.HTTPConnection("127.0.0.1", proxy.registry.port)) as upstream:
             with suppress(ConnectionError):  # it may refuse before it has read the body
                 upstream.request(self.command, self.path, content, dict(self.headers))
             reply = upstream.getresponse()
             headers = {name: value for name, value in reply.getheaders() if name not in _OURS}
             exchange = Exchange(self.command, self.path, self.headers, reply.status, headers, reply.read())
-        door.interfere(exchange)
+        proxy.interfere(exchange)
         body = exchange.body[: exchange.cut_after]
-        door.passed.append((self.command, self.path, exchange.status, len(body)))
+        proxy.passed.append((self.command, self.path, exchange.status, len(body)))
         self.send_response_only(exchange.status)
         for name, value in (exchange.headers | {"Content-Length": len(exchange.body)}).items():
             self.send_header(name, value)
