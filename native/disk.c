@@ -108,7 +108,7 @@ static int read_through(struct disk *disk, size_t depth, char *buffer, uint64_t 
             error = read_through(disk, depth - 1, buffer + done, run.length, run.offset, mode);
         else if (run.zeroed)
             memset(buffer + done, 0, run.length);
-        else if (mode == READ_AT_ONCE)
+        else if (mode == READ_NOWAIT)
             error = read_if_cached(fd, buffer + done, run.length, run.file_offset) ? 0 : -EAGAIN;
         else
             error = read_exactly(fd, buffer + done, run.length, run.file_offset);
@@ -116,20 +116,20 @@ static int read_through(struct disk *disk, size_t depth, char *buffer, uint64_t 
     return error;
 }
 
-bool disk_read_at_once(struct disk *disk, void *buffer, uint64_t length, uint64_t offset)
+bool disk_read_nowait(struct disk *disk, void *buffer, uint64_t length, uint64_t offset)
 {
     if (disk->read_mode == READ_AND_DROP || !in_bounds(disk, length, offset) ||
         pthread_rwlock_tryrdlock(&disk->layers_lock))
         return false;
     atomic_store_explicit(&disk->was_used, true, memory_order_relaxed);
-    int error = read_through(disk, disk->upper_count, buffer, length, offset, READ_AT_ONCE);
+    int error = read_through(disk, disk->upper_count, buffer, length, offset, READ_NOWAIT);
     pthread_rwlock_unlock(&disk->layers_lock);
     return !error;
 }
 
 int disk_read(struct disk *disk, void *buffer, uint64_t length, uint64_t offset)
 {
-    if (disk_read_at_once(disk, buffer, length, offset))
+    if (disk_read_nowait(disk, buffer, length, offset))
         return 0;
     if (!in_bounds(disk, length, offset))
         return -EINVAL;

@@ -24,18 +24,17 @@ int disk_read(struct disk *disk, void *buffer, uint64_t length, uint64_t offset)
 int disk_write(struct disk *disk, const void *data, uint64_t length, uint64_t offset);
 int disk_discard(struct disk *disk, uint64_t length, uint64_t offset);
 int disk_flush(struct disk *disk);
-int disk_flush_for_guest(struct disk *disk); /* the same, but its failure counts below */
+int disk_flush_for_guest(struct disk *disk); /* the same, but a failure sets DISK_WRITE_FAILED */
 
-/* For a thread that must not wait. False if it would have to, or if the read fails: disk_read knows why. */
-bool disk_read_at_once(struct disk *disk, void *buffer, uint64_t length, uint64_t offset);
+/* A non-blocking read. False if it would block or if it fails; call disk_read then. */
+bool disk_read_nowait(struct disk *disk, void *buffer, uint64_t length, uint64_t offset);
 
 enum disk_failure {
     DISK_READ_FAILED = 1,
     DISK_WRITE_FAILED = 2
 };
 
-/* The kinds of request that the host has failed since the last call. One that was itself wrong does not
- * count. */
+/* The disk_failure bits set since the last call. An invalid request does not count. */
 unsigned disk_take_failures(struct disk *disk);
 
 /* Whether it has been read or changed since the last call. */

@@ -36,7 +36,7 @@ static int read_chunk(const struct layer_file *file, uint64_t chunk, void *buffe
 int layer_file_read(const struct layer_file *file, void *buffer, size_t length, uint64_t offset,
                     enum read_mode mode)
 {
-    if (mode == READ_AT_ONCE)
+    if (mode == READ_NOWAIT)
         return !file->fetch && read_if_cached(file->fd, buffer, length, offset) ? 0 : -EAGAIN;
     int error = 0;
     if (!file->fetch) {

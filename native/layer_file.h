@@ -1,4 +1,4 @@
-/* Where the bytes of a sealed layer are: in one file, or far away behind a folder of cached chunks.
+/* Reads a sealed layer's bytes: from a local file, or from a folder of cached chunks of a remote one.
  *
  * A chunk is a file named by its number. It appears whole and never changes, but may be deleted at any
  * moment. Any thread may read. The owner keeps all that the fields point to until the last read ends. */
@@ -22,7 +22,7 @@ struct layer_file {
 enum read_mode {
     READ_AND_CACHE,
     READ_AND_DROP, /* the bytes do not stay in a local file's page cache */
-    READ_AT_ONCE,  /* -EAGAIN for whatever might wait, and for any failure */
+    READ_NOWAIT,   /* -EAGAIN for whatever might wait, and for any failure */
 };
 
 int layer_file_read(const struct layer_file *file, void *buffer, size_t length, uint64_t offset,

@@ -102,9 +102,9 @@ static int read_piece(const struct tag *tag, void *buffer, uint64_t length, uint
                ?: deliver(tag, buffer, length, done);
 }
 
-static int read_piece_at_once(const struct tag *tag, void *buffer, uint64_t length, uint64_t done)
+static int read_piece_nowait(const struct tag *tag, void *buffer, uint64_t length, uint64_t done)
 {
-    bool cached = disk_read_at_once(tag->queue->disk, buffer, length, offset_of(tag) + done);
+    bool cached = disk_read_nowait(tag->queue->disk, buffer, length, offset_of(tag) + done);
     return cached ? deliver(tag, buffer, length, done) : -EAGAIN;
 }
 
@@ -265,13 +265,13 @@ static void queue_handed_tags(void)
 }
 
 /* False unless it is a read that the page cache can answer, and fits in what is left of `allowance`. */
-static bool serve_at_once(struct tag *tag, uint64_t *allowance)
+static bool serve_nowait(struct tag *tag, uint64_t *allowance)
 {
     static _Alignas(BLOCK_BYTES) char buffer[PIECE_BYTES];
     if (ublksrv_get_op(request_of(tag)) != UBLK_IO_OP_READ || length_of(tag) > *allowance)
         return false;
     *allowance -= length_of(tag);
-    if ((tag->result = move_in_pieces(tag, buffer, read_piece_at_once)) < 0)
+    if ((tag->result = move_in_pieces(tag, buffer, read_piece_nowait)) < 0)
         return false;
     tag->command = UBLK_IO_COMMIT_AND_FETCH_REQ;
     queue_command(tag);
@@ -314,7 +314,7 @@ static void receive(void)
             listen_for_handed_tags();
         else if (tag && cqes[i]->res != UBLK_IO_RES_OK)
             end_tag(tag); /* the device has stopped */
-        else if (tag && !serve_at_once(tag, &allowance))
+        else if (tag && !serve_nowait(tag, &allowance))
             STAILQ_INSERT_TAIL(&for_workers, tag, link);
     }
     io_uring_cq_advance(&shim.ring, count);

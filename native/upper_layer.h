@@ -7,7 +7,7 @@
  *          name data that never reached the disk: keep it on a tmpfs, which forgets it at a reboot.
  *   saved  written by a flush, after the data that it names is durable.
  *
- * Reads and flushes may run beside anything. The caller serialises writes and discards. The descriptors
+ * Reads and flushes are safe at any time. The caller serialises writes and discards. The descriptors
  * are borrowed. */
 #pragma once
 #include "layer_index.h"
@@ -25,8 +25,8 @@ struct upper_files {
 int upper_open(const struct upper_files *files, uint64_t size, struct upper **upper);
 void upper_close(struct upper *upper);
 
-/* Describe the longest run from `offset`, up to `length`, that is one thing. False if this layer has
- * none of it. A run that is not zeroed lies in `*fd`. */
+/* Describe the longest run from `offset`, up to `length`, that is all unmapped, all zeroed or contiguous
+ * in the file. False if it is unmapped. A run that is not zeroed lies in `*fd`. */
 bool upper_locate(const struct upper *upper, uint64_t offset, uint64_t length, struct mapping *run, int *fd);
 
 /* Whole blocks only. NULL `data` discards them, after which they read as zeros. */

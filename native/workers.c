@@ -8,10 +8,10 @@
 #include <sys/mman.h>
 #include <time.h>
 
-#define MAX_ON_DUTY 64
+#define MAX_ACTIVE 64
 #define MAX_IDLE 2     /* one for the next request, and one that is left when that begins to wait */
-#define KEPT_RESTING 8 /* so that the page faults of a restore do not wait for new threads */
-#define REST_SECONDS 3 /* for any more than those */
+#define KEPT_PARKED 8  /* so that the page faults of a restore do not wait for new threads */
+#define PARK_SECONDS 3 /* for any more than those */
 
 struct worker {
     struct workers *pool;
@@ -58,50 +58,49 @@ static int start_worker(struct workers *pool)
 
 static void count_idle_worker(struct workers *pool, int change)
 {
-    pool->on_duty += change;
+    pool->active += change;
     pool->ready += change;
     pool->idle += change;
 }
 
-static bool recall_worker(struct workers *pool)
+static bool unpark_worker(struct workers *pool)
 {
     pthread_mutex_lock(&pool->lock);
-    bool found = pool->recalls < pool->resting;
-    pool->recalls += found;
+    bool found = pool->wakeups < pool->parked;
+    pool->wakeups += found;
     pthread_mutex_unlock(&pool->lock);
     if (found)
-        pthread_cond_signal(&pool->recalled);
+        pthread_cond_signal(&pool->wake);
     return found;
 }
 
 /* If this fails, requests queue for the threads that there are. */
 static int add_worker(struct workers *pool)
 {
-    if (pool->on_duty >= MAX_ON_DUTY)
+    if (pool->active >= MAX_ACTIVE)
         return -EAGAIN;
     count_idle_worker(pool, +1);
-    int error = recall_worker(pool) ? 0 : start_worker(pool);
+    int error = unpark_worker(pool) ? 0 : start_worker(pool);
     if (error)
         count_idle_worker(pool, -1);
     return error;
 }
 
 /* False if the thread was not needed for so long that it should end. */
-static bool rest(struct workers *pool)
+static bool park(struct workers *pool)
 {
     struct timespec deadline;
     clock_gettime(CLOCK_MONOTONIC, &deadline);
-    deadline.tv_sec += REST_SECONDS;
+    deadline.tv_sec += PARK_SECONDS;
     pthread_mutex_lock(&pool->lock);
-    pool->resting++;
-    while (!pool->recalls &&
-           !pthread_cond_clockwait(&pool->recalled, &pool->lock, CLOCK_MONOTONIC, &deadline))
+    pool->parked++;
+    while (!pool->wakeups && !pthread_cond_clockwait(&pool->wake, &pool->lock, CLOCK_MONOTONIC, &deadline))
         continue;
-    while (!pool->recalls && pool->resting <= KEPT_RESTING)
-        pthread_cond_wait(&pool->recalled, &pool->lock);
-    bool needed = pool->recalls > 0;
-    pool->recalls -= needed;
-    pool->resting--;
+    while (!pool->wakeups && pool->parked <= KEPT_PARKED)
+        pthread_cond_wait(&pool->wake, &pool->lock);
+    bool needed = pool->wakeups > 0;
+    pool->wakeups -= needed;
+    pool->parked--;
     pthread_mutex_unlock(&pool->lock);
     return needed;
 }
@@ -113,7 +112,7 @@ static bool leave_if_spare(struct workers *pool)
     bool spare = ready > MAX_IDLE && (ready > pool->processors || pool->idle >= MAX_IDLE);
     if (!spare || !atomic_compare_exchange_strong(&pool->ready, &ready, ready - 1))
         return false;
-    pool->on_duty--;
+    pool->active--;
     if (pool->ready == 0) /* the others have begun to wait since, and may have found the pool full */
         add_worker(pool);
     return true;
@@ -124,12 +123,12 @@ static void *work(void *argument)
     struct worker *worker = argument;
     struct workers *pool = own_pool = worker->pool;
     for (void *request; (request = pool->take(worker->buffer));) {
-        if (--pool->idle == 0 && pool->on_duty < pool->processors)
+        if (--pool->idle == 0 && pool->active < pool->processors)
             add_worker(pool);
         pool->serve(request, worker->buffer);
         if (!leave_if_spare(pool))
             pool->idle++;
-        else if (!rest(pool))
+        else if (!park(pool))
             break;
     }
     release(worker);
@@ -139,9 +138,9 @@ static void *work(void *argument)
 int workers_start(struct workers *pool)
 {
     cpu_set_t allowed; /* too small only where there are more processors than the pool could use */
-    pool->processors = sched_getaffinity(0, sizeof allowed, &allowed) ? MAX_ON_DUTY : CPU_COUNT(&allowed);
+    pool->processors = sched_getaffinity(0, sizeof allowed, &allowed) ? MAX_ACTIVE : CPU_COUNT(&allowed);
     pthread_mutex_init(&pool->lock, NULL);
-    pthread_cond_init(&pool->recalled, NULL);
+    pthread_cond_init(&pool->wake, NULL);
     return add_worker(pool);
 }
 
@@ -159,12 +158,12 @@ void worker_end_wait(void)
 
 void worker_begin_stall(void)
 {
-    if (own_pool && --own_pool->on_duty < MAX_ON_DUTY && own_pool->ready == 0)
+    if (own_pool && --own_pool->active < MAX_ACTIVE && own_pool->ready == 0)
         add_worker(own_pool);
 }
 
 void worker_end_stall(void)
 {
     if (own_pool)
-        own_pool->on_duty++;
+        own_pool->active++;
 }

@@ -1,8 +1,8 @@
-/* Threads shared by all the devices of a front end, each with one buffer, so an idle device owns neither.
+/* A thread pool shared by all the devices of a front end. Each thread has one buffer; a device has none.
  *
- * Requests that only need a processor share a few threads, whose buffers stay in its cache and which need no
- * waking between requests. One that may wait says so, and if no other thread is free the pool adds one, so
- * that a slow disk delays no other. */
+ * CPU-bound requests share a few threads, whose buffers stay in the CPU cache and which need no waking
+ * between requests. A request that may block calls worker_begin_wait, and if no other thread is free the
+ * pool adds one, so that a slow disk delays no other. */
 #pragma once
 #include <pthread.h>
 #include <stdatomic.h>
@@ -19,16 +19,16 @@ struct workers {
     void *(*take)(void *buffer);
     void (*serve)(void *request, void *buffer);
 
-    /* The rest is the pool's own. Each count is part of the one before. */
+    /* The rest is private. Each count is a subset of the one before. */
     int processors;
-    atomic_int on_duty; /* neither resting nor stalled */
-    atomic_int ready;   /* not waiting */
-    atomic_int idle;    /* without a request */
+    atomic_int active; /* neither parked nor stalled */
+    atomic_int ready;  /* not waiting */
+    atomic_int idle;   /* without a request */
 
     pthread_mutex_t lock; /* guards the next two */
-    int resting;
-    int recalls; /* that no resting thread has answered yet */
-    pthread_cond_t recalled;
+    int parked;
+    int wakeups; /* sent, and not yet taken by a parked thread */
+    pthread_cond_t wake;
 };
 
 /* Call once, with `take` and `serve` set and the rest zero. */
@@ -40,7 +40,7 @@ int workers_start(struct workers *pool);
 void worker_begin_wait(void);
 void worker_end_wait(void);
 
-/* Within those, bracket a wait that has nothing to do with this host. Meanwhile the caller does not count
+/* Within those, bracket a wait for something remote, such as a fetch. Meanwhile the caller does not count
  * against its pool's limit, so any number of requests may stall. */
 void worker_begin_stall(void);
 void worker_end_stall(void);
