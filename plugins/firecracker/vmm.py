@@ -10,6 +10,7 @@ from pathlib import Path
 from agentenv_host.plugin import cpu, network, vmm
 from agentenv_host.plugin.errors import HostError
 from agentenv_host.plugin.provider import Check, Demand, Report
+from agentenv_host.plugin.threads import in_own_thread
 from agentenv_host.plugin.vmm import WORK, Capture, Jail, Machine, Vm, Vmm, VmmIdentity
 from agentenv_plugins.firecracker import api, limits, release
 from agentenv_plugins.firecracker.features import OLDEST, Features
@@ -144,12 +145,17 @@ class _FirecrackerVm(Vm):
             "snapshot_path": f"{WORK}/{_STATE}",
             "mem_file_path": f"{WORK}/{_PAGES}",
         }
-        self._jail.discard(_PAGES)  # a diff is merged into a file that exists
+        await self._discard_pages()  # a diff is merged into a file that exists
         try:
             await api.call(self._jail, "PUT", "/snapshot/create", request)
             return Capture(self._jail.take_bytes(_STATE), self._jail.take(_PAGES))
-        finally:
-            self._jail.discard(_PAGES)
+        except BaseException:
+            await self._discard_pages()
+            raise
+
+    async def _discard_pages(self) -> None:
+        """In a thread, since the file can be as large as the guest's RAM, and freeing that takes long."""
+        await in_own_thread(lambda: self._jail.discard(_PAGES))
 
     async def resize_balloon(self, size_bytes: int) -> None:
         wanted_mib = size_bytes >> 20

@@ -12,6 +12,7 @@ from agentenv_host.plugin import cpu
 from agentenv_host.plugin.errors import HostError
 from agentenv_host.plugin.host import Settings
 from agentenv_host.plugin.provider import Check
+from agentenv_host.plugin.threads import in_own_thread
 from agentenv_host.plugin.vmm import WORK, Capture, Jail, Machine, Vm, Vmm, VmmIdentity
 from agentenv_plugins.qemu import command_line
 from agentenv_plugins.qemu.changed_pages import copy_changed_pages
@@ -104,10 +105,12 @@ class _QemuVm(Vm):
         await self._monitor.execute("xen-save-devices-state", {"filename": f"{WORK}/{_STATE}", "live": False})
         state = self._jail.take_bytes(_STATE)
         address = await self._memory_address()
-        with ExitStack() as undo:
-            pages = undo.enter_context(self._jail.scratch_file())
+        pages = self._jail.scratch_file()
+        try:
             await asyncio.to_thread(copy_changed_pages, self._jail.pid, address, self._memory_bytes, pages)
-            undo.pop_all()
+        except BaseException:
+            await in_own_thread(pages.close)  # freeing up to the guest's RAM takes long
+            raise
         return Capture(state, pages)
 
     async def resize_balloon(self, size_bytes: int) -> None:

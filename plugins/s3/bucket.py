@@ -1,5 +1,6 @@
 """A snapshot store in an S3 bucket. The block server loads this module."""
 
+import asyncio
 import functools
 import json
 import re
@@ -54,7 +55,7 @@ class BucketStore(SnapshotStore):
 
     async def start(self) -> None:
         with host_failure("save the keys of the snapshot store"):
-            write_whole(self._access_file, self._access)
+            await asyncio.to_thread(write_whole, self._access_file, self._access)
 
     def put(self, key: str, chunks: Iterable[bytes]) -> None:
         rest, start = iter(chunks), bytearray()

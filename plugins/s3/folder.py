@@ -12,6 +12,7 @@ from agentenv_host.plugin.errors import SourceError, UnavailableError, host_fail
 from agentenv_host.plugin.files import sync
 from agentenv_host.plugin.provider import Check
 from agentenv_host.plugin.store import SnapshotStore
+from agentenv_host.plugin.threads import in_own_thread
 
 _DRAFTS = "drafts"
 _ABANDONED_AFTER_S = 86400
@@ -31,11 +32,14 @@ class FolderStore(SnapshotStore):
 
     async def start(self) -> None:
         with host_failure(f"use {self._root} as the snapshot store"):
-            (self._root / _DRAFTS).mkdir(mode=0o700, exist_ok=True)
-            for draft in (self._root / _DRAFTS).iterdir():
-                with suppress(FileNotFoundError):  # its node has just finished it
-                    if draft.stat().st_mtime < time.time() - _ABANDONED_AFTER_S:
-                        draft.unlink()
+            await in_own_thread(self._prepare_drafts)
+
+    def _prepare_drafts(self) -> None:
+        (self._root / _DRAFTS).mkdir(mode=0o700, exist_ok=True)
+        for draft in (self._root / _DRAFTS).iterdir():
+            with suppress(FileNotFoundError):  # its node has just finished it
+                if draft.stat().st_mtime < time.time() - _ABANDONED_AFTER_S:
+                    draft.unlink()
 
     def put(self, key: str, chunks: Iterable[bytes]) -> None:
         draft, path = self._root / _DRAFTS / str(uuid.uuid4()), self._root / key

@@ -1,6 +1,5 @@
 """The two block storage providers. They share layers and a server, and differ in how a disk is presented."""
 
-import asyncio
 import errno
 import os
 import re
@@ -113,7 +112,7 @@ class FuseStorage(BlockStorage):
         """
         if device := await self._server.call("block_device", slot=slot, drive=drive):
             with host_failure("flush the sandbox's disk"):
-                await asyncio.to_thread(_fsync, device)
+                await in_own_thread(lambda: _fsync(device))
 
     async def seal_disk(self, slot: int, drive: int) -> Layers:
         return tuple(Layer(*fields) for fields in await self._server.call("seal", slot=slot, drive=drive))
@@ -167,8 +166,9 @@ class UblkStorage(FuseStorage):
 
     async def attach_disk(self, slot: int, drive: int, layers: Layers) -> Path:
         device = await super().attach_disk(slot, drive, layers)
-        with host_failure("drop a disk's page cache"):
-            _drop_caches([str(device)])  # a program that scans devices may have read it while it was blank
+        if drive == 0:  # it may have been a blank device, which udev or blkid has read and so cached
+            with host_failure("drop a disk's page cache"):
+                await in_own_thread(lambda: _drop_caches([str(device)]))
         return device
 
 
