@@ -14,6 +14,10 @@ from agentenv_host.plugin.provider import Check
 from agentenv_host.plugin.store import SnapshotStore
 from agentenv_host.plugin.threads import in_own_thread
 
+READ_RETRIES = 3
+RETRY_S = 0.5
+
+_CHUNK_BYTES = 4 << 20
 _DRAFTS = "drafts"
 _ABANDONED_AFTER_S = 86400
 """A temporary file that has not been written to for this long was left by a node that died."""
@@ -94,27 +98,27 @@ class FolderStore(SnapshotStore):
 
 
 class _StoredFile(Blob):
-    """Opened for each read, since a network filesystem's handles go stale."""
+    """Opened for each attempt at a read, since a network filesystem's handles go stale."""
 
     def __init__(self, address: BlobAddress) -> None:
         self.address, self.digest, self.size = address, address.digest, address.size
         self._path = address.location["path"]
 
     def read(self, offset: int, length: int) -> bytes:
-        with self._opened() as blob:
-            return blob.read(offset, length)
+        retries_left = READ_RETRIES
+        while True:
+            try:
+                with open(self._path, "rb") as file:
+                    return FileBlob(file.fileno(), 0, self.size, self.digest).read(offset, length)
+            except OSError as error:
+                if not retries_left or isinstance(error, FileNotFoundError):
+                    raise SourceError(f"cannot read {self._path}: {error.strerror}") from error
+            retries_left -= 1
+            time.sleep(RETRY_S)
 
     def unchecked_chunks(self) -> Iterator[bytes]:
-        with self._opened() as blob:
-            yield from blob.unchecked_chunks()
-
-    @contextmanager
-    def _opened(self) -> Iterator[Blob]:
-        try:
-            with open(self._path, "rb") as file:
-                yield FileBlob(file.fileno(), 0, self.size, self.digest)
-        except OSError as error:
-            raise SourceError(f"cannot read {self._path}: {error.strerror}") from error
+        for offset in range(0, self.size, _CHUNK_BYTES):
+            yield self.read(offset, min(_CHUNK_BYTES, self.size - offset))
 
 
 def open_blob(address: BlobAddress) -> Blob:

@@ -1,10 +1,12 @@
 """Other nodes change the shared folder between any two system calls of this one."""
 
+import errno
 import os
 
 import pytest
 
-from agentenv_host.plugin.errors import HostError, UnavailableError
+from agentenv_host.plugin.errors import HostError, SourceError, UnavailableError
+from agentenv_plugins.s3 import folder
 from agentenv_plugins.s3.folder import FolderStore
 
 KEY = "pins/a/b"
@@ -67,3 +69,30 @@ async def test_a_folder_that_cannot_be_used_is_named(tmp_path):
     (tmp_path / "drafts").touch()
     with pytest.raises(HostError, match=f"cannot use {tmp_path} as the snapshot store"):
         await FolderStore(tmp_path).start()
+
+
+def go_stale(monkeypatch, times):
+    """The next reads fail as they do on NFS after its server has restarted."""
+    real, failures = os.pread, [OSError(errno.ESTALE, "Stale file handle")] * times
+
+    def pread(*arguments):
+        if failures:
+            raise failures.pop()
+        return real(*arguments)
+
+    monkeypatch.setattr(os, "pread", pread)
+    monkeypatch.setattr(folder, "RETRY_S", 0)
+
+
+@pytest.mark.parametrize("read", [lambda blob: blob.read(0, 4), lambda blob: b"".join(blob.unchecked_chunks())])
+def test_a_read_that_fails_is_retried(store, monkeypatch, read):
+    store.put(KEY, [b"data"])
+    go_stale(monkeypatch, 2)
+    assert read(store.blob(KEY, "unchecked", 4)) == b"data"
+
+
+def test_a_read_that_keeps_failing_says_why(store, monkeypatch):
+    store.put(KEY, [b"data"])
+    go_stale(monkeypatch, 100)
+    with pytest.raises(SourceError, match="Stale file handle"):
+        store.blob(KEY, "unchecked", 4).read(0, 4)
