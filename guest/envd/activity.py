@@ -1,4 +1,4 @@
-"""Whether anything is going on that standing still would harm."""
+"""Detects whether the guest is busy, by its CPU use and its open TCP connections."""
 
 import asyncio
 import time
@@ -7,7 +7,7 @@ from contextlib import suppress
 
 SAMPLE_S = 0.5
 IDLE_SHARE = 0.02
-"""Of one processor. A server that only waits uses less."""
+"""A fraction of one CPU. An idle server uses less."""
 _OPEN_STATES = (b"01", b"02")  # established, connecting
 
 
@@ -20,7 +20,7 @@ async def is_computing(commands_cpu_s: Callable[[], float | None]) -> bool:
 
 
 def outside_connections(host_address: str) -> int:
-    """Of TCP, to peers other than the host and this guest."""
+    """Counts TCP connections to peers other than the host and this guest."""
     host = bytes(map(int, host_address.split(".")))[::-1].hex().upper().encode()
     count = 0
     for table in ("/proc/net/tcp", "/proc/net/tcp6"):

@@ -44,13 +44,13 @@ class Cgroups:
             file.write(str(value).encode())
 
     def commands_cpu_s(self) -> float | None:
-        """None if they have no process."""
+        """The CPU time of all commands, or None if they have no process."""
         if self._fields("commands/cgroup.events")[b"populated"] == b"0":
             return None
         return int(self._fields("commands/cpu.stat")[b"usage_usec"]) / 1e6
 
     def oom_kills(self) -> int:
-        """Of all commands together. A memory cgroup for each would outlive it, pinned by the cache that it filled."""
+        """Counts for all commands together: a memory cgroup for each would outlive it, pinned by its page cache."""
         return int(self._fields("commands/memory.events")[b"oom_kill"])
 
     def _fields(self, path: str) -> dict[bytes, bytes]:
@@ -101,7 +101,7 @@ class Cgroup:
 
     @contextmanager
     def planting(self) -> Iterator[None]:
-        """envd steps in and out itself. Moving the child instead would miss whatever it had forked by then."""
+        """Moves envd into the cgroup while it spawns. Moving the child afterwards would miss what it had forked."""
         os.mkdir(self._path, dir_fd=self._cgroups.root)
         self._cgroups.write(f"{self._path}/pids.max", self._cgroups.tasks_per_command)
         self._cgroups.write(f"{self._path}/cgroup.procs", 0)

@@ -19,7 +19,7 @@ _HOST_NAME = re.compile(r"[A-Za-z0-9][A-Za-z0-9._-]{0,63}")
 
 @dataclass(frozen=True, slots=True)
 class Sandbox:
-    """Who this guest is, as of the last /init."""
+    """This guest's identity, as set by the last /init."""
 
     id: str
     access_token: bytes = field(repr=False)
@@ -69,7 +69,7 @@ class Control:
         exchange.reply_no_content()
 
     async def prepare(self, exchange: Exchange) -> None:
-        """Once after each boot: fit the disks and the image for use."""
+        """Called once after each boot, to set up the disks and the image."""
         request = Message.parse(await exchange.read_all())
         drives = [
             Drive(drive.required("path", str), drive.required("readOnly", bool), drive.optional("folder", str) or "")

@@ -16,7 +16,7 @@ ROOT_DISK = "/dev/vda"
 FIRST_DRIVE = 2
 """After the root disk and the tools drive."""
 MIN_GROWTH_BYTES = 8 << 20
-"""Less is only what the filesystem's maker rounded off."""
+"""A smaller gap is only rounding by mkfs."""
 
 _STAGING = "/dev/.agentenv/mounting"
 _SUPERBLOCK_AT = 1024
@@ -35,7 +35,7 @@ class Drive:
     path: str
     read_only: bool
     folder: str
-    """The part of it that is shown. Empty for all."""
+    """The subdirectory of the drive to mount. Empty for all of it."""
 
 
 def set_up(drives: Sequence[Drive]) -> None:

@@ -75,7 +75,7 @@ class GuestMachine:
 
 
 class BorrowedMachine:
-    """A machine on which envd is an ordinary process, and which is therefore not envd's to change."""
+    """For an envd that runs as an ordinary process, not as PID 1, and must leave the machine unchanged."""
 
     def set_clock(self, unix_ns: int) -> None:
         pass

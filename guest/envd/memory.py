@@ -1,4 +1,4 @@
-"""What the host needs in order to take memory back. Every call blocks."""
+"""Memory statistics and page cache reclaim, for the balloon controller on the host. Every call blocks."""
 
 import errno
 import os

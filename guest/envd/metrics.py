@@ -1,4 +1,4 @@
-"""How much of the machine is in use."""
+"""The guest's resource usage."""
 
 import os
 from typing import NamedTuple

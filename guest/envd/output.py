@@ -92,7 +92,7 @@ class Output:
 
     @property
     def unclaimed_bytes(self) -> int:
-        """What is held for a reader that may never come."""
+        """The size of the output that is buffered while no reader is attached."""
         return 0 if self._readers else self._size_bytes
 
     @property

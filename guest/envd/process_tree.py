@@ -23,7 +23,7 @@ class ProcessTree(Protocol):
 
 
 class Session:
-    """The tree on a machine whose cgroups are not envd's to change. A child that calls setsid leaves it."""
+    """Tracks the tree by its session, where envd may not use cgroups. A child that calls setsid escapes."""
 
     def planting(self) -> AbstractContextManager[None]:
         return nullcontext()

@@ -1,4 +1,4 @@
-"""What it takes for the SDKs' `/bin/bash -l` to work in an image that was made for containers."""
+"""Makes the SDKs' `/bin/bash -l` work in container images, which may lack bash or reset PATH at login."""
 
 import os
 
