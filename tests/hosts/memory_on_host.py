@@ -60,7 +60,10 @@ def main(home, runtime, agent_pid, sandbox_ids, *others):
             elif is_vmm or process.name == agent_pid or _serves(process, runtime):
                 daemons += total((process / "smaps_rollup").read_text(), "Pss")
 
-    exports = [json.loads(path.read_text()) for path in Path(runtime, "blockd/exports").glob("*.json")]
+    exports = []
+    for record in Path(runtime, "blockd/exports").glob("*.json"):
+        with suppress(FileNotFoundError):  # its slot has just been cleared
+            exports.append(json.loads(record.read_text()))
     cache = {"memory images": 0, "disks": 0}
     for export in exports:
         path = f"/dev/ublkb{export['number']}" if export["ublk"] else f"{runtime}/blockd/fuse/{export['number']}"

@@ -73,7 +73,7 @@ class CreateInASpare(Create):
 
     def prepare_pool(self):
         self.host.create(self.snapshot).kill()
-        self.host.wait(lambda: not self.host.api("GET", "/nodes/self").json()["pool"]["busy"])
+        self.host.spares()
 
 
 class Fork(Operation):

@@ -28,11 +28,13 @@ def test_all_are_live_at_once_and_each_gets_an_upload_a_command_and_a_kill(host,
 
     count = amount(8, 150, lab=(3, 3))
     host.create().kill()
+    host.spares()  # so that both counts include a full pool, and no slot that is half made or half cleared
     before = footprints(host)
     sandboxes = at_once(lambda _: host.create(), range(count))
     at_once(upload_and_check, sandboxes)
     assert host.node()["sandboxCount"] == count
 
+    host.spares()
     during = footprints(host)
     each = {(who, what): (during[who][what] - before[who][what]) / count for who in before for what in before[who]}
     record_property(f"for each of {count}", {" ".join(key): round(value, 1) for key, value in each.items()})

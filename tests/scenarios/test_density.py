@@ -60,6 +60,7 @@ def test_a_layer_is_cached_once_however_many_read_it(host, sandbox, amount, reco
     template = sandbox.create_snapshot().snapshot_id
     sandbox.kill()
     readers = [host.create(template) for _ in range(count)]
+    host.spares()  # until the killed one's layer has gone
     host.sh('for layer in "$1"/layers/*; do dd if="$layer" iflag=nocache count=0 2>/dev/null; done', host.home)
 
     def cached():
@@ -85,7 +86,7 @@ def test_what_a_guest_writes_does_not_stay_in_the_hosts_cache(host, sandbox):
     layers = files_below(host, host.home / "layers")
     writable = {path: status.allocated for path, status in layers.items() if status.mode & stat.S_IWUSR}
     assert sum(writable.values()) >= 64 * MIB
-    host.wait(lambda: sum(Memory.of(host, *writable).others) < 8 * MIB, 40)
+    host.wait(lambda: sum(Memory.of(host, *writable).others) < 8 * MIB, 90)  # the last trim comes after a minute
 
 
 @pytest.mark.portable
@@ -118,9 +119,10 @@ def test_an_idle_guest_gives_back_its_cache_and_what_it_freed_and_loses_nothing(
     before = guest_bytes(host)
     keeper.grow(disk_kib=cached_mib << 10)
     run(sandbox, f"dd if=/dev/zero of=/dev/null bs={freed_mib}M count=1")
-    host.wait(lambda: guest_bytes(host) - before < 0.15 * (freed_mib + cached_mib) * MIB, 90)
+    # Time for three rounds of reclaim, since the wait doubles after each that stalls.
+    host.wait(lambda: guest_bytes(host) - before < 0.15 * (freed_mib + cached_mib) * MIB, 180)
     record_property("MiB kept", f"{guest_bytes(host) - before >> 20} of {freed_mib + cached_mib}")
-    assert host.node()["memory"]["reclaimedBytes"] > cached_mib * MIB
+    host.wait(lambda: host.node()["memory"]["reclaimedBytes"] > cached_mib * MIB, what="the agent's next measurement")
 
     child = host.create(sandbox.create_snapshot().snapshot_id)
     for each in (sandbox, child):

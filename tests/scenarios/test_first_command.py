@@ -54,6 +54,7 @@ def test_eight_sandboxes_write_one_path_and_change_no_shared_layer(host):
     for number, sandbox in enumerate(sandboxes):
         assert sandbox.files.read("/home/user/mine") == f"sandbox {number}\n" * 1000
         assert sandbox.files.read("/etc/issue").startswith(f"{number}\n")
+    host.empty_pool()  # or the records of exports would change as they are being listed
     assert checksums() == before
 
 
@@ -110,6 +111,7 @@ def test_a_guests_flush_reaches_the_saved_map(host, sandbox):
 
 def test_the_vmm_has_a_user_of_its_own_and_sees_only_its_own_files(host):
     host.create(), host.create()
+    host.empty_pool()  # a spare's VMM has a jail too
     script = """for jail in "$1"/jails/*; do
         pid=$(pgrep -u "$(stat -c %u "$jail/work")")
         echo $(grep -E '^(Uid|CapEff|NoNewPrivs)' /proc/$pid/status) $(ls /proc/$pid/root/vm) \\

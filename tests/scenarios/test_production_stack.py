@@ -4,6 +4,7 @@ import re
 
 import pytest
 
+from tests.hosts.files import files_below
 from tests.scenarios.shell import run
 
 pytestmark = pytest.mark.production
@@ -17,7 +18,7 @@ def test_a_sandbox_is_firecracker_on_a_ublk_disk_in_a_unit(host, sandbox):
     assert f"/agentenv.slice/{unit}" in status
     pid = re.search(r"Main PID: (\d+) \(firecracker\)", status)[1]
 
-    descriptors = host.run("ls", "-l", f"/proc/{pid}/fd")
+    descriptors = host.execute(["ls", "-l", f"/proc/{pid}/fd"]).stdout  # it fails if one closes meanwhile
     assert "kvm-vcpu" in descriptors
     assert "/vm/root.disk" in descriptors
     number = host.run("stat", "-c", "%Hr:%Lr", f"/proc/{pid}/root/vm/root.disk").strip()
@@ -40,6 +41,7 @@ def test_a_sandbox_is_firecracker_on_a_ublk_disk_in_a_unit(host, sandbox):
 def test_guests_carry_on_when_the_block_server_is_replaced(host, sandbox, keeper, action):
     keeper.grow(256, 256, sync=True)
     keeper.grow(256, 256)
+    host.spares()  # so that the server is not in the middle of making one's device
     # Programs that have not run yet, so that their pages come from the disk and the memory image.
     writer = sandbox.commands.run(
         "until [ -e stop ]; do dd if=/dev/urandom of=a bs=64k count=2 conv=fsync status=none; "
@@ -95,6 +97,7 @@ for path in paths:
 
 def test_a_firecracker_is_confined_as_its_jailer_would(host, sandbox):
     ours, theirs = (host.pid_of(f"agentenv-vm-{each.sandbox_id}") for each in (sandbox, host.create()))
+    host.empty_pool()  # a spare's jail, device and layer come and go
 
     def status_of(pid):
         return dict(re.findall(r"(?m)^(\w+):\s*(\S*)", host.run("cat", f"/proc/{pid}/status")))
@@ -116,10 +119,10 @@ def test_a_firecracker_is_confined_as_its_jailer_would(host, sandbox):
     number = host.run("stat", "-c", "%Hr %Lr", f"/proc/{theirs}/root/vm/root.disk").split()
     (jail,) = host.sh('dirname "$(find "$1"/jails/*/work -maxdepth 0 -uid "$2")"', host.runtime, status["Uid"]).split()
     host.sh('mknod -m 666 "$1/vm/theirs" b "$2" "$3"', jail, *number)
-    secrets = host.sh(
-        'ls -d "$1"/{state.db,layers/*.lsmt} "$2"/jails/*/vm/root.disk /dev/ublk?[0-9]*', host.home, host.runtime
-    )
-    secrets = [*secrets.split(), f"/proc/{theirs}/root/vm/root.disk", f"/proc/{theirs}/mem", "/vm/theirs"]
+    layers = [path for path in files_below(host, host.home / "layers") if path.suffix == ".lsmt"]
+    assert layers
+    secrets = host.sh('ls -d "$1"/state.db "$2"/jails/*/vm/root.disk /dev/ublk?[0-9]*', host.home, host.runtime)
+    secrets = [*layers, *secrets.split(), f"/proc/{theirs}/root/vm/root.disk", f"/proc/{theirs}/mem", "/vm/theirs"]
 
     def opened(*paths):
         return host.run("python3", "-IS", "-c", AS_THE_VMM, ours, status["Uid"], *paths).split()
