@@ -274,8 +274,7 @@ def test_a_command_survives_a_restore_and_its_output_is_replayed(fresh_envd, eve
 
 def test_finished_and_failed_commands_leave_no_descriptors(fresh_envd, eventually):
     def pipes():
-        descriptors = os.scandir(f"/proc/{fresh_envd.pid}/fd")
-        return sum("pipe:" in os.path.realpath(entry) for entry in descriptors)
+        return sum("pipe:" in target for target in fresh_envd.descriptors())
 
     fresh_envd.init()
     before = pipes()

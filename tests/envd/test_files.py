@@ -150,8 +150,7 @@ def test_an_upload_in_an_unknown_format_leaves_the_file_alone(envd, folder, head
 
 def test_an_abandoned_upload_releases_its_file_and_thread(envd, folder, eventually):
     def holds_file():
-        descriptors = os.scandir(f"/proc/{envd.pid}/fd")
-        return any(os.path.realpath(entry) == f"{folder}/file" for entry in descriptors)
+        return f"{folder}/file" in envd.descriptors()
 
     with envd.dial() as client:
         client.sendall(

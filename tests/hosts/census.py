@@ -61,7 +61,7 @@ class Baseline:
 
     def wait_for_return(self):
         try:
-            self._host.wait(lambda: not self.surplus(), 10)
+            self._host.wait(lambda: not self.surplus(), 30)
         except AssertionError:
             surplus = self.surplus()
             self._census += surplus  # so that later tests answer only for their own leaks

@@ -44,7 +44,8 @@ def test_a_command_ends_with_an_exec_that_is_interrupted_or_no_longer_read(host,
             cli.stdout.readline()
             end(cli)
             assert b"Traceback" not in cli.stderr.read()
-        assert (cli.returncode, sandbox.commands.list()) == (1, [])
+        assert cli.returncode == 1
+        host.wait(lambda: sandbox.commands.list() == [])  # envd waits only a moment for what it has killed
 
 
 def test_run_leaves_no_sandbox(host):

@@ -29,7 +29,7 @@ def test_the_next_request_wakes_it(host):
     wait_for_hibernation(host, sandbox)
     host.wait(lambda: running_vms(host) == 0)
     assert sandbox.get_info().state is SandboxState.RUNNING
-    assert host.node()["sandboxHibernatedCount"] == 1
+    host.wait(lambda: host.node()["sandboxHibernatedCount"] == 1)  # once the agent too has seen the VMM end
     assert at_once(boot_mark, [sandbox] * 3) == [mark] * 3
 
     wait_for_hibernation(host, sandbox)

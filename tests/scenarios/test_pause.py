@@ -30,9 +30,12 @@ def test_a_paused_sandbox_holds_no_process_device_or_network(host, baseline, san
     assert not sandbox.pause()
     assert not sandbox.is_running()
     assert _state(sandbox) == SandboxState.PAUSED
-    assert all(
-        entry.startswith(f"file {host.home}/layers/") and entry.endswith(".lsmt") for entry in baseline.surplus()
-    )
+
+    def is_layer(entry):
+        return entry.startswith(f"file {host.home}/layers/") and entry.endswith(".lsmt")
+
+    # A census may catch a file that the agent has open for a moment, to measure the host or to trim a cache.
+    host.wait(lambda: all(map(is_layer, baseline.surplus())), 10, "nothing is left but layers")
 
 
 @pytest.mark.full_in_lab

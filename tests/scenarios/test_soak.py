@@ -137,16 +137,21 @@ def usage(host):
 @pytest.mark.full_in_lab
 def test_a_soak_ends_with_descriptors_memory_devices_and_disk_as_at_its_start(host, baseline, amount, record_property):
     def excess():
-        growth = {name: value - start[name] for name, value in usage(host).items() if "mappings" not in name}
+        growth = {name: value - start[name] for name, value in end.items() if "mappings" not in name}
         allowed = {name: next((kib for kind, kib in ALLOWED_GROWTH_KIB.items() if kind in name), 0) for name in growth}
         return {name: value for name, value in growth.items() if value > allowed[name]}
 
+    def has_returned():
+        """The reading is kept, since another might catch a descriptor that is open for only a moment."""
+        end.update(usage(host))
+        return not excess()
+
     soak(host, baseline, ["warm-up"], 12)  # the first of each operation imports code and starts threads
-    start, count = usage(host), amount(40, 1000, lab=(24, 24))
+    start, end, count = usage(host), {}, amount(40, 1000, lab=(24, 24))
     done = soak(host, baseline, range(CLIENTS), count // CLIENTS)
     assert (done.total(), len(done)) == (count, 12)
     with suppress(AssertionError):  # the next assertion says more
-        host.wait(lambda: not excess(), 10)
+        host.wait(has_returned, 10)
     record_property("operations", dict(done))
-    record_property("start and end", {name: (start[name], value) for name, value in usage(host).items()})
-    assert excess() == {}
+    record_property("start and end", {name: (start[name], value) for name, value in end.items()})
+    assert (end.keys(), excess()) == (start.keys(), {})

@@ -46,9 +46,16 @@ def test_ending_its_unit_ends_a_sandbox_and_the_journal_has_its_story(host, sand
     assert (ending["reason"], ending["hostFault"]) == ("stopped", True)
     assert detail in ending["detail"]
 
-    story = {entry["MESSAGE"]: entry for entry in journal(host, f"SANDBOX_ID={sandbox.sandbox_id}")}
+    last_line = f"sandbox {sandbox.sandbox_id} has ended (stopped): {ending['detail']}"
+
+    def whole_story():
+        """An ending is recorded before it is logged, and the journal takes its time."""
+        told = {entry["MESSAGE"]: entry for entry in journal(host, f"SANDBOX_ID={sandbox.sandbox_id}")}
+        return last_line in told and told
+
+    story = host.wait(whole_story, what=last_line)
     assert story[f"sandbox {sandbox.sandbox_id} started from base"]["_SYSTEMD_UNIT"] == AGENT
-    assert story[f"sandbox {sandbox.sandbox_id} has ended (stopped): {ending['detail']}"]["PRIORITY"] == "4"
+    assert story[last_line]["PRIORITY"] == "4"
     assert story["<0>hello"]["PRIORITY"] == "6"
     assert journal(host, "SANDBOX_ID=forged") == []
 
