@@ -21,8 +21,10 @@ from e2b.connection_config import ConnectionConfig
 from packaging.version import Version
 
 from agentenv_host.plugin.envd import VERSION
+from tests.hosts.host import TIMEOUT_SCALE
 
 GUEST = Path(__file__).parents[2] / "guest"
+PATIENCE_S = 20 * TIMEOUT_SCALE
 
 
 class Envd:
@@ -75,7 +77,7 @@ class Envd:
         return targets
 
     def dial(self) -> socket.socket:
-        return socket.create_connection(("127.0.0.1", self.port), timeout=20)
+        return socket.create_connection(("127.0.0.1", self.port), timeout=PATIENCE_S)
 
     def status(self, field: str) -> str:
         return re.findall(rf"^{field}:\s*(\w+)", Path(f"/proc/{self.pid}/status").read_text(), re.M)[0]
@@ -106,7 +108,7 @@ def _running_envd() -> Iterator[Envd]:
         assert "not PID 1" in process.stderr.readline()
         port = int(process.stderr.readline().rpartition(":")[2])
         headers = {"X-Access-Token": Envd.token, "Connection": "close"}
-        client = httpx.Client(base_url=f"http://127.0.0.1:{port}", headers=headers, trust_env=False, timeout=20)
+        client = httpx.Client(base_url=f"http://127.0.0.1:{port}", headers=headers, trust_env=False, timeout=PATIENCE_S)
         yield Envd(process.pid, port, undo.enter_context(client))
         assert process.poll() is None, "envd has died"
         process.kill()
@@ -148,7 +150,7 @@ def folder(nobody: pwd.struct_passwd) -> Iterator[Path]:
 @pytest.fixture
 def eventually() -> Callable[[Callable[[], object]], None]:
     def wait_for(condition: Callable[[], object]) -> None:
-        give_up = time.monotonic() + 20
+        give_up = time.monotonic() + PATIENCE_S
         while not condition():
             assert time.monotonic() < give_up, "the condition never came true"
             time.sleep(0.01)

@@ -29,6 +29,8 @@ def build(host):
 def test_the_sdk_builds_with_copies_tags_logs_and_a_start_command(host, build, tmp_path):
     (tmp_path / "app").mkdir()
     (tmp_path / "app/page").write_text("page")
+    # The file appears whole and last, since the capture may follow at once.
+    start = f"sleep 1; sleep infinity & {RANDOM} >/dev/shm/draft; mv /dev/shm/draft /dev/shm/started; wait"
     template = (
         Template(file_context_path=tmp_path)
         .from_base_image()
@@ -36,7 +38,7 @@ def test_the_sdk_builds_with_copies_tags_logs_and_a_start_command(host, build, t
         .copy("app", "app", mode=0o700)
         .set_envs({"WORD": 'it\'s "$PATH"'})
         .run_cmd("echo said by $(whoami); id -un >/by", user="root")
-        .set_start_cmd(f"sleep 1; {RANDOM} >/dev/shm/started; sleep infinity", wait_for_file("/dev/shm/started"))
+        .set_start_cmd(start, wait_for_file("/dev/shm/started"))
     )
     assert not Template.exists("site", **host.sdk_options())
     built, lines = build(template, "site", tags=["v1", "default"])

@@ -83,8 +83,10 @@ def test_the_reason_outlasts_the_agent_for_the_stated_time(host, sandbox):
 
 @pytest.mark.portable
 def test_a_longer_timeout_replaces_a_shorter_one(host):
-    kept, witness = host.create(timeout=2), host.create(timeout=3)
+    short_s, witness = round(3 * host.scale), host.create()
+    kept = host.create(timeout=short_s)
     kept.set_timeout(600)
+    witness.set_timeout(short_s)  # so it ends later than the other would have
     host.wait(lambda: not witness.is_running())
     assert kept.is_running()
 

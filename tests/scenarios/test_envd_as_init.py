@@ -23,6 +23,7 @@ def terminate(sandbox, pid):
         f"{sandbox.envd_api_url}/process.Process/SendSignal",
         json={"process": {"pid": pid}, "signal": "SIGNAL_SIGTERM"},
         headers=sandbox.connection_config.sandbox_headers,
+        timeout=sandbox.connection_config.request_timeout,
         trust_env=False,
     ).raise_for_status()
 
@@ -39,7 +40,7 @@ def test_signals_and_timeouts_end_the_whole_tree_but_an_exit_does_not(host, sand
     terminate(sandbox, command.pid)
     printed = []
     with pytest.raises(TimeoutException):
-        sandbox.commands.run(ESCAPES, timeout=4, on_stdout=printed.append)
+        sandbox.commands.run(ESCAPES, timeout=4 * host.scale, on_stdout=printed.append)
     assert printed == ["ready\n"]
 
     host.wait(lambda: groups(sandbox) == [survivors_group])

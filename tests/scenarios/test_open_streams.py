@@ -11,12 +11,9 @@ import httpx
 import pytest
 from e2b import SandboxNotRunningException
 
-from tests.hosts.host import TIMEOUT_SCALE
 from tests.hosts.keeper import guest_request
 from tests.scenarios.shell import run
 from tests.scenarios.websocket import close_code, websocket
-
-DEADLINE_S = 2 * TIMEOUT_SCALE
 
 
 @pytest.mark.parametrize(
@@ -37,7 +34,7 @@ def test_streams_end_promptly_with_the_error_that_the_sdk_expects(host, sandbox,
         waiting, reading = pool.submit(command.wait), pool.submit(plain.read)
         listening = pool.submit(upgraded.recv)
         assert host.api(method, f"/sandboxes/{sandbox.sandbox_id}{path}", {"snapshotID": "base"}).status_code == 204
-        assert not wait([waiting, reading, listening], DEADLINE_S).not_done
+        assert not wait([waiting, reading, listening], 2 * host.scale).not_done
         with pytest.raises(SandboxNotRunningException, match=reason):
             waiting.result()
         with pytest.raises(httpx.TransportError):
@@ -47,7 +44,7 @@ def test_streams_end_promptly_with_the_error_that_the_sdk_expects(host, sandbox,
 
 @pytest.mark.portable
 def test_a_snapshot_and_a_fork_leave_the_sources_streams_open(sandbox):
-    command = sandbox.commands.run("read line; echo got $line", background=True, stdin=True)
+    command = sandbox.commands.run("read line; echo got $line", background=True, stdin=True, timeout=0)
     sandbox.create_snapshot()
     sandbox.fork()
     command.send_stdin("it\n")

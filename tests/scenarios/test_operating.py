@@ -57,7 +57,7 @@ def test_a_reload_applies_what_it_can_and_names_the_rest(host):
 
 def test_metrics_time_each_phase_of_each_operation(host):
     def scrape():
-        reply = httpx.get(f"{host.url}/metrics", headers={"Authorization": f"Bearer {API_KEY}"}, trust_env=False)
+        reply = host.api("GET", "/metrics", headers={"Authorization": f"Bearer {API_KEY}"})
         families = text_string_to_metric_families(reply.raise_for_status().text)
         return {(s.name, *sorted(s.labels.values())): s.value for family in families for s in family.samples}
 

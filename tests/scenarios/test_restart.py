@@ -34,7 +34,8 @@ def test_busy_sandboxes_never_notice_that_the_agent_was_killed(host, amount):
         ]
 
         def each_goes_round_thrice():
-            queries, connections = internet.seen("query"), len(internet.seen("connection"))
+            # In this order, so that no connection of the rounds that are waited for is counted as an earlier one.
+            connections, queries = len(internet.seen("connection")), internet.seen("query")
             host.wait(lambda: all(internet.seen("query").count(n) >= queries.count(n) + 3 for n in names), 60)
             assert len(internet.seen("connection")) >= connections + 2 * count
 
