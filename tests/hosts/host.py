@@ -1,5 +1,6 @@
 """What tests can do with a host, wherever it is."""
 
+import atexit
 import json
 import os
 import socket
@@ -38,11 +39,13 @@ def eventually(condition, seconds, what=""):
 
 
 def free_ports(count):
-    listeners = [socket.create_server(("127.0.0.1", 0)) for _ in range(count)]
-    ports = [listener.getsockname()[1] for listener in listeners]
-    for listener in listeners:
-        listener.close()
-    return ports
+    """They stay bound, so the kernel gives them to nobody else. A server that sets SO_REUSEADDR can listen on them."""
+    holders = [socket.socket() for _ in range(count)]
+    for holder in holders:
+        atexit.register(holder.close)
+        holder.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
+        holder.bind(("127.0.0.1", 0))
+    return [holder.getsockname()[1] for holder in holders]
 
 
 def _toml(value):
@@ -164,7 +167,7 @@ class Host(ABC):
         return int(self.run("cat", self.runtime / "processes" / name).split()[0])
 
     def wait_for_collection(self):
-        """Until a pass of the collector that began after this call has ended."""
+        """Until a pass of the collector that looked at the layers after this call is deleting what it found."""
         litter = self.home / f"layers/{uuid.uuid4()}.lsmt"
         self.run("touch", litter)
         self.api("POST", "/sandboxes", {"templateID": "absent"})  # any use of the catalog wakes it
@@ -243,7 +246,8 @@ class Host(ABC):
 
     def stored_bytes(self):
         """Of all layers and fetched chunks, once what nothing needs has gone."""
-        self.wait_for_collection()
+        for _ in range(2):  # the second pass begins when the first has deleted all
+            self.wait_for_collection()
         return allocated_bytes(self, self.home / "layers", self.home / "chunks")
 
     def clear(self):
