@@ -112,11 +112,14 @@ def test_a_node_with_another_secret_is_refused(nodes):
 
 
 @pytest.mark.full
-def test_hook_place_replaces_the_ranking_and_a_refusal_leads_to_the_next(nodes):
+def test_hook_place_replaces_the_ranking_and_a_refusal_leads_to_the_next(cluster, nodes):
     a, b, c = nodes
-    with installed(a, Path(__file__).with_name("by_address.py")):
+    patient = {"timeout_scale": 40 * a.scale}  # a node that answers a quarter of a second late is not ranked
+    with installed(a, Path(__file__).with_name("by_address.py"), agent=patient):
+        cluster.wait_until_whole()
         assert [described(a, a.create())["clientID"] for _ in range(2)] == [c.id] * 2
         with installed(c, Path(__file__).parents[1] / "scenarios/plugins/probe.py", probe={"most": 0}):
+            cluster.wait_until_whole()
             assert described(a, a.create())["clientID"] == b.id
             headers = {"X-API-Key": API_KEY, **HERE}
             assert c.api("POST", "/sandboxes", {"templateID": "base"}, headers=headers).status_code == 429

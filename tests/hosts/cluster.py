@@ -84,6 +84,8 @@ def received_bytes(node):
 @contextmanager
 def open_cluster(folder, *, full, variant=None):
     """`variant` takes the cluster and a node, and gives tables to use in the place of [s3]."""
+    # Only the full tests wait for an outage to be noticed. In the others, a busy machine must not pass for one.
+    timeout_s, lost_after_s = (3, LOST_AFTER_S) if full else (30, 10 * LOST_AFTER_S)
     with ExitStack() as undo:
         switch = undo.enter_context(network_namespace(folder / "switch"))
         bridge = f"link add switch type bridge\naddress add {SERVICES}/24 dev switch\nlink set switch up\n"
@@ -101,9 +103,9 @@ def open_cluster(folder, *, full, variant=None):
             return node
 
         def join(node):
-            own = {"url": f"http://{node.address}:{PORT}", "secret": "known to all the nodes", "timeout_s": 3}
-            settings = etcd.settings | own | {"lost_after_s": LOST_AFTER_S, "labels": {"address": node.address}}
-            tables = variant(cluster, node) if variant else {"s3": s3.settings | {"timeout_s": 3}}
+            own = {"url": f"http://{node.address}:{PORT}", "secret": "known to all the nodes", "timeout_s": timeout_s}
+            settings = etcd.settings | own | {"lost_after_s": lost_after_s, "labels": {"address": node.address}}
+            tables = variant(cluster, node) if variant else {"s3": s3.settings | {"timeout_s": timeout_s}}
             node.reconfigure(**tables | {"cluster": settings | tables.get("cluster", {})})
 
         steps = [etcd.start, s3.start, *(lambda number=number: make_node(number) for number in (11, 12, 13))]
