@@ -6,7 +6,7 @@ setup(
     packages=[
         *find_packages(include=["agentenv_host", "agentenv_host.*"], exclude=["agentenv_host.data.*"]),
         "agentenv_plugins",
-        *(f"agentenv_plugins.{name}" for name in find_packages("plugins")),
+        *(f"agentenv_plugins.{name}" for name in find_packages("plugins", exclude=["debian.guest.*"])),
     ],
     package_dir={"agentenv_host": "agentenv_host", "agentenv_plugins": "plugins"},
     cffi_modules=[

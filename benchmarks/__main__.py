@@ -10,8 +10,8 @@ from pathlib import Path
 
 import click
 
-from agentenv_host.cli.output import print_table
-from agentenv_host.config import PoolSettings
+from agentenv_host.plugin.commands import print_table
+from agentenv_host.state.config import PoolSettings
 from tests.hosts import STACKS, can_run_production, open_host
 
 ON_A_HOST = ("create", "burst", "resume", "snapshot", "fork", "block", "proxy", "scale", "density")

@@ -5,7 +5,7 @@ import time
 from contextlib import contextmanager
 from pathlib import Path
 
-from agentenv_host.snapshots.upkeep import REST_S
+from agentenv_host.snapshots.gc import REST_S
 
 # When it ends, for whatever reason, the order under way is answered with its log.
 _START = """

@@ -18,13 +18,14 @@ from pathlib import Path
 
 import uvloop
 
-from agentenv_host.config import load_config
+from agentenv_host.agent.providers import Survey
 from agentenv_host.plugin import linux, vmm
+from agentenv_host.plugin.envd import Command
 from agentenv_host.plugin.manager import PluginManager
-from agentenv_host.providers import Survey
-from agentenv_host.sandboxes.envd_client import Command, EnvdClient, Identity, guest_session
-from agentenv_host.snapshots.manifest import Manifest
-from agentenv_host.supervisor.jail import VmJail
+from agentenv_host.plugin.manifest import Manifest
+from agentenv_host.state.config import load_config
+from agentenv_host.vm.envd_client import EnvdClient, Identity, guest_session
+from agentenv_plugins.jailer.jail import VmJail
 from agentenv_plugins.netns import namespace, tap
 from agentenv_plugins.ublk_overlaybd.engine import Disk
 from agentenv_plugins.ublk_overlaybd.layer_store import LayerStore

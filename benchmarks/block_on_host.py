@@ -19,10 +19,10 @@ from contextlib import AsyncExitStack, contextmanager
 from pathlib import Path
 from types import SimpleNamespace
 
-from agentenv_host.config import load_config
+from agentenv_host.agent.providers import Survey
 from agentenv_host.plugin.manager import PluginManager
 from agentenv_host.plugin.runtime import mount_runtime, unmount_runtime_if_unused
-from agentenv_host.providers import Survey
+from agentenv_host.state.config import load_config
 
 PLAN = SimpleNamespace(**json.loads(sys.argv[1]))
 FOLDER = Path(PLAN.folder)

@@ -12,9 +12,9 @@ from contextlib import AsyncExitStack, asynccontextmanager
 
 import uvloop
 
-from agentenv_host.ids import new_id
 from agentenv_host.plugin.cluster import Resident
 from agentenv_host.plugin.placement import Candidate, Placing
+from agentenv_host.state.ids import new_id
 from agentenv_host.testing.model_nodes import ModelNode
 from agentenv_plugins.cluster import etcd
 from agentenv_plugins.cluster.placement import Placer, by_load_and_layers

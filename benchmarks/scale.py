@@ -12,7 +12,7 @@ from pathlib import Path
 from statistics import median
 from urllib.parse import urlsplit
 
-from agentenv_host.capacity.gauges import cpu_seconds
+from agentenv_host.vm.host_usage import cpu_seconds
 from benchmarks.rows import Row, timed
 from tests.hosts.host import API_KEY
 from tests.hosts.local import local_host

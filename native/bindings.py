@@ -28,7 +28,7 @@ def extension(module: str, *, bound: Sequence[str], private: Sequence[str] = (),
 
 
 def spawn() -> FFI:
-    return extension("agentenv_host.supervisor._spawn", bound=["spawn"])
+    return extension("agentenv_plugins.supervisor._spawn", bound=["spawn"])
 
 
 def engine() -> FFI:
@@ -46,4 +46,4 @@ def engine() -> FFI:
 
 
 def ext4() -> FFI:
-    return extension("agentenv_host.templates._ext4", bound=["ext4_image"], libraries=["ext2fs", "com_err"])
+    return extension("agentenv_plugins.ext4._ext4", bound=["ext4_image"], libraries=["ext2fs", "com_err"])

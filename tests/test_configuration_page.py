@@ -7,9 +7,9 @@ from typing import get_args
 import pytest
 from pydantic import TypeAdapter
 
-from agentenv_host.config import load_config
 from agentenv_host.plugin.host import Settings
 from agentenv_host.plugin.manager import PluginManager
+from agentenv_host.state.config import load_config
 from tests.hosts.host import REPOSITORY
 
 PAGE = (REPOSITORY / "docs/configuration.md").read_text()

@@ -7,14 +7,15 @@ import venv
 
 import pytest
 
-from agentenv_host.installation import TARGETS
-from agentenv_host.setup.base_image import base_digest
-from agentenv_host.setup.guest_files import guest_digest
+from agentenv_host.cli.installation import TARGETS
+from agentenv_plugins.debian.base_image import base_digest
+from agentenv_plugins.debian.guest_files import guest_digest
 from tests.hosts.binaries import copy_sources, pip, project_wheel
 
 PROBE = """
 import agentenv_host, agentenv_plugins.ublk_overlaybd.engine as engine, pathlib, sys
-from agentenv_host.setup import base_image, guest_files
+from agentenv_plugins.debian import base_image
+from agentenv_plugins.debian import guest_files
 package = pathlib.Path(agentenv_host.__file__).parent
 assert package.is_relative_to(sys.prefix) and engine.__file__.startswith(sys.prefix)
 print(guest_files.guest_digest(), base_image.base_digest(), *sorted(p.name for p in package.glob("data/systemd/*")))

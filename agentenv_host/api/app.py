@@ -8,43 +8,46 @@ from collections.abc import Callable
 from aiohttp import web
 from aiohttp.typedefs import Handler
 
-from agentenv_host.agent import Agent
-from agentenv_host.api import (
-    build_routes,
-    history_routes,
-    node_routes,
-    openapi,
-    prometheus,
-    sandbox_routes,
-    snapshot_routes,
-    template_routes,
-)
+from agentenv_host.agent.wiring import Agent
+from agentenv_host.api import dispatch, openapi, prometheus
+from agentenv_host.api.history_routes import HistoryRoutes
+from agentenv_host.api.node_routes import NodeRoutes
 from agentenv_host.api.replies import Error
+from agentenv_host.api.sandbox_routes import SandboxRoutes
+from agentenv_host.api.snapshot_routes import SnapshotRoutes
 from agentenv_host.plugin.errors import AgentenvError, CapacityError
+from agentenv_host.plugin.operations import Operation, operations_of
 
 log = logging.getLogger(__name__)
 
 MAX_BODY_BYTES = 1 << 20
-_MODULES = sandbox_routes, history_routes, snapshot_routes, template_routes, build_routes, node_routes
-OPERATIONS = [operation for module in _MODULES for operation in module.operations]
 OPEN_PATHS = ("/health", "/openapi.json")
 
 
 def make_app(agent: Agent, api_key: Callable[[], str]) -> web.Application:
-    cluster = agent.providers.cluster
+    cluster, operations, open_routes = agent.providers.cluster, _operations(agent), set[web.AbstractRoute]()
 
     @web.middleware
     async def gate(request: web.Request, handler: Handler) -> web.StreamResponse:
-        if not (_is_open(request) or (cluster and cluster.is_from_a_peer(request))):
+        if not (
+            request.path in OPEN_PATHS
+            or request.match_info.route in open_routes
+            or (cluster and cluster.is_from_a_peer(request))
+        ):
             given = _key_of(request).encode(errors="surrogateescape")
             if not hmac.compare_digest(given, api_key().encode()):
                 return Error(code=401, message=f"the X-API-Key header is {'wrong' if given else 'missing'}").response()
         return await (cluster.handle(request, handler) if cluster else handler(request))
 
+    async def document(request: web.Request) -> web.Response:
+        return web.json_response(openapi.document(operations))
+
     app = web.Application(middlewares=[_errors_as_json, gate], client_max_size=MAX_BODY_BYTES)
-    app.add_routes([web.get("/health", _health), web.get("/openapi.json", _document)])
-    app.add_routes(web.route(o.method, o.path, functools.partial(o.handle, agent)) for o in OPERATIONS)
-    app.router.add_get("/metrics", functools.partial(prometheus.scrape, agent))
+    app.add_routes([web.get("/health", _health), web.get("/openapi.json", document)])
+    for each in operations:
+        added = app.add_routes([web.route(each.method, each.path, functools.partial(dispatch.handle, each))])
+        open_routes.update(() if each.needs_key else added)
+    app.router.add_get("/metrics", functools.partial(prometheus.scrape, agent.node))
     for plugin, routes in agent.plugin_routes.items():
         for route in routes:
             path = f"/plugins/{plugin}/{route.path.lstrip('/')}".removesuffix("/")
@@ -52,8 +55,15 @@ def make_app(agent: Agent, api_key: Callable[[], str]) -> web.Application:
     return app
 
 
-def _is_open(request: web.Request) -> bool:
-    return request.path in OPEN_PATHS or request.raw_path.startswith(build_routes.UPLOADS)
+def _operations(agent: Agent) -> list[Operation]:
+    has_store = agent.providers.store is not None
+    own = operations_of(
+        SandboxRoutes(agent.node, agent.creator, agent.orchestrator, has_store),
+        HistoryRoutes(agent.orchestrator, agent.endings, agent.events),
+        SnapshotRoutes(agent.orchestrator, agent.names, agent.resolver, has_store),
+        NodeRoutes(agent.node),
+    )
+    return [*own, *agent.builder_operations]
 
 
 def _key_of(request: web.Request) -> str:
@@ -89,7 +99,3 @@ async def _errors_as_json(request: web.Request, handler: Handler) -> web.StreamR
 
 async def _health(request: web.Request) -> web.Response:
     return web.json_response({"status": "ready"})
-
-
-async def _document(request: web.Request) -> web.Response:
-    return web.json_response(openapi.document(OPERATIONS))

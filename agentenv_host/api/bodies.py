@@ -6,18 +6,18 @@ A known field that we cannot honour is refused if ignoring it would weaken isola
 import re
 from typing import Annotated, Any, Self
 
-from pydantic import AfterValidator, BaseModel, ConfigDict, Field, model_validator
-from pydantic.alias_generators import to_camel
+from pydantic import AfterValidator, Field, model_validator
 
 from agentenv_host.api.network_bodies import INTERNET_ACCESS, Network
-from agentenv_host.sandboxes.creation import Creation
-from agentenv_host.sandboxes.origins import Cold, Start
+from agentenv_host.plugin.builder import Disks
+from agentenv_host.plugin.operations import Body, CpuCount, MemoryMib, Name
 from agentenv_host.sandboxes.records import Policy
+from agentenv_host.sandboxes.requests import CreateRequest
+from agentenv_host.templates.resolver import Start
 
 MAX_TIMEOUT_S = 30 * 86400
 MAX_RETENTION_S = 100 * 366 * 86400
 MAX_FORKS = 100
-MAX_DISK_MIB = 1 << 20
 MAX_METADATA_KEYS = 256
 MAX_METADATA_CHARACTERS = 64 << 10
 HIBERNATE_KEY = "agentenv.hibernateAfterSeconds"
@@ -39,14 +39,6 @@ def _settable(environment: dict[str, str]) -> dict[str, str]:
 
 Timeout = Annotated[int, Field(ge=0, le=MAX_TIMEOUT_S)]
 Retention = Annotated[int, Field(ge=1, le=MAX_RETENTION_S)]
-Name = Annotated[str, Field(min_length=1, max_length=512)]
-CpuCount = Annotated[int, Field(ge=1, le=32)]
-MemoryMib = Annotated[int, Field(ge=128, multiple_of=2)]
-DiskMib = Annotated[int, Field(ge=0, le=MAX_DISK_MIB)]
-
-
-class Body(BaseModel):
-    model_config = ConfigDict(strict=True, alias_generator=to_camel)
 
 
 class _Starting(Body):
@@ -98,7 +90,7 @@ class NewSandbox(_Starting):
             raise ValueError(f"the metadata's {HIBERNATE_KEY} must be a whole number")
         return int(text)
 
-    def _creation(self, template: str, cold: Cold | None) -> Creation:
+    def _request(self, template: str, cold: Disks | None) -> CreateRequest:
         policy = Policy(
             timeout_s=self.timeout,
             on_timeout=("pause" if self.auto_pause_memory else "pause-disk") if self.auto_pause else "kill",
@@ -107,7 +99,7 @@ class NewSandbox(_Starting):
             hibernate_after_s=self._hibernate_after_s(),
         )
         network = self.network or Network()
-        return Creation(
+        return CreateRequest(
             template,
             policy,
             Start(True, self.cpu_count, self.memory_mb) if cold else self.start(),
@@ -123,8 +115,8 @@ class NewSandbox(_Starting):
 class Create(NewSandbox):
     template_id: Name = Field(alias="templateID")
 
-    def creation(self) -> Creation:
-        return self._creation(self.template_id, None)
+    def request(self) -> CreateRequest:
+        return self._request(self.template_id, None)
 
 
 class SetTimeout(Body):

@@ -5,11 +5,11 @@ from typing import Self
 
 from pydantic import Field, model_validator
 
-from agentenv_host.api.bodies import Body, DiskMib, Name, NewSandbox
-from agentenv_host.builds.recipe import Text
+from agentenv_host.api.bodies import NewSandbox
+from agentenv_host.plugin.builder import Disks, WantedDrive
+from agentenv_host.plugin.operations import Body, DiskMib, Name, Text
 from agentenv_host.plugin.vmm import MAX_DRIVES
-from agentenv_host.sandboxes.creation import Creation
-from agentenv_host.sandboxes.origins import Cold, WantedDrive
+from agentenv_host.sandboxes.requests import CreateRequest
 
 _RESERVED = ("/.agentenv", "/dev", "/proc", "/sys")
 
@@ -57,6 +57,6 @@ class CreateCold(NewSandbox):
             raise ValueError("two drives have the same mountPath")
         return self
 
-    def creation(self) -> Creation:
+    def request(self) -> CreateRequest:
         drives = sorted((drive.wanted() for drive in self.attached_drives), key=lambda drive: drive.mount_path)
-        return self._creation(self.image, Cold(self.disk_size_mb, drives))
+        return self._request(self.image, Disks(self.disk_size_mb, drives))

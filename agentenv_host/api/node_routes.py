@@ -1,17 +1,14 @@
 """The routes under /nodes."""
 
 import asyncio
+from dataclasses import dataclass
 from typing import Literal
 
-from agentenv_host.agent import Agent
-from agentenv_host.api.bodies import Body
-from agentenv_host.api.operations import Call, Operations
-from agentenv_host.api.replies import Reply
-from agentenv_host.capacity import gauges
+from agentenv_host.agent.node import Node as ThisNode
 from agentenv_host.plugin.errors import NotFoundError
+from agentenv_host.plugin.operations import Body, Call, Reply, operation
 from agentenv_host.sandboxes.lifecycle import State
-
-operations = Operations()
+from agentenv_host.vm import host_usage
 
 Status = Literal["ready", "draining"]
 
@@ -95,107 +92,94 @@ class Collected(Reply):
     freed_bytes: int
 
 
-def _agent_of(call: Call) -> Agent:
-    if call.id not in (call.agent.node_id, "self"):
-        raise NotFoundError(f"node {call.id[:64]!r} not found")
-    return call.agent
-
-
-async def _this_node(agent: Agent) -> Node:
-    shared, balance = await agent.admission.shared_bytes(), agent.admission.balance()
-    states = agent.registry.count_by_state()
-    slots, vmms, loaded = agent.pool.counts
+async def _described(node: ThisNode) -> Node:
+    shared, capacity = await node.admission.shared_bytes(), node.admission.capacity()
+    states = node.registry.count_by_state()
+    slots, vmms, loaded = node.pool.counts
     return Node(
-        id=agent.node_id,
-        status="draining" if agent.admission.drained else "ready",
-        sandbox_count=len(agent.registry.with_vms()),
+        id=node.id,
+        status="draining" if node.admission.drained else "ready",
+        sandbox_count=len(node.registry.with_vms()),
         sandbox_hibernated_count=states[State.HIBERNATED],
         sandbox_paused_count=states[State.PAUSED],
-        sandbox_waiting_count=agent.admission.waiting_count,
+        sandbox_waiting_count=node.admission.waiting_count,
         memory=NodeMemory(
-            budget_bytes=balance.budget,
-            free_bytes=balance.free,
-            promised_bytes=balance.promised,
-            used_bytes=balance.private + shared,
+            budget_bytes=capacity.budget,
+            free_bytes=capacity.free,
+            promised_bytes=capacity.promised,
+            used_bytes=capacity.private + shared,
             shared_bytes=shared,
-            reclaimed_bytes=balance.reclaimed,
-            pressure=balance.pressure.name.lower(),
+            reclaimed_bytes=capacity.reclaimed,
+            pressure=capacity.pressure.name.lower(),
         ),
-        pool=NodePool(slots=slots, vmms=vmms, loaded=loaded, busy=agent.pool.is_busy),
+        pool=NodePool(slots=slots, vmms=vmms, loaded=loaded, busy=node.pool.is_busy),
         disk=NodeDisk(
-            total_bytes=balance.host.disk_total, free_bytes=balance.host.disk_free, promised_bytes=balance.promised_disk
+            total_bytes=capacity.host.disk_total,
+            free_bytes=capacity.host.disk_free,
+            promised_bytes=capacity.promised_disk,
         ),
     )
 
 
-@operations.add("GET", "/nodes", status=200)
-async def search(call: Call) -> list[Node]:
-    """List the hosts, with what each has promised and what it really holds."""
-    return [await _this_node(call.agent)]
+@dataclass(frozen=True)
+class NodeRoutes:
+    node: ThisNode
 
+    @operation("GET", "/nodes", status=200)
+    async def search(self, call: Call) -> list[Node]:
+        """List the hosts, with what each has promised and what it really holds."""
+        return [await _described(self.node)]
 
-@operations.add("GET", "/nodes/{id}", status=200)
-async def get(call: Call) -> Node:
-    """Describe a host. Its id is the clientID of its sandboxes, or `self`."""
-    return await _this_node(_agent_of(call))
+    @operation("GET", "/nodes/{id}", status=200)
+    async def get(self, call: Call) -> Node:
+        """Describe a host. Its id is the clientID of its sandboxes, or `self`."""
+        return await _described(self._named(call))
 
+    @operation("POST", "/nodes/{id}", status=200)
+    async def set_status(self, call: Call, body: SetStatus) -> Node:
+        """With `draining`, stop admitting and pause every sandbox. With `ready`, admit again."""
+        node = self._named(call)
+        if body.status == "draining":
+            await node.drain()
+        else:
+            node.undrain()
+        return await _described(node)
 
-@operations.add("POST", "/nodes/{id}", status=200)
-async def set_status(call: Call, body: SetStatus) -> Node:
-    """With `draining`, stop admitting and pause every sandbox. With `ready`, admit again."""
-    agent = _agent_of(call)
-    if body.status == "draining":
-        await agent.drain.begin()
-        await agent.pool.empty()
-    else:
-        agent.drain.undo()
-    return await _this_node(agent)
+    @operation("DELETE", "/nodes/{id}/pool", status=204)
+    async def empty_pool(self, call: Call) -> None:
+        """Give up the spare slots until the next start, and wait until those of ended VMs have been cleared."""
+        await self._named(call).pool.empty()
 
+    @operation("GET", "/nodes/{id}/sandboxes", status=200)
+    async def sandboxes(self, call: Call) -> list[Occupant]:
+        """List what each VM takes, as the host sees it. No guest is woken."""
+        running = self._named(call).registry.with_vms()
+        times = await asyncio.to_thread(lambda: [host_usage.cpu_seconds(vm.process.pid) for _, vm in running])
+        return [
+            Occupant(
+                sandbox_id=sandbox.record.id,
+                template_id=sandbox.record.template,
+                state=sandbox.state,
+                cpu_count=vm.size.cpu_count,
+                memory_mb=vm.size.memory_mib,
+                private_bytes=vm.claim.private,
+                cpu_seconds=cpu_seconds,
+                open_requests=sandbox.traffic.open_count,
+            )
+            for (sandbox, vm), cpu_seconds in zip(running, times, strict=True)
+        ]
 
-@operations.add("DELETE", "/nodes/{id}/pool", status=204)
-async def empty_pool(call: Call) -> None:
-    """Give up the spare slots until the next start, and wait until those of ended VMs have been cleared."""
-    await _agent_of(call).pool.empty()
+    @operation("GET", "/nodes/{id}/storage", status=200)
+    async def storage(self, call: Call) -> Storage:
+        """Say what the host's disk is used for."""
+        return Storage(**{f"{owner}_bytes": size for owner, size in (await self._named(call).disk_usage()).items()})
 
+    @operation("POST", "/nodes/{id}/gc", status=200)
+    async def collect(self, call: Call, body: Collect) -> Collected:
+        """Delete cached build steps and idle uploads. With `all`, everything that can be pulled or made again."""
+        return Collected(freed_bytes=await self._named(call).collect_garbage(emptying_cache=body.all))
 
-@operations.add("GET", "/nodes/{id}/sandboxes", status=200)
-async def occupants(call: Call) -> list[Occupant]:
-    """List what each VM takes, as the host sees it. No guest is woken."""
-    running = _agent_of(call).registry.with_vms()
-    times = await asyncio.to_thread(lambda: [gauges.cpu_seconds(instance.process.pid) for _, instance in running])
-    return [
-        Occupant(
-            sandbox_id=sandbox.record.id,
-            template_id=sandbox.record.template,
-            state=sandbox.state,
-            cpu_count=instance.size.cpu_count,
-            memory_mb=instance.size.memory_mib,
-            private_bytes=instance.claim.private,
-            cpu_seconds=cpu_seconds,
-            open_requests=sandbox.traffic.open_count,
-        )
-        for (sandbox, instance), cpu_seconds in zip(running, times, strict=True)
-    ]
-
-
-@operations.add("GET", "/nodes/{id}/storage", status=200)
-async def storage(call: Call) -> Storage:
-    """Say what the host's disk is used for."""
-    agent = _agent_of(call)
-    home, owned = agent.config.agent.home, await agent.catalog.bytes_by_owner()
-    used, host = await asyncio.to_thread(lambda: (gauges.folder_bytes(home), gauges.read_host(home)))
-    sizes = {f"{owner}_bytes": size for owner, size in owned.items()}
-    return Storage(**sizes, other_bytes=max(used - sum(owned.values()), 0), free_bytes=host.disk_free)
-
-
-@operations.add("POST", "/nodes/{id}/gc", status=200)
-async def collect(call: Call, body: Collect) -> Collected:
-    """Delete cached build steps and idle uploads. With `all`, everything that can be pulled or made again."""
-    agent = _agent_of(call)
-    before = await asyncio.to_thread(gauges.folder_bytes, agent.config.agent.home)
-    await agent.pool.empty()
-    agent.uploads.sweep(kept_s=0)
-    await agent.cache.prune()
-    await agent.upkeep.collect(emptying_cache=body.all)
-    after = await asyncio.to_thread(gauges.folder_bytes, agent.config.agent.home)
-    return Collected(freed_bytes=max(before - after, 0))
+    def _named(self, call: Call) -> ThisNode:
+        if call.id not in (self.node.id, "self"):
+            raise NotFoundError(f"node {call.id[:64]!r} not found")
+        return self.node

@@ -8,8 +8,8 @@ from typing import Any
 
 from pydantic import TypeAdapter
 
-from agentenv_host.api.operations import Operation
 from agentenv_host.api.replies import Error
+from agentenv_host.plugin.operations import Operation
 
 Json = dict[str, Any]
 

@@ -1,31 +1,17 @@
 """Query strings, and the tokens of pages."""
 
-import base64
-from collections.abc import Callable, Sequence
-from typing import Annotated, Literal, TypeVar
+from typing import Annotated, Literal
 from urllib.parse import unquote
 
-from pydantic import AwareDatetime, BaseModel, BeforeValidator, ConfigDict, Field, WithJsonSchema
-from pydantic.alias_generators import to_camel
-from pydantic_core import from_json
+from pydantic import AwareDatetime, BaseModel, BeforeValidator, Field, WithJsonSchema
 
 from agentenv_host.api.bodies import MAX_METADATA_KEYS
 from agentenv_host.plugin.errors import InvalidError
-from agentenv_host.plugin.pages import DEFAULT_PAGE, MAX_PAGE, NEXT_TOKEN, token_after
+from agentenv_host.plugin.pages import MAX_PAGE, Page
+from agentenv_host.plugin.templates import DEFAULT_TAG
 from agentenv_host.sandboxes.records import Query
-from agentenv_host.templates.names import DEFAULT_TAG
 
 _AS_TEXT = WithJsonSchema({"type": "string"})
-
-ItemT = TypeVar("ItemT")
-Position = tuple[float, str]
-
-
-def _from_token(token: str) -> object:
-    try:
-        return from_json(base64.urlsafe_b64decode(token))
-    except ValueError:
-        raise ValueError("not a token that this agent gave out") from None
 
 
 def _from_metadata_filter(text: str) -> dict[str, str]:
@@ -36,25 +22,13 @@ def _from_metadata_filter(text: str) -> dict[str, str]:
     return {unquote(unquote(key)): unquote(unquote(value)) for key, _, value in pairs}
 
 
-class Page(BaseModel):
-    model_config = ConfigDict(alias_generator=to_camel)
-    limit: int = Field(default=DEFAULT_PAGE, ge=1, le=MAX_PAGE)
-    next_token: Annotated[Position, BeforeValidator(_from_token), _AS_TEXT] | None = None
-
-    def cut(
-        self, items: Sequence[ItemT], headers: dict[str, str], position: Callable[[ItemT], Position]
-    ) -> Sequence[ItemT]:
-        """`items` has one more than the limit if there is another page, whose token then goes in `headers`."""
-        if len(items) > self.limit:
-            headers[NEXT_TOKEN] = token_after(*position(items[self.limit - 1]))
-        return items[: self.limit]
-
-
 class SandboxPage(Page):
-    state: Annotated[set[Literal["running", "paused"]], BeforeValidator(lambda text: text.split(","))] = set()
+    state: Annotated[set[Literal["running", "paused"]], BeforeValidator(lambda text: text.split(","))] = Field(
+        default=set()
+    )
     metadata: Annotated[
         dict[str, str], Field(max_length=MAX_METADATA_KEYS), BeforeValidator(_from_metadata_filter), _AS_TEXT
-    ] = {}
+    ] = Field(default={})
     template: str | None = None
     started_after: AwareDatetime | None = None
     order: Literal["asc", "desc"] = "desc"
@@ -81,19 +55,6 @@ class Period(BaseModel):
     end: int | None = None
 
 
-class LogPage(BaseModel):
-    logs_offset: int = Field(default=0, ge=0, alias="logsOffset")
-    limit: int = Field(default=100, ge=0, le=MAX_PAGE)
-
-
-class Named(BaseModel):
-    name: str
-
-
-class Permit(BaseModel):
-    permit: str
-
-
 class Since(BaseModel):
     after: AwareDatetime | None = None
 
@@ -107,7 +68,7 @@ class EventPage(Since):
     limit: int = Field(default=MAX_PAGE, ge=1, le=MAX_PAGE)
 
 
-class Patience(BaseModel):
+class WaitForStored(BaseModel):
     wait_for_stored: float = Field(default=0, ge=0, le=3600, alias="waitForStored")
     """Seconds. The reply says whether it is stored by then."""
 

@@ -3,21 +3,20 @@
 A field that is not set is left out, which to the SDKs is not always the same as null.
 """
 
-from datetime import UTC, datetime
+from datetime import datetime
 from typing import Any, Literal, Self
 
 from aiohttp import web
-from pydantic import BaseModel, ConfigDict
-from pydantic.alias_generators import to_camel
 
-from agentenv_host.agent import Agent
+from agentenv_host.agent.node import Node
 from agentenv_host.plugin import envd, errors, sandboxes
+from agentenv_host.plugin.manifest import Manifest
+from agentenv_host.plugin.operations import Reply, moment
+from agentenv_host.plugin.templates import Template
 from agentenv_host.plugin.vmm import VmmIdentity
-from agentenv_host.sandboxes.endings import EndedError, Obituary
+from agentenv_host.sandboxes.endings import EndedError, EndedSandbox
 from agentenv_host.sandboxes.records import Record
-from agentenv_host.sandboxes.usage import Usage
-from agentenv_host.snapshots.manifest import Manifest
-from agentenv_host.templates.names import Template
+from agentenv_host.vm.envd_client import Usage
 
 # The SDKs repeat a request after 429 and 503, so those are only for errors that changed nothing.
 _STATUS = {
@@ -30,18 +29,6 @@ _STATUS = {
     errors.BusyError: 503,
     errors.UnavailableError: 503,
 }
-
-
-def _e2b_spelling(name: str) -> str:
-    return to_camel(name).replace("Id", "ID").replace("Mb", "MB")
-
-
-def moment(seconds: float) -> datetime:
-    return datetime.fromtimestamp(seconds, UTC)
-
-
-class Reply(BaseModel):
-    model_config = ConfigDict(alias_generator=_e2b_spelling, populate_by_name=True)
 
 
 class Ending(Reply):
@@ -65,7 +52,7 @@ class Ended(Ending):
     ended_at: datetime
 
     @classmethod
-    def from_obituary(cls, gone: Obituary) -> Self:
+    def from_record(cls, gone: EndedSandbox) -> Self:
         names = {"sandbox_id": gone.id, "template_id": gone.template, "parent_id": gone.parent_id}
         times = {"started_at": moment(gone.started_at), "ended_at": moment(gone.ended_at)}
         return cls.of(gone.ending, metadata=gone.metadata, **names, **times)
@@ -81,7 +68,7 @@ class Error(Reply):
         status = next((status for kind, status in _STATUS.items() if isinstance(error, kind)), 500)
         reply = cls(code=status, message=str(error))
         if isinstance(error, EndedError):
-            reply.ending = Ended.from_obituary(error.obituary)
+            reply.ending = Ended.from_record(error.ended)
         return reply
 
     def response(self) -> web.Response:
@@ -96,13 +83,13 @@ class _Sandbox(Reply):
     envd_version: str
 
     @classmethod
-    def of(cls, record: Record, agent: Agent) -> Self:
-        return cls(**cls._fields(record, agent))
+    def of(cls, record: Record, node: Node) -> Self:
+        return cls(**cls._fields(record, node))
 
     @classmethod
-    def _fields(cls, record: Record, agent: Agent) -> dict[str, Any]:
+    def _fields(cls, record: Record, node: Node) -> dict[str, Any]:
         names = {"sandbox_id": record.id, "template_id": record.template, "alias": record.template}
-        return names | {"client_id": agent.node_id, "envd_version": envd.VERSION}
+        return names | {"client_id": node.id, "envd_version": envd.VERSION}
 
 
 class Connection(_Sandbox):
@@ -111,9 +98,9 @@ class Connection(_Sandbox):
     domain: str | None
 
     @classmethod
-    def _fields(cls, record: Record, agent: Agent) -> dict[str, Any]:
+    def _fields(cls, record: Record, node: Node) -> dict[str, Any]:
         tokens = {"envd_access_token": record.access_token, "traffic_access_token": record.ingress.traffic_token}
-        return super()._fields(record, agent) | tokens | {"domain": agent.config.agent.domain}
+        return super()._fields(record, node) | tokens | {"domain": node.config.agent.domain}
 
 
 class Listed(_Sandbox):
@@ -131,8 +118,8 @@ class Listed(_Sandbox):
     expires_at: datetime | None
 
     @classmethod
-    def _fields(cls, record: Record, agent: Agent) -> dict[str, Any]:
-        return super()._fields(record, agent) | {
+    def _fields(cls, record: Record, node: Node) -> dict[str, Any]:
+        return super()._fields(record, node) | {
             "state": "paused" if record.paused else "running",
             "hibernated": record.hibernated,
             "parent_id": record.parent_id,
@@ -169,7 +156,7 @@ class Detail(Listed, Connection):
     """It is paused and in the snapshot store, and so would outlive its host."""
 
     @classmethod
-    def _fields(cls, record: Record, agent: Agent) -> dict[str, Any]:
+    def _fields(cls, record: Record, node: Node) -> dict[str, Any]:
         policy, ingress, egress = record.policy, record.ingress, record.egress
         network = NetworkState(
             allow_out=egress.allow, deny_out=egress.deny, allow_public_traffic=not ingress.traffic_token
@@ -179,7 +166,7 @@ class Detail(Listed, Connection):
         lifecycle = Lifecycle(
             on_timeout="kill" if policy.on_timeout == "kill" else "pause", auto_resume=policy.auto_resume
         )
-        fields = super()._fields(record, agent) | {"lifecycle": lifecycle, "network": network}
+        fields = super()._fields(record, node) | {"lifecycle": lifecycle, "network": network}
         fields["allow_internet_access"] = egress.internet_access
         if record.paused:
             fields["pause_mode"] = "full" if record.paused_with_memory else "filesystem"

@@ -11,14 +11,14 @@ from aiohttp import web
 from systemd import daemon
 from yarl import URL
 
-from agentenv_host.address import split_address
-from agentenv_host.agent import Agent
+from agentenv_host.agent.wiring import Agent
 from agentenv_host.api.app import make_app
-from agentenv_host.config import AgentSettings, TlsSettings
-from agentenv_host.home import stored_api_key
+from agentenv_host.plugin.address import split_address
+from agentenv_host.plugin.config_file import AgentSettings, TlsSettings
 from agentenv_host.plugin.envd import MAX_HEADER_BYTES
 from agentenv_host.plugin.errors import HostError, InvalidError, host_failure
 from agentenv_host.plugin.proxy import IDLE_CONNECTION_S, MAX_HEADERS, ProtocolFactory
+from agentenv_host.state.home import stored_api_key
 
 log = logging.getLogger(__name__)
 
@@ -74,14 +74,14 @@ async def listening(agent: Agent, address: str, credentials: Credentials) -> Asy
         assert runner.server
         protocol = await undo.enter_async_context(agent.providers.proxy.serving(agent.router, runner.server))
         # First, so that the agent does not report itself healthy and then fail to listen here.
-        if tls := agent.config.agent.tls:
+        if tls := agent.node.config.agent.tls:
             undo.callback((await _listen(protocol, tls.listen, credentials.context)).close)
         # Sockets that were passed in, as by systemd's socket activation, take the place of `address`.
         places: list[socket.socket | str] = [socket.socket(fileno=fd) for fd in daemon.listen_fds()]
         for place in places or [address]:
             undo.callback((await _listen(protocol, place, None)).close)
         yield
-        agent.admission.close()  # while those who wait can still be answered
+        agent.node.admission.close()  # while those who wait can still be answered
 
 
 async def _listen(protocol: ProtocolFactory, place: socket.socket | str, tls: ssl.SSLContext | None) -> asyncio.Server:

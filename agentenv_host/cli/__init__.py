@@ -12,12 +12,11 @@ from agentenv_host.cli import (
     node_commands,
     sandbox_commands,
     snapshot_commands,
-    template_commands,
     tree,
     watch_commands,
 )
-from agentenv_host.cli.output import printable
 from agentenv_host.plugin.errors import AgentenvError
+from agentenv_host.plugin.text import printable
 
 PLUGIN_COMMANDS = "agentenv.commands"
 """The entry point group of click commands. It is not a hook, so that finding one loads no other plugin."""
@@ -73,7 +72,7 @@ def main() -> None:
 
 for _module in (
     *(host_commands, node_commands, sandbox_commands, guest_commands),
-    *(watch_commands, tree, snapshot_commands, template_commands, bench_command),
+    *(watch_commands, tree, snapshot_commands, bench_command),
 ):
     for _command in _module.COMMANDS:
         main.add_command(_command)

@@ -14,8 +14,8 @@ from typing import Any
 import click
 
 from agentenv_host.cli.guest import CHUNK_BYTES, Guest
-from agentenv_host.cli.output import printable
 from agentenv_host.plugin.errors import AgentenvError, GuestError
+from agentenv_host.plugin.text import printable
 
 _SERVICE = "/process.Process"
 _STDIN = 0

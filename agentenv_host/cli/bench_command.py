@@ -6,7 +6,7 @@ import signal
 import click
 
 from agentenv_host.cli.client import Client
-from agentenv_host.cli.output import json_option, print_json
+from agentenv_host.plugin.commands import json_option, print_json
 
 MAX_CONCURRENCY = 512
 """Each takes a thread and a socket here."""

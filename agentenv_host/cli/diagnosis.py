@@ -5,15 +5,14 @@ from dataclasses import asdict, dataclass
 
 import click
 
-from agentenv_host import installation
-from agentenv_host.cli.output import print_json
-from agentenv_host.config import CapacitySettings, Config
+from agentenv_host.agent.providers import Survey, basic_checks
+from agentenv_host.cli import installation
+from agentenv_host.cli.setup import is_up_to_date
+from agentenv_host.plugin.commands import print_json
 from agentenv_host.plugin.limits import files_check
 from agentenv_host.plugin.manager import PluginManager
 from agentenv_host.plugin.provider import Check, Demand
-from agentenv_host.providers import Survey, basic_checks
-from agentenv_host.setup.debian import missing_tools
-from agentenv_host.setup.steps import is_up_to_date
+from agentenv_host.state.config import CapacitySettings, Config
 
 FILES_PER_SANDBOX = 12
 """In the agent: a VM's pidfd, console, monitor and connection to envd, and two for each of four open requests."""
@@ -30,17 +29,14 @@ class Finding:
 
 def examine(config: Config, plugins: PluginManager, sandboxes: int | None) -> list[Finding]:
     demand = _demand(config, sandboxes) if sandboxes else None
-    missing = " ".join(missing_tools())
+    survey, home = Survey(config, plugins), config.agent.home
+    is_set_up = is_up_to_date(home, survey.guest.best_or_lowest())
     own = [
         *basic_checks(),
-        Check("the tools that setup builds with", not missing, f"apt install {missing}", optional=True),
-        Check(
-            f"an up-to-date guest and base in {config.agent.home}", is_up_to_date(config.agent.home), "agentenv setup"
-        ),
+        Check(f"an up-to-date guest and base in {home}", is_set_up, "agentenv setup"),
         *(agent_checks(demand, config.capacity) if demand else ()),
     ]
     findings = [Finding("host", _suffice(own), None, {"agent": own})]
-    survey = Survey(config, plugins)
     for choice in survey.choices():
         best = choice.best()
         checks = {offer.name: list(checks) for offer, checks in choice.offers}

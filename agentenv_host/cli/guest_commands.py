@@ -8,9 +8,10 @@ from pathlib import Path
 import click
 
 from agentenv_host.cli.attachment import run_attached
-from agentenv_host.cli.client import Client, RefusedError, path_of
+from agentenv_host.cli.client import Client
 from agentenv_host.cli.guest import CHUNK_BYTES, Guest
 from agentenv_host.cli.targets import id_argument
+from agentenv_host.plugin.client import RefusedError, path_of
 from agentenv_host.plugin.errors import InvalidError, host_failure
 
 _user_option = click.option("-u", "--user", help="Instead of the template's user.")

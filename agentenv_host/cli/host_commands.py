@@ -9,18 +9,18 @@ from urllib.parse import urlsplit
 
 import click
 
-from agentenv_host.address import split_address
-from agentenv_host.cli.client import agent_address
-from agentenv_host.cli.output import json_option, print_fields, print_json, print_result, print_table, say
+from agentenv_host.plugin.address import split_address
+from agentenv_host.plugin.client import agent_address
+from agentenv_host.plugin.commands import json_option, print_fields, print_json, print_result, print_table, say
 
 if TYPE_CHECKING:
-    from agentenv_host.config import Config
     from agentenv_host.plugin.manager import PluginManager
+    from agentenv_host.state.config import Config
 
 
 def _load() -> tuple["Config", "PluginManager"]:
-    from agentenv_host.config import load_config
     from agentenv_host.plugin.manager import PluginManager
+    from agentenv_host.state.config import load_config
 
     plugins = PluginManager()
     return load_config(plugins.settings()), plugins
@@ -35,11 +35,12 @@ def setup(as_json: bool) -> None:
     """
     import uvloop
 
-    from agentenv_host.agent import open_agent
+    from agentenv_host.agent.providers import Survey
+    from agentenv_host.agent.wiring import open_agent
+    from agentenv_host.cli.log_handlers import start_logging
     from agentenv_host.cli.progress import steps
-    from agentenv_host.home import HomeInUseError
-    from agentenv_host.logs import start_logging
-    from agentenv_host.setup.steps import is_up_to_date, set_up
+    from agentenv_host.cli.setup import Setup, is_up_to_date
+    from agentenv_host.state.home import HomeInUseError
 
     config, plugins = _load()
     start_logging(logging.WARNING)
@@ -47,12 +48,12 @@ def setup(as_json: bool) -> None:
     async def run() -> None:
         with steps() as report:
             async with open_agent(config, plugins, set_up=report) as agent:
-                await set_up(agent, report)
+                await Setup(agent).run(report)
 
     try:
         uvloop.run(run())
     except HomeInUseError:
-        if not is_up_to_date(config.agent.home):
+        if not is_up_to_date(config.agent.home, Survey(config, plugins).guest.pick()):
             raise
     print_result({"home": str(config.agent.home)}, f"{config.agent.home} is ready.", as_json=as_json)
 
@@ -63,8 +64,8 @@ def serve(listen: str | None) -> None:
     """Run the agent in the foreground. Sandboxes keep running when it stops. SIGHUP reloads its settings."""
     import uvloop
 
-    from agentenv_host import service
-    from agentenv_host.logs import start_logging
+    from agentenv_host.cli import service
+    from agentenv_host.cli.log_handlers import start_logging
 
     config, plugins = _load()
     address = listen or config.agent.listen
@@ -81,7 +82,7 @@ def serve(listen: str | None) -> None:
 @json_option
 def install(no_start: bool, as_json: bool) -> None:
     """Install the systemd units and the kernel's settings, and start or restart the agent."""
-    from agentenv_host import installation
+    from agentenv_host.cli import installation
 
     paths = installation.install(_load()[0].agent, Path(sys.argv[0]).resolve().parent, say, start=not no_start)
     print_result(list(map(str, paths)), "\n".join(f"Installed {path}" for path in paths), as_json=as_json)
@@ -91,8 +92,8 @@ def install(no_start: bool, as_json: bool) -> None:
 @json_option
 def uninstall(as_json: bool) -> None:
     """Stop the agent, and remove what `install` put in place. The home and the settings stay."""
-    from agentenv_host import installation
-    from agentenv_host.config import load_agent_settings
+    from agentenv_host.cli import installation
+    from agentenv_host.plugin.config_file import load_agent_settings
 
     paths = installation.uninstall(load_agent_settings().home)
     text = "\n".join(f"Removed {path}" for path in paths) or "Nothing is installed."
@@ -117,7 +118,7 @@ def doctor(sandboxes: int | None, as_json: bool) -> None:
 @json_option
 def env(as_json: bool) -> None:
     """Print the variables that point the E2B SDKs and this command at the agent."""
-    from agentenv_host.config import load_agent_settings
+    from agentenv_host.plugin.config_file import load_agent_settings
 
     (url, key), settings = agent_address(), load_agent_settings()
     # With TLS and a domain the SDKs make up every address themselves, as they do for E2B.

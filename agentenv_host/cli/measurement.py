@@ -9,9 +9,10 @@ from typing import Any
 
 import click
 
-from agentenv_host import server_timing
-from agentenv_host.cli.output import print_table, printable, say
+from agentenv_host.api import server_timing
 from agentenv_host.cli.trial import Sample, Trial
+from agentenv_host.plugin.commands import print_table, say
+from agentenv_host.plugin.text import printable
 
 PERCENTILES = 50, 95, 99
 

@@ -3,7 +3,8 @@
 import click
 
 from agentenv_host.cli.client import Client
-from agentenv_host.cli.output import json_option, print_json, print_result, print_table, short_size
+from agentenv_host.cli.sizes import short_size
+from agentenv_host.plugin.commands import json_option, print_json, print_result, print_table
 
 _USES = {
     "templates": "Built and imported templates",

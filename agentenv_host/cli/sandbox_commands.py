@@ -5,9 +5,18 @@ from typing import Any
 
 import click
 
-from agentenv_host.cli.client import Client, RefusedError, path_of
-from agentenv_host.cli.output import json_option, print_fields, print_json, print_result, print_table, short_time
-from agentenv_host.cli.targets import for_each, id_argument, ids_argument
+from agentenv_host.cli.client import Client
+from agentenv_host.cli.targets import id_argument, ids_argument
+from agentenv_host.plugin.client import RefusedError, path_of
+from agentenv_host.plugin.commands import (
+    for_each,
+    json_option,
+    print_fields,
+    print_json,
+    print_result,
+    print_table,
+    short_time,
+)
 from agentenv_host.plugin.errors import AgentenvError
 
 _timeout_option = click.option(

@@ -2,10 +2,11 @@
 
 import click
 
-from agentenv_host.cli.client import Client, path_of
-from agentenv_host.cli.output import json_option, print_json, print_result, print_table, short_time
+from agentenv_host.cli.client import Client
 from agentenv_host.cli.sandbox_commands import stored_option, wait_until_stored
-from agentenv_host.cli.targets import complete_id, for_each, id_argument
+from agentenv_host.cli.targets import complete_id, id_argument
+from agentenv_host.plugin.client import path_of
+from agentenv_host.plugin.commands import for_each, json_option, print_json, print_result, print_table, short_time
 from agentenv_host.plugin.errors import NotFoundError
 
 

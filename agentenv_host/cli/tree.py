@@ -9,8 +9,9 @@ from typing import Any
 import click
 
 from agentenv_host.cli.client import Client
-from agentenv_host.cli.output import json_option, print_json, printable
 from agentenv_host.cli.sandbox_commands import state_of
+from agentenv_host.plugin.commands import json_option, print_json
+from agentenv_host.plugin.text import printable
 
 
 @dataclass(frozen=True)

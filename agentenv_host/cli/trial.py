@@ -7,9 +7,10 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any
 
-from agentenv_host import server_timing
-from agentenv_host.cli.client import Client, RefusedError, path_of
+from agentenv_host.api import server_timing
+from agentenv_host.cli.client import Client
 from agentenv_host.cli.guest import Guest
+from agentenv_host.plugin.client import RefusedError, path_of
 from agentenv_host.plugin.errors import AgentenvError, GuestError
 
 TIMEOUT_S = 600

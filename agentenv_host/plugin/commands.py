@@ -4,11 +4,14 @@
 """
 
 import json
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+import sys
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from typing import Any
 
 import click
 
+from agentenv_host.plugin.client import AgentClient
+from agentenv_host.plugin.errors import AgentenvError
 from agentenv_host.plugin.text import printable
 
 json_option = click.option("--json", "as_json", is_flag=True, help="Print JSON.")
@@ -16,9 +19,7 @@ json_option = click.option("--json", "as_json", is_flag=True, help="Print JSON."
 
 def call_agent(method: str, path: str, body: object = None) -> Any:
     """A request to the agent that the built-in commands use. Returns its JSON reply, or raises AgentenvError."""
-    from agentenv_host.cli.client import Client
-
-    return Client().call(method, path, body)
+    return AgentClient().call(method, path, body)
 
 
 def print_json(value: object) -> None:
@@ -45,3 +46,40 @@ def _flattened(fields: Mapping[str, object], prefix: str) -> Iterator[tuple[str,
             yield from _flattened(value, f"{prefix}{name}.")
         else:
             yield prefix + name, value if isinstance(value, str) else json.dumps(value)
+
+
+def print_json_line(value: object) -> None:
+    """For a command that goes on printing."""
+    click.echo(json.dumps(value))
+
+
+def print_result(value: object, text: str | None = None, *, as_json: bool) -> None:
+    if as_json:
+        print_json(value)
+    elif text:
+        click.echo(text)
+
+
+def say(line: str) -> None:
+    """Progress, which goes to standard error."""
+    click.echo(printable(line.expandtabs().removesuffix("\r")), err=True)
+
+
+def short_time(timestamp: str) -> str:
+    return f"{timestamp[:10]} {timestamp[11:19]}Z"
+
+
+def for_each(targets: Sequence[str], action: Callable[[str], object], *, as_json: bool) -> None:
+    """One failure does not keep the rest from being tried."""
+    outcomes = []
+    for target in targets:
+        try:
+            action(target)
+        except AgentenvError as error:
+            say(f"Error: {error}")
+            outcomes.append({"target": target, "error": str(error)})
+        else:
+            outcomes.append({"target": target})
+    print_result(outcomes, as_json=as_json)
+    if any("error" in outcome for outcome in outcomes):
+        sys.exit(1)

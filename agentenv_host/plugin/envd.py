@@ -1,8 +1,9 @@
-"""Facts about envd's wire, and Connect's stream framing."""
+"""Facts about envd's wire, Connect's stream framing, and the commands that envd runs."""
 
 import json
 import struct
 from collections.abc import Awaitable, Callable, Iterator
+from dataclasses import dataclass, field
 from typing import Any
 
 PORT = 49983
@@ -58,3 +59,11 @@ async def read_short(read: Callable[[int], Awaitable[bytes]]) -> bytes:
     while more := await read(MAX_CONTROL_REPLY_BYTES - len(text)):
         text += more
     return text
+
+
+@dataclass(frozen=True)
+class Command:
+    argv: tuple[str, ...]
+    user: str
+    cwd: str | None = None
+    environment: dict[str, str] = field(default_factory=dict)

@@ -5,14 +5,19 @@ that are about one sandbox run in threads, and may block.
 """
 
 from collections.abc import Callable, Sequence
+from pathlib import Path
 
 import pluggy
 from aiohttp import web
 
+from agentenv_host.plugin.builder import Builder
 from agentenv_host.plugin.cluster import Cluster
 from agentenv_host.plugin.density import Density
+from agentenv_host.plugin.filesystem import Filesystem
+from agentenv_host.plugin.guest import GuestBuilder
 from agentenv_host.plugin.host import Host, Settings
 from agentenv_host.plugin.images import ImageSource
+from agentenv_host.plugin.jailer import Jailer
 from agentenv_host.plugin.network import Networking
 from agentenv_host.plugin.placement import Candidate, Placing
 from agentenv_host.plugin.provider import Check
@@ -20,6 +25,7 @@ from agentenv_host.plugin.proxy import Proxy
 from agentenv_host.plugin.sandboxes import Proposal, Summary, Transition
 from agentenv_host.plugin.storage import BlockStorage
 from agentenv_host.plugin.store import SnapshotStore
+from agentenv_host.plugin.supervisor import Supervisor
 from agentenv_host.plugin.vmm import Vmm
 
 PROJECT = "agentenv"
@@ -31,6 +37,18 @@ hookspec = pluggy.HookspecMarker(PROJECT)
 @hookspec
 def agentenv_settings() -> type[Settings]:
     """Claim a table of the configuration file. Read it back with `host.settings`."""
+    raise NotImplementedError
+
+
+@hookspec
+def agentenv_supervisor(home: Path, runtime: Path, timeout_scale: float) -> Sequence[Supervisor]:
+    """Offer ways to run processes that outlive the agent. It gets no `Host`, since that holds the chosen one."""
+    raise NotImplementedError
+
+
+@hookspec
+def agentenv_jailer(host: Host) -> Sequence[Jailer]:
+    """Offer ways to confine a VMM."""
     raise NotImplementedError
 
 
@@ -79,6 +97,24 @@ def agentenv_store(host: Host) -> Sequence[SnapshotStore]:
 @hookspec
 def agentenv_cluster(host: Host) -> Sequence[Cluster]:
     """Offer ways to work with other hosts. Offer none that has not been configured."""
+    raise NotImplementedError
+
+
+@hookspec
+def agentenv_filesystem(host: Host) -> Sequence[Filesystem]:
+    """Offer ways to turn tars into a guest's filesystem."""
+    raise NotImplementedError
+
+
+@hookspec
+def agentenv_guest(host: Host) -> Sequence[GuestBuilder]:
+    """Offer ways to build the guest's kernel and tools, and the `base` template."""
+    raise NotImplementedError
+
+
+@hookspec
+def agentenv_builder(host: Host) -> Sequence[Builder]:
+    """Offer ways to pull, import, build and push templates."""
     raise NotImplementedError
 
 

@@ -5,17 +5,22 @@ from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from functools import partial
 from importlib.metadata import entry_points
+from pathlib import Path
 from typing import Any, TypeVar
 
 import pluggy
 from aiohttp import web
 
 from agentenv_host.plugin import API_VERSION, hooks
+from agentenv_host.plugin.builder import Builder
 from agentenv_host.plugin.cluster import Cluster
 from agentenv_host.plugin.density import Density
 from agentenv_host.plugin.errors import HostError
+from agentenv_host.plugin.filesystem import Filesystem
+from agentenv_host.plugin.guest import GuestBuilder
 from agentenv_host.plugin.host import Host, Settings
 from agentenv_host.plugin.images import ImageSource
+from agentenv_host.plugin.jailer import Jailer
 from agentenv_host.plugin.network import Networking
 from agentenv_host.plugin.placement import Candidate, Placing
 from agentenv_host.plugin.provider import Check, Provider
@@ -23,6 +28,7 @@ from agentenv_host.plugin.proxy import Proxy
 from agentenv_host.plugin.sandboxes import Proposal, Summary, Transition
 from agentenv_host.plugin.storage import BlockStorage
 from agentenv_host.plugin.store import SnapshotStore
+from agentenv_host.plugin.supervisor import Supervisor
 from agentenv_host.plugin.vmm import Vmm
 
 ProviderT = TypeVar("ProviderT", bound=Provider)
@@ -76,6 +82,13 @@ class PluginManager:
         _refuse_duplicates("configuration table", [model.table for model in models])
         return models
 
+    def supervisor(self, home: Path, runtime: Path, timeout_scale: float) -> Sequence[Supervisor]:
+        offers = self._pluggy.hook.agentenv_supervisor(home=home, runtime=runtime, timeout_scale=timeout_scale)
+        return _flatten("supervisor", offers)
+
+    def jailer(self, host: Host) -> Sequence[Jailer]:
+        return _flatten("jailer", self._pluggy.hook.agentenv_jailer(host=host))
+
     def vmm(self, host: Host) -> Sequence[Vmm]:
         return _flatten("vmm", self._pluggy.hook.agentenv_vmm(host=host))
 
@@ -99,6 +112,15 @@ class PluginManager:
 
     def cluster(self, host: Host) -> Sequence[Cluster]:
         return _flatten("cluster", self._pluggy.hook.agentenv_cluster(host=host))
+
+    def filesystem(self, host: Host) -> Sequence[Filesystem]:
+        return _flatten("filesystem", self._pluggy.hook.agentenv_filesystem(host=host))
+
+    def guest(self, host: Host) -> Sequence[GuestBuilder]:
+        return _flatten("guest", self._pluggy.hook.agentenv_guest(host=host))
+
+    def builder(self, host: Host) -> Sequence[Builder]:
+        return _flatten("builder", self._pluggy.hook.agentenv_builder(host=host))
 
     def place(self, host: Host, placing: Placing, candidates: Sequence[Candidate]) -> Sequence[Candidate]:
         return list(self._pluggy.hook.agentenv_place(host=host, placing=placing, candidates=candidates) or ())

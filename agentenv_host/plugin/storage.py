@@ -63,6 +63,9 @@ class BlockStorage(Provider, ABC):
         With `write_open` it can be opened for writing, for a VMM that insists.
         """
 
+    def note_restored(self, key: str, layers: Layers, pid: int) -> None:
+        """The guest of that VMM has woken from that memory image, so the pages it maps are worth reading ahead."""
+
     @abstractmethod
     async def release(self, slot: int) -> None:
         """Detach all that the slot has, if anything, and delete its unsealed layers. Its VMM has ended."""

@@ -1,4 +1,4 @@
-"""The VMM provider: boots, captures and restores a VM inside a jail that the core has furnished."""
+"""The VMM provider: boots, captures and restores a VM inside a jail that the core has prepared."""
 
 import socket
 from abc import ABC, abstractmethod

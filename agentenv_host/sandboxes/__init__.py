@@ -1,1 +1,1 @@
-"""Sandboxes: their lifecycle, their records, and the VMs that run them."""
+"""Sandboxes: their lifecycle, records, timeouts and idle policy."""

@@ -7,8 +7,8 @@ import time
 from collections import deque
 from collections.abc import Callable, Mapping
 
-from agentenv_host import logs, metrics
 from agentenv_host.plugin.sandboxes import Ending, Summary, Transition
+from agentenv_host.state import logs, metrics
 
 log = logging.getLogger(__name__)
 

@@ -1,4 +1,8 @@
-"""The states of a sandbox and the ways between them. No I/O."""
+"""The states of a sandbox, and which request may start in which. No I/O.
+
+A sandbox at rest is running, paused or hibernated, and its record alone says which. An event puts it in a transient
+state. When that ends, in success or failure, it is again whatever its record says.
+"""
 
 import enum
 
@@ -28,31 +32,15 @@ class Event(enum.StrEnum):
     HIBERNATE = "hibernate"
     WAKE = "wake"
     KILL = "kill"
-    DONE = "done"
-    FAILED = "failed"
 
 
 TRANSITIONS = {
-    (State.STARTING, Event.DONE): State.RUNNING,
-    (State.STARTING, Event.FAILED): State.GONE,
     (State.RUNNING, Event.CAPTURE): State.CAPTURING,
-    (State.CAPTURING, Event.DONE): State.RUNNING,
-    (State.CAPTURING, Event.FAILED): State.RUNNING,
     (State.RUNNING, Event.PAUSE): State.PAUSING,
-    (State.PAUSING, Event.DONE): State.PAUSED,
-    (State.PAUSING, Event.FAILED): State.RUNNING,
     (State.RUNNING, Event.REWIND): State.REWINDING,
-    (State.REWINDING, Event.DONE): State.HIBERNATED,
-    (State.REWINDING, Event.FAILED): State.RUNNING,
     (State.PAUSED, Event.RESUME): State.RESUMING,
-    (State.RESUMING, Event.DONE): State.RUNNING,
-    (State.RESUMING, Event.FAILED): State.PAUSED,
     (State.RUNNING, Event.HIBERNATE): State.HIBERNATING,
-    (State.HIBERNATING, Event.DONE): State.HIBERNATED,
-    (State.HIBERNATING, Event.FAILED): State.RUNNING,
     (State.HIBERNATED, Event.WAKE): State.WAKING,
-    (State.WAKING, Event.DONE): State.RUNNING,
-    (State.WAKING, Event.FAILED): State.HIBERNATED,
     (State.HIBERNATED, Event.PAUSE): State.PAUSED,
     (State.HIBERNATED, Event.KILL): State.GONE,
     (State.RUNNING, Event.KILL): State.GONE,
@@ -60,7 +48,7 @@ TRANSITIONS = {
 }
 
 REACHABLE = frozenset({State.RUNNING, State.CAPTURING})
-"""Traffic goes straight to the guest. In the other passing states it waits for the outcome."""
+"""Traffic goes straight to the guest. In the other transient states it waits for the outcome."""
 
 
 def after(state: State, event: Event) -> State:

@@ -1,4 +1,4 @@
-"""What is stored about each sandbox. Passing states are not: a crash in one falls back to the last record."""
+"""What is stored about each sandbox. Transient states are not: a crash in one falls back to the last record."""
 
 from collections.abc import Mapping
 from dataclasses import dataclass, field
@@ -7,12 +7,16 @@ from typing import Any, Literal
 
 from pydantic import BaseModel, ConfigDict
 
-from agentenv_host.database import Database
-from agentenv_host.metrics import phase
+from agentenv_host.plugin.manifest import Defaults, Size
 from agentenv_host.plugin.network import EgressPolicy
 from agentenv_host.plugin.proxy import Ingress
 from agentenv_host.plugin.sandboxes import Proposal, Summary
-from agentenv_host.snapshots.manifest import Defaults, Size
+from agentenv_host.plugin.snapshots import Snapshot
+from agentenv_host.sandboxes.lifecycle import State
+from agentenv_host.state.database import Database
+from agentenv_host.state.metrics import phase
+from agentenv_host.vm.envd_client import Identity
+from agentenv_host.vm.spec import VmSpec
 
 COMMON_LABEL = 1000
 """Counting how many have a label stops here."""
@@ -72,6 +76,13 @@ class Record(BaseModel):
     def proposal(self, action: Literal["fork", "resume"], timeout_s: int) -> Proposal:
         given = self.template, self.metadata, self.defaults.environment, timeout_s, self.egress
         return Proposal(action, self.id, (), *given, self.size.cpu_count, self.size.memory_mib)
+
+    def vm_spec(self, snapshot: Snapshot, *, boot: bool) -> VmSpec:
+        return VmSpec(Identity(self.id, self.access_token, self.defaults), snapshot, self.size, self.egress, boot)
+
+    @property
+    def state(self) -> State:
+        return State.PAUSED if self.paused else State.HIBERNATED if self.hibernated else State.RUNNING
 
     @property
     def deadline(self) -> float | None:

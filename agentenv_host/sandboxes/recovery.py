@@ -1,4 +1,4 @@
-"""Start-up: adopt the VMs that are alive, say why the others are not, and remove what was left half made."""
+"""Start-up: adopts the VMs that are alive, ends the sandboxes of those that are not, and removes leftover slots."""
 
 import asyncio
 import logging
@@ -6,30 +6,31 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
 
-from agentenv_host import logs, metrics
 from agentenv_host.plugin.errors import AgentenvError, ConflictError
 from agentenv_host.plugin.files import write_whole
 from agentenv_host.plugin.sandboxes import Ending, Reason
 from agentenv_host.plugin.supervisor import Line
-from agentenv_host.providers import Providers
-from agentenv_host.sandboxes.instance import Instance
-from agentenv_host.sandboxes.launcher import Launcher
 from agentenv_host.sandboxes.lifecycle import State
 from agentenv_host.sandboxes.records import Record
-from agentenv_host.sandboxes.sandbox import Machinery, Sandbox
-from agentenv_host.sandboxes.slots import Slot
+from agentenv_host.sandboxes.sandbox import Sandbox, SandboxServices
+from agentenv_host.state import logs, metrics
+from agentenv_host.vm.backends import Backends
+from agentenv_host.vm.launcher import Launcher
+from agentenv_host.vm.running import RunningVm
+from agentenv_host.vm.slots import Slot
+from agentenv_host.vm.teardown import Teardown
 
 log = logging.getLogger(__name__)
 
 PARALLEL_ADOPTIONS = 32
 """Each has a deadline, which must not run while it waits for thousands of others."""
 
-_Fate = Instance | tuple[Ending, list[Line]]
+_Outcome = RunningVm | tuple[Ending, list[Line]]
 _HOST_RESTARTED = Ending(Reason.NODE_LOST, "its host lost power or was restarted")
 
 
 @contextmanager
-def taking_over(runtime: Path, providers: Providers, *, vms_exist: bool) -> Iterator[bool]:
+def taking_over(runtime: Path, providers: Backends, *, vms_exist: bool) -> Iterator[bool]:
     """Says whether the host has restarted since an agent last got to the end of this block.
 
     Refuses other providers than that agent's, which would neither find its VMs nor know how to clean up after them.
@@ -45,42 +46,44 @@ def taking_over(runtime: Path, providers: Providers, *, vms_exist: bool) -> Iter
     write_whole(note, names, durable=False)
 
 
-async def recover(machinery: Machinery, slots: list[Slot], *, host_restarted: bool) -> list[Sandbox]:
-    by_number, lanes = {slot.number: slot for slot in slots}, asyncio.Semaphore(PARALLEL_ADOPTIONS)
+async def recover(
+    services: SandboxServices, teardown: Teardown, slots: list[Slot], *, host_restarted: bool
+) -> list[Sandbox]:
+    by_number, limit = {slot.number: slot for slot in slots}, asyncio.Semaphore(PARALLEL_ADOPTIONS)
 
     async def recovered(record: Record) -> Sandbox:
         if record.slot is None:
-            return Sandbox(machinery, record, State.HIBERNATED if record.hibernated else State.PAUSED)
+            return Sandbox(services, record)
         with logs.about(record.id):
             slot = None if host_restarted else by_number.get(record.slot)
-            async with lanes:
-                fate = await _fate(machinery.launcher, slot, record) if slot else (_HOST_RESTARTED, [])
-            if isinstance(fate, Instance):
+            async with limit:
+                outcome = await _adopt(services.launcher, slot, record) if slot else (_HOST_RESTARTED, [])
+            if isinstance(outcome, RunningVm):
                 log.info("sandbox %s is adopted", record.id)
-                return Sandbox(machinery, record, State.RUNNING, fate)
-            await (sandbox := Sandbox(machinery, record, State.RUNNING)).end(*fate)
+                return Sandbox(services, record, outcome)
+            await (sandbox := Sandbox(services, record)).end(*outcome)
             return sandbox
 
     with metrics.operation("recover"):
-        sandboxes = await asyncio.gather(*map(recovered, await machinery.records.all()))
-        adopted = {sandbox.record.id: sandbox.record.slot for sandbox in sandboxes if sandbox.instance}
+        sandboxes = await asyncio.gather(*map(recovered, await services.records.all()))
+        adopted = {sandbox.record.id: sandbox.record.slot for sandbox in sandboxes if sandbox.vm}
         # A leftover slot may carry the same unit name as an adopted one.
         await asyncio.gather(
             *(
-                machinery.launcher.release(slot, keep_unit=slot.sandbox_id in adopted)
+                teardown.clear(slot) if slot.vm_id in adopted else teardown.release(slot)
                 for slot in slots
-                if adopted.get(slot.sandbox_id) != slot.number
+                if adopted.get(slot.vm_id) != slot.number
             )
         )
     return [sandbox for sandbox in sandboxes if sandbox.state is not State.GONE]
 
 
-async def _fate(launcher: Launcher, slot: Slot, record: Record) -> _Fate:
+async def _adopt(launcher: Launcher, slot: Slot, record: Record) -> _Outcome:
     """If the supervisor cannot be asked, the agent does not start: that is no reason to end a sandbox."""
     if not (process := await launcher.find(slot)):
-        return await launcher.inquest(slot, None)
+        return await launcher.explain_exit(slot, None)
     try:
-        instance = await launcher.adopt(slot, process, record.size, record.disk_mib)
+        vm = await launcher.adopt(slot, process, record.size, record.disk_mib)
     except AgentenvError as error:
         log.error("cannot adopt sandbox %s: %s", record.id, error)
         ending = Ending(Reason.VMM_FAILURE, "its VMM did not answer a restarted agent")
@@ -89,4 +92,4 @@ async def _fate(launcher: Launcher, slot: Slot, record: Record) -> _Fate:
         await launcher.set_egress(slot, record.egress)  # the last agent may have died between the record and this
     except AgentenvError as error:
         log.error("sandbox %s keeps the network rules that it had: %s", record.id, error)
-    return instance
+    return vm

@@ -1,4 +1,4 @@
-"""The sandboxes of this agent, and the turn-taking that keeps each one's transitions in some serial order."""
+"""The sandboxes of this agent, their locks, and the transitions that timers and failures start."""
 
 import asyncio
 import logging
@@ -9,15 +9,15 @@ from contextlib import asynccontextmanager
 from functools import partial
 from typing import Any, TypeVar
 
-from agentenv_host import logs, metrics
 from agentenv_host.plugin.errors import AgentenvError, GuestError, MovedError, NotFoundError
 from agentenv_host.plugin.sandboxes import Reason, Summary
 from agentenv_host.plugin.storage import DiskFault
-from agentenv_host.sandboxes.deadlines import Deadlines
 from agentenv_host.sandboxes.endings import EndedError, Endings
-from agentenv_host.sandboxes.instance import Instance
 from agentenv_host.sandboxes.lifecycle import State
 from agentenv_host.sandboxes.sandbox import Sandbox
+from agentenv_host.sandboxes.timeouts import Timeouts
+from agentenv_host.state import logs, metrics
+from agentenv_host.vm.running import RunningVm
 
 log = logging.getLogger(__name__)
 
@@ -26,15 +26,13 @@ RETRY_S = 30
 
 
 class Registry:
-    """Also brings about the transitions that nobody asks for: at a deadline, and when a VM or its disk fails."""
-
     def __init__(self, endings: Endings) -> None:
         self._endings = endings
         self._sandboxes: dict[str, Sandbox] = {}
         self._active: dict[str, Sandbox] = {}
-        """Those that are not paused, or are in a turn. Routine work looks at no others, who may be very many."""
-        self._deadlines = Deadlines(lambda sandbox_id: self.detach(self._expire(sandbox_id)))
-        self._watchers: dict[str, tuple[Instance, asyncio.Task[None]]] = {}
+        """Those that are not paused, or are locked. Routine work looks at no others, who may be very many."""
+        self._timeouts = Timeouts(lambda sandbox_id: self.shielded(self._expire(sandbox_id)))
+        self._watchers: dict[str, tuple[RunningVm, asyncio.Task[None]]] = {}
         self._tasks: set[asyncio.Task[Any]] = set()
         self.closing = False
 
@@ -45,10 +43,10 @@ class Registry:
 
     def add(self, sandbox: Sandbox) -> None:
         self._sandboxes[sandbox.record.id] = sandbox
-        self._follow(sandbox)
+        self._refresh(sandbox)
 
-    def with_vms(self) -> list[tuple[Sandbox, Instance]]:
-        return [(sandbox, sandbox.instance) for sandbox in self._active.values() if sandbox.instance]
+    def with_vms(self) -> list[tuple[Sandbox, RunningVm]]:
+        return [(sandbox, sandbox.vm) for sandbox in self._active.values() if sandbox.vm]
 
     def count_by_state(self) -> Counter[State]:
         counts = Counter(sandbox.state for sandbox in self._active.values())
@@ -66,75 +64,85 @@ class Registry:
 
     async def get(self, sandbox_id: str) -> Sandbox:
         if not (sandbox := self.find(sandbox_id)):
-            raise await self._endings.absence(sandbox_id)
+            raise await self._endings.not_found(sandbox_id)
         return sandbox
 
     @asynccontextmanager
-    async def turn(self, sandbox_id: str) -> AsyncIterator[Sandbox]:
-        """Wait for the transitions that were asked for earlier."""
+    async def locked(self, sandbox_id: str) -> AsyncIterator[Sandbox]:
+        """Waits for the transitions that were asked for earlier."""
         sandbox = await self.get(sandbox_id)
         with metrics.phase("turn"):
             await sandbox.lock.acquire()
         try:
             if sandbox.state is State.GONE:
-                raise await self._absence(sandbox)
+                raise await self._not_found(sandbox)
             self._active[sandbox_id] = sandbox
             with logs.about(sandbox_id):
                 yield sandbox
         finally:
-            self._follow(sandbox)
+            self._refresh(sandbox)
             sandbox.lock.release()
 
     @asynccontextmanager
-    async def first_turn(self, sandbox: Sandbox) -> AsyncIterator[None]:
+    async def adding(self, sandbox: Sandbox) -> AsyncIterator[None]:
+        """Holds the lock of a new sandbox."""
         async with sandbox.lock:
             self._sandboxes[sandbox.record.id] = self._active[sandbox.record.id] = sandbox
             try:
                 yield
             finally:
-                self._follow(sandbox)
+                self._refresh(sandbox)
 
-    def note_faults(self, faults: Mapping[Instance, DiskFault]) -> None:
-        for sandbox, instance in self.with_vms():
-            fault = faults.get(instance)
+    def note_faults(self, faults: Mapping[RunningVm, DiskFault]) -> None:
+        for sandbox, vm in self.with_vms():
+            fault = faults.get(vm)
             if fault and fault.what != sandbox.record.io_error and not sandbox.lock.locked():
-                self.detach(self._unasked(sandbox.record.id, instance, partial(Sandbox.suffer, fault=fault)))
+                self.shielded(self._react(sandbox.record.id, vm, partial(Sandbox.on_disk_fault, fault=fault)))
 
-    def detach(self, work: Coroutine[Any, Any, ResultT]) -> asyncio.Future[ResultT]:
+    def shielded(self, work: Coroutine[Any, Any, ResultT]) -> asyncio.Future[ResultT]:
         """Run to the end, even if whoever awaits the result is cancelled."""
         task = asyncio.create_task(work)
         self._tasks.add(task)
         task.add_done_callback(self._tasks.discard)
         return asyncio.shield(task)
 
-    async def close(self) -> list[Instance]:
+    def run_operation(self, name: str, work: Coroutine[Any, Any, ResultT]) -> asyncio.Future[ResultT]:
+        """The same for a client's request, which is timed under that name."""
+
+        async def timed() -> ResultT:
+            with metrics.operation(name):
+                return await work
+
+        return self.shielded(timed())
+
+    async def close(self) -> list[RunningVm]:
         """Let the transitions under way finish, and start no more. Returns the VMs that are left running."""
         self.closing = True
-        self._deadlines.clear()
+        self._timeouts.clear()
         while self._tasks:
             await asyncio.wait(self._tasks)
         for _, watcher in self._watchers.values():
             watcher.cancel()
-        return [instance for _, instance in self.with_vms()]
+        return [vm for _, vm in self.with_vms()]
 
-    async def _absence(self, sandbox: Sandbox) -> AgentenvError:
-        error = await self._endings.absence(sandbox.record.id)
+    async def _not_found(self, sandbox: Sandbox) -> AgentenvError:
+        error = await self._endings.not_found(sandbox.record.id)
         has_moved = sandbox.record.released and not isinstance(error, EndedError)
         return MovedError(f"sandbox {sandbox.record.id} has just moved to another node") if has_moved else error
 
-    def _follow(self, sandbox: Sandbox) -> None:
+    def _refresh(self, sandbox: Sandbox) -> None:
         """Bring the timer, the watcher and the tables into line with what the sandbox now is."""
         if self._sandboxes.get(sandbox.record.id) is not sandbox:  # it has gone, and may have come back since
             return
         sandbox_id, gone = sandbox.record.id, sandbox.state is State.GONE
-        self._deadlines.set(sandbox_id, None if gone or self.closing else sandbox.record.deadline)
+        self._timeouts.set(sandbox_id, None if gone or self.closing else sandbox.record.deadline)
         watched, watcher = self._watchers.get(sandbox_id, (None, None))
-        if watched is not sandbox.instance:
+        if watched is not sandbox.vm:
             if watcher:
                 watcher.cancel()
                 del self._watchers[sandbox_id]
-            if instance := sandbox.instance:
-                self._watchers[sandbox_id] = instance, asyncio.create_task(self._watch(sandbox_id, instance))
+            if vm := sandbox.vm:
+                self._watchers[sandbox_id] = vm, asyncio.create_task(self._watch(sandbox_id, vm))
         if gone or sandbox.state is State.PAUSED:
             self._active.pop(sandbox_id, None)
         else:
@@ -142,26 +150,26 @@ class Registry:
         if gone:
             del self._sandboxes[sandbox_id]
 
-    async def _watch(self, sandbox_id: str, instance: Instance) -> None:
-        await instance.process.wait()
-        while True:  # until `_follow` cancels this. The disk may be too full to record its end just now.
-            await self.detach(self._unasked(sandbox_id, instance, _bury))
+    async def _watch(self, sandbox_id: str, vm: RunningVm) -> None:
+        await vm.process.wait()
+        while True:  # until `_refresh` cancels this. The disk may be too full to record its end just now.
+            await self.shielded(self._react(sandbox_id, vm, _end_after_exit))
             await asyncio.sleep(RETRY_S)
 
-    async def _unasked(self, sandbox_id: str, instance: Instance, act: Callable[[Sandbox], Awaitable[None]]) -> None:
+    async def _react(self, sandbox_id: str, vm: RunningVm, act: Callable[[Sandbox], Awaitable[None]]) -> None:
         """Unless it has another VM by then."""
         try:
-            async with self.turn(sandbox_id) as sandbox:
-                if sandbox.instance is instance:
+            async with self.locked(sandbox_id) as sandbox:
+                if sandbox.vm is vm:
                     await act(sandbox)
         except NotFoundError:
             pass
         except Exception as error:
-            log.error("cannot record what befell sandbox %s: %s", sandbox_id, error, exc_info=_is_a_bug(error))
+            log.error("cannot record what happened to sandbox %s: %s", sandbox_id, error, exc_info=_is_a_bug(error))
 
     async def _expire(self, sandbox_id: str) -> None:
         try:
-            async with self.turn(sandbox_id) as sandbox:
+            async with self.locked(sandbox_id) as sandbox:
                 if sandbox.record.deadline is not None and sandbox.record.deadline <= time.time():
                     with metrics.operation("expire"):
                         await _time_out(sandbox)
@@ -170,16 +178,16 @@ class Registry:
         except Exception as error:
             # Its owner may want what is in it, so it lives on until it can be paused.
             log.error("sandbox %s is overdue: %s", sandbox_id, error, exc_info=_is_a_bug(error))
-            self._deadlines.set(sandbox_id, None if self.closing else time.time() + RETRY_S)
+            self._timeouts.set(sandbox_id, None if self.closing else time.time() + RETRY_S)
 
 
 def _is_a_bug(error: Exception) -> bool:
     return not isinstance(error, AgentenvError)
 
 
-async def _bury(sandbox: Sandbox) -> None:
+async def _end_after_exit(sandbox: Sandbox) -> None:
     with metrics.operation("bury"):
-        await sandbox.bury()
+        await sandbox.end_after_exit()
 
 
 async def _time_out(sandbox: Sandbox) -> None:

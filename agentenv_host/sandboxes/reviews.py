@@ -8,11 +8,11 @@ from contextlib import asynccontextmanager
 
 from pydantic import TypeAdapter
 
-from agentenv_host import metrics
-from agentenv_host.config import Config
 from agentenv_host.plugin.errors import CapacityError, DeniedError
 from agentenv_host.plugin.sandboxes import Proposal, Summary
 from agentenv_host.plugin.threads import in_own_thread
+from agentenv_host.state import metrics
+from agentenv_host.state.config import Config
 
 log = logging.getLogger(__name__)
 

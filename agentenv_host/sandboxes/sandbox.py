@@ -5,36 +5,39 @@ import dataclasses
 import logging
 import time
 from collections.abc import AsyncIterator, Iterator, Sequence
-from contextlib import asynccontextmanager, contextmanager
+from contextlib import AsyncExitStack, asynccontextmanager, contextmanager
 from dataclasses import dataclass
 from typing import Any
 
-from agentenv_host.capacity.balance import Claim
 from agentenv_host.plugin.errors import BusyError, ConflictError
+from agentenv_host.plugin.manifest import Size
 from agentenv_host.plugin.network import EgressPolicy
 from agentenv_host.plugin.sandboxes import Ending, Reason, Summary
+from agentenv_host.plugin.snapshots import Lease, Snapshot
 from agentenv_host.plugin.storage import DiskFault
 from agentenv_host.plugin.supervisor import Line
 from agentenv_host.sandboxes import lifecycle
-from agentenv_host.sandboxes.capture import Captured, Capturer, Lineage
-from agentenv_host.sandboxes.custody import Custody
 from agentenv_host.sandboxes.endings import Endings, explain
-from agentenv_host.sandboxes.envd_client import Identity
 from agentenv_host.sandboxes.events import Events
-from agentenv_host.sandboxes.instance import Instance
-from agentenv_host.sandboxes.launcher import Launcher
 from agentenv_host.sandboxes.lifecycle import Event, State
+from agentenv_host.sandboxes.ownership import Ownership
 from agentenv_host.sandboxes.records import Record, RecordStore
 from agentenv_host.sandboxes.reviews import Reviews
 from agentenv_host.sandboxes.usage import Traffic, UsageHistory
-from agentenv_host.snapshots.catalog import Catalog, Hold, Snapshot
-from agentenv_host.snapshots.manifest import Size
+from agentenv_host.snapshots.catalog import Catalog
+from agentenv_host.vm.capacity import Claim
+from agentenv_host.vm.capture import Captured, Capturer, Lineage
+from agentenv_host.vm.launcher import Launcher
+from agentenv_host.vm.running import RunningVm
+from agentenv_host.vm.spec import VmSpec
 
 log = logging.getLogger(__name__)
 
 
 @dataclass(frozen=True)
-class Machinery:
+class SandboxServices:
+    """What every sandbox uses, in one object, since there may be very many sandboxes."""
+
     launcher: Launcher
     capturer: Capturer
     catalog: Catalog
@@ -42,164 +45,203 @@ class Machinery:
     endings: Endings
     events: Events
     reviews: Reviews
-    custody: Custody
+    ownership: Ownership
 
 
 class Sandbox:
-    def __init__(self, machinery: Machinery, record: Record, state: State, instance: Instance | None = None) -> None:
-        self._with = machinery
+    def __init__(self, services: SandboxServices, record: Record, vm: RunningVm | None = None) -> None:
+        self._services = services
         self.record = record
-        self.state = state
-        self.instance = instance
+        self.vm = vm
         self.lock = asyncio.Lock()
         self.usage = UsageHistory()
         self.traffic = Traffic()
+        self._unrecorded_state: State | None = None
+        """A transient state, or GONE. At rest, only the record says what it is."""
+
+    @property
+    def state(self) -> State:
+        return self._unrecorded_state or self.record.state
 
     def summary(self) -> Summary:
         return self.record.summary(self.state)
 
+    # Starting.
+
     @asynccontextmanager
     async def starting(self) -> AsyncIterator[None]:
-        """The block calls `launch`, and saves the record if that worked. A fork saves those of all its children."""
-        self._with.events.publish(self.summary(), None)
+        """The block gives it a VM and saves its record. If the block fails, or gives it none, it is gone."""
+        self._unrecorded_state = State.STARTING
+        self._services.events.publish(self.summary(), None)
         try:
             yield
         except BaseException:
-            if self.instance:
+            if self.vm:
                 await self._stop_vm("it could not be recorded")
             raise
         finally:
-            self._move(Event.DONE if self.instance else Event.FAILED)
+            self._enter(None if self.vm else State.GONE)
 
-    async def launch(self, snapshot: Snapshot, *, boot: bool) -> None:
-        record = self.record
-        self.instance, self.record = await self._launch(snapshot, record.size, record.policy.timeout_s, boot=boot)
+    def attach(self, vm: RunningVm, spec: VmSpec) -> None:
+        """Its first VM. Its timeout begins now."""
+        self.vm, self.record = vm, self._record_running_on(vm, spec, self.record.policy.timeout_s)
 
     async def resume(self, timeout_s: int, size: Size, *, boot: bool) -> None:
-        with self._passing(Event.RESUME):
-            async with self._with.reviews.approval(self.record.changed(size=size).proposal("resume", timeout_s)):
-                await self._with.custody.lock(self.record)
-                await self._run(size, timeout_s, boot=boot)
+        with self._transition(Event.RESUME):
+            async with self._services.reviews.approval(self.record.changed(size=size).proposal("resume", timeout_s)):
+                await self._services.ownership.lock(self.record)
+                await self._restart(size, timeout_s, boot=boot)
         log.info("sandbox %s is resumed", self.record.id)
-
-    async def hibernate(self, why: str) -> None:
-        with self._passing(Event.HIBERNATE):
-            await self._capture_for_good(memory=True, hibernated=True)
-            await self._stop_vm(f"it was hibernated because {why}, and its next request wakes it")
-        log.info("sandbox %s is hibernated: %s", self.record.id, why)
 
     async def wake(self, replacing: Claim | None = None) -> None:
         """Does nothing unless it is hibernated."""
         if self.state is not State.HIBERNATED:
             return
         try:
-            with self._passing(Event.WAKE):
-                await self._run(self.record.size, None, boot=False, replacing=replacing)
+            with self._transition(Event.WAKE):
+                await self._restart(self.record.size, None, boot=False, replacing=replacing)
         except ConflictError as error:
             raise ConflictError(error.message, hint='pause it, then resume it with "memory": false') from error
 
-    async def capture(self, hold: Hold, *, memory: bool) -> Captured:
+    async def _restart(
+        self, size: Size, timeout_s: float | None, *, boot: bool, replacing: Claim | None = None
+    ) -> None:
+        """From its own snapshot. Without a timeout it keeps the deadline that it has."""
+        launcher = self._services.launcher
+        async with self._services.catalog.lease() as lease, AsyncExitStack() as undo:
+            spec = self.record.changed(size=size).vm_spec(await lease.get(self.record.snapshot_id), boot=boot)
+            vm = await launcher.admit_and_start(spec, returning=timeout_s is None, replacing=replacing)
+            undo.push_async_callback(launcher.stop, vm, self._not_found("it could not be recorded"))
+            record = self._record_running_on(vm, spec, timeout_s)
+            await self._services.ownership.claim(self.record)
+            # Durably, or a power cut could turn its clock back and no client would know.
+            await self._services.records.save(record, durable=True)
+            undo.pop_all()
+            self.vm, self.record = vm, record
+
+    def _record_running_on(self, vm: RunningVm, spec: VmSpec, timeout_s: float | None) -> Record:
+        self.traffic.changed_at = time.monotonic()
+        return self.record.changed(
+            paused=False,
+            released=False,
+            hibernated=False,
+            slot=vm.slot.number,
+            size=spec.size,
+            end_at=self.record.end_at if timeout_s is None else time.time() + timeout_s,
+            memory_snapshot_id=spec.snapshot.id if spec.memory else None,
+        )
+
+    # Capturing.
+
+    async def capture(self, lease: Lease, *, memory: bool) -> Captured:
         """A sandbox without a VM already is a snapshot, and gives that."""
         if not memory:
             await self.wake()
-        if not self.instance:
+        if not self.vm:
             if self.record.paused_with_memory and not memory:
                 raise ConflictError("a sandbox paused with its memory has not synced its disk", hint="resume it first")
-            return Captured(await hold.get(self.record.snapshot_id), self._lineage(), 0)
-        with self._passing(Event.CAPTURE):
-            capturing = self._with.capturer.capture(
-                self._running(), self._lineage(), self.record.defaults, hold, memory=memory
-            )
-            async with capturing as captured:
+            return Captured(await lease.get(self.record.snapshot_id), self._lineage(), 0)
+        with self._transition(Event.CAPTURE):
+            capturer, defaults = self._services.capturer, self.record.defaults
+            async with capturer.capture(self.vm, self._lineage(), defaults, lease, memory=memory) as captured:
                 disk, memory_id = captured.lineage.disk, captured.lineage.memory
                 await self.update(snapshot_id=disk, memory_snapshot_id=memory_id, io_error=await self._io_error())
         return captured
 
     async def pause(self, *, memory: bool, require_healthy: bool = False) -> Captured:
+        await self._services.launcher.ensure_ended(self.record.id)
         if self.state is State.HIBERNATED and memory:
-            async with self._with.catalog.hold() as hold:
-                captured = await self.capture(hold, memory=True)
-            await self._stay_paused()
+            async with self._services.catalog.lease() as lease:
+                captured = await self.capture(lease, memory=True)
+            await self._pause_hibernated()
             return captured
         await self.wake()
-        with self._passing(Event.PAUSE):
+        with self._transition(Event.PAUSE):
             if require_healthy and not await self._running().envd.is_healthy():
                 raise BusyError("the guest's envd is not answering", hint="try again, or pause without that condition")
-            captured = await self._capture_for_good(memory=memory, paused=True, end_at=time.time())
-            await self._stop_vm("it is paused")
+            return await self._capture_and_stop("it is paused", memory=memory, paused=True, end_at=time.time())
+
+    async def hibernate(self, why: str) -> None:
+        with self._transition(Event.HIBERNATE):
+            reason = f"it was hibernated because {why}, and its next request wakes it"
+            await self._capture_and_stop(reason, memory=True, hibernated=True)
+        log.info("sandbox %s is hibernated: %s", self.record.id, why)
+
+    async def _capture_and_stop(self, reason: str, *, memory: bool, **fields: Any) -> Captured:
+        capturer, vm, defaults = self._services.capturer, self._running(), self.record.defaults
+        async with self._services.catalog.lease() as lease:
+            async with capturer.capture(vm, self._lineage(), defaults, lease, memory=memory, last=True) as captured:
+                await self._record_as(captured.snapshot, io_error=await self._io_error(), **fields)
+            await self._stop_vm(reason)
         return captured
 
-    async def roll_back(self, snapshot: Snapshot, hold: Hold, *, boot: bool) -> None:
+    async def roll_back(self, snapshot: Snapshot, lease: Lease, *, boot: bool) -> None:
         """A paused sandbox stays paused. A running one whose new VM fails to start is left paused.
 
         Between its two VMs it is hibernated, so if the agent dies there its next request finishes the rollback.
         """
         manifest = snapshot.manifest
-        self._with.launcher.check_can_start(manifest, manifest.size, boot=boot)
+        self._services.launcher.check_can_start(manifest, manifest.size, boot=boot)
         if boot and manifest.memory:
             if self.state is State.PAUSED:
                 raise ConflictError("the sandbox is paused", hint='roll it back, then resume it with "memory": false')
             whole_id = snapshot.id
-            snapshot = await hold.add(lambda lookup: lookup(whole_id).changed(memory=None))
+            snapshot = await lease.add(lambda lookup: lookup(whole_id).changed(memory=None))
         if self.state is State.PAUSED:
-            await self._with.custody.claim(self.record)
-            await self._become(snapshot, io_error=None, released=False)
-            self._with.custody.notice(self.record.id)
+            await self._services.ownership.claim(self.record)
+            await self._record_as(snapshot, io_error=None, released=False)
+            self._services.ownership.notice(self.record.id)
             return
-        claim = self.instance.claim if self.instance else None
+        claim = self.vm.claim if self.vm else None
         if self.state is State.HIBERNATED:
-            await self._become(snapshot, io_error=None)
+            await self._record_as(snapshot, io_error=None)
         else:
-            with self._passing(Event.REWIND):
-                await self._become(snapshot, io_error=None, hibernated=True)
+            with self._transition(Event.REWIND):
+                await self._record_as(snapshot, io_error=None, hibernated=True)
                 await self._stop_vm("it was rolled back to a snapshot", keep_claim=True)
         try:
             await self.wake(replacing=claim)
         except BaseException:
             if claim:
-                self._with.launcher.release_claim(claim)
-            await self._stay_paused()
+                self._services.launcher.release_claim(claim)
+            if not self.vm:
+                await self._pause_hibernated()
             raise
 
+    # Ending.
+
     async def kill(self, reason: Reason, detail: str) -> None:
-        await self._with.custody.claim(self.record)
-        if self.instance and self.instance.process.has_ended:  # and its burial is waiting for this turn to end
-            await self.bury()
+        await self._services.launcher.ensure_ended(self.record.id)
+        await self._services.ownership.claim(self.record)
+        if self.vm and self.vm.process.has_ended:  # and the registry's watcher is waiting for the lock
+            await self.end_after_exit()
         else:
             await self.end(Ending(reason, detail, await self._io_error()))
 
-    async def bury(self) -> None:
+    async def end_after_exit(self) -> None:
         """Its VM has stopped by itself."""
-        instance = self._running()
-        await self.end(*await self._with.launcher.inquest(instance.slot, instance.vm))
+        vm = self._running()
+        await self.end(*await self._services.launcher.explain_exit(vm.slot, vm.vmm))
 
     async def end(self, ending: Ending, console: Sequence[Line] = ()) -> None:
         ending = dataclasses.replace(ending, io_error=ending.io_error or self.record.io_error)
-        await self._with.endings.replace(self.record, ending, console, durable=not self.instance)
-        self._move(Event.KILL, ending)
-        if self.instance:
-            await self._stop_vm(explain(ending))
-        self._with.catalog.changed.set()
-
-    async def release(self) -> None:
-        """Let other nodes take it, if it is paused and stored."""
-        if await self._with.custody.can_release(self.record):
-            await self._mark(released=True)
-            await self._with.custody.offer(self.record)
-
-    async def take_back(self) -> None:
-        """The cluster that it was released to is no more."""
-        await self._mark(released=False)
+        await self._services.endings.replace(self.record, ending, console, durable=not self.vm)
+        await self._go(explain(ending), ending)
 
     async def forget(self) -> None:
         """Another node has it."""
-        await self._with.records.delete(self.record.id)
-        self._move(Event.KILL)
-        if self.instance:
-            await self._stop_vm("it has moved to another node")
-        self._with.catalog.changed.set()
+        await self._services.records.delete(self.record.id)
+        await self._go("it has moved to another node", None)
 
-    async def suffer(self, fault: DiskFault) -> None:
+    async def _go(self, reason: str, ending: Ending | None) -> None:
+        self._enter(lifecycle.after(self.state, Event.KILL), ending)
+        self._services.catalog.changed.set()
+        if self.vm:
+            await self._stop_vm(reason)
+
+    # Changing its record.
+
+    async def on_disk_fault(self, fault: DiskFault) -> None:
         if fault.fatal:
             await self.end(Ending(Reason.IO_ERROR, fault.what, fault.what))
         elif self.record.io_error != fault.what:
@@ -210,78 +252,37 @@ class Sandbox:
     async def set_egress(self, egress: EgressPolicy) -> None:
         before = self.record.egress
         await self.update(egress=egress)
-        if self.instance:
+        if self.vm:
             try:
-                await self._with.launcher.set_egress(self.instance.slot, egress)
+                await self._services.launcher.set_egress(self.vm.slot, egress)
             except BaseException:
                 await self.update(egress=before)
                 raise
 
-    async def update(self, *, durable: bool = True, **fields: Any) -> None:
-        record = self.record.changed(**fields)
-        await self._with.custody.offer(record)
-        await self._with.records.save(record, durable=durable)
-        self.record = record
+    async def release(self) -> None:
+        """Let other nodes take it, if it is paused and stored."""
+        if await self._services.ownership.can_release(self.record):
+            await self.set_released(True)
+            await self._services.ownership.offer(self.record)
 
-    async def _mark(self, *, released: bool) -> None:
+    async def set_released(self, released: bool) -> None:
+        """Without asking the cluster."""
         if self.record.released != released:
-            await self._with.records.save(record := self.record.changed(released=released), durable=True)
+            await self._services.records.save(record := self.record.changed(released=released), durable=True)
             self.record = record
 
-    async def _launch(
-        self, snapshot: Snapshot, size: Size, timeout_s: float | None, *, boot: bool, replacing: Claim | None = None
-    ) -> tuple[Instance, Record]:
-        """Also gives the record to save. Without a timeout it keeps the deadline that it has."""
-        record = self.record
-        identity = Identity(record.id, record.access_token, record.defaults)
-        instance = await self._with.launcher.start(
-            identity, snapshot, size, boot=boot, egress=record.egress, returning=timeout_s is None, replacing=replacing
-        )
-        self.traffic.changed_at = time.monotonic()
-        return instance, record.changed(
-            paused=False,
-            released=False,
-            hibernated=False,
-            slot=instance.slot.number,
-            size=size,
-            end_at=record.end_at if timeout_s is None else time.time() + timeout_s,
-            memory_snapshot_id=snapshot.id if snapshot.manifest.memory and not boot else None,
-        )
+    async def update(self, *, durable: bool = True, **fields: Any) -> None:
+        record = self.record.changed(**fields)
+        await self._services.ownership.offer(record)
+        await self._services.records.save(record, durable=durable)
+        self.record = record
 
-    async def _run(self, size: Size, timeout_s: float | None, *, boot: bool, replacing: Claim | None = None) -> None:
-        """From the snapshot that it is."""
-        async with self._with.catalog.hold() as hold:
-            snapshot = await hold.get(self.record.snapshot_id)
-            instance, record = await self._launch(snapshot, size, timeout_s, boot=boot, replacing=replacing)
-        try:
-            await self._with.custody.claim(self.record)
-            # Durably, or a power cut could turn its clock back and no client would know.
-            await self._with.records.save(record, durable=True)
-        except BaseException:
-            await self._with.launcher.stop(instance, "it could not be recorded")
-            raise
-        self.instance, self.record = instance, record
-
-    async def _stay_paused(self) -> None:
-        """It is hibernated."""
+    async def _pause_hibernated(self) -> None:
+        """It has no VM, so only its record changes."""
         await self.update(paused=True, hibernated=False, end_at=time.time())
-        self._move(Event.PAUSE)
+        self._publish(State.HIBERNATED)
 
-    async def _io_error(self) -> str | None:
-        fault = await self._with.launcher.fault_of(self.instance.slot) if self.instance else None
-        return fault.what if fault else self.record.io_error
-
-    async def _capture_for_good(self, *, memory: bool, **fields: Any) -> Captured:
-        """The VM stays frozen."""
-        async with self._with.catalog.hold() as hold:
-            capturing = self._with.capturer.capture(
-                self._running(), self._lineage(), self.record.defaults, hold, memory=memory, last=True
-            )
-            async with capturing as captured:
-                await self._become(captured.snapshot, io_error=await self._io_error(), **fields)
-        return captured
-
-    async def _become(self, snapshot: Snapshot, **fields: Any) -> None:
+    async def _record_as(self, snapshot: Snapshot, **fields: Any) -> None:
         """From here the sandbox is that snapshot, and a VM that it still has is a leftover."""
         manifest = snapshot.manifest
         await self.update(
@@ -294,29 +295,38 @@ class Sandbox:
             **fields,
         )
 
-    async def _stop_vm(self, reason: str, *, keep_claim: bool = False) -> None:
-        instance, self.instance = self._running(), None
-        await self._with.launcher.stop(instance, reason, keep_claim=keep_claim)
+    # Shared steps.
 
-    def _running(self) -> Instance:
-        assert self.instance, f"a sandbox that is {self.state} has no VM"
-        return self.instance
+    async def _io_error(self) -> str | None:
+        fault = await self._services.launcher.disk_fault(self.vm.slot) if self.vm else None
+        return fault.what if fault else self.record.io_error
+
+    async def _stop_vm(self, reason: str, *, keep_claim: bool = False) -> None:
+        vm, self.vm = self._running(), None
+        await self._services.launcher.stop(vm, self._not_found(reason), keep_claim=keep_claim)
+
+    def _not_found(self, reason: str) -> str:
+        return f"sandbox {self.record.id} was not found: {reason}"
+
+    def _running(self) -> RunningVm:
+        assert self.vm, f"a sandbox that is {self.state} has no VM"
+        return self.vm
 
     def _lineage(self) -> Lineage:
         return Lineage(self.record.snapshot_id, self.record.memory_snapshot_id)
 
-    def _move(self, event: Event, ending: Ending | None = None) -> None:
-        before, self.state = self.state, lifecycle.after(self.state, event)
-        self._with.events.publish(self.summary(), before, ending)
-        self._with.custody.notice(self.record.id)
-
     @contextmanager
-    def _passing(self, event: Event) -> Iterator[None]:
-        """Enter the passing state that `event` leads to, and leave it by how the block ends."""
-        self._move(event)
+    def _transition(self, event: Event) -> Iterator[None]:
+        self._enter(lifecycle.after(self.state, event))
         try:
             yield
-        except BaseException:
-            self._move(Event.FAILED)
-            raise
-        self._move(Event.DONE)
+        finally:
+            self._enter(None)
+
+    def _enter(self, state: State | None, ending: Ending | None = None) -> None:
+        before, self._unrecorded_state = self.state, state
+        self._publish(before, ending)
+
+    def _publish(self, before: State, ending: Ending | None = None) -> None:
+        self._services.events.publish(self.summary(), before, ending)
+        self._services.ownership.notice(self.record.id)

@@ -1,28 +1,13 @@
-"""How a sandbox is being used."""
+"""A sandbox's open requests, and samples of its guest's use of processor, memory and disk."""
 
 import time
 from collections import deque
 from collections.abc import Awaitable, Callable
-from typing import Annotated
 
-from pydantic import BaseModel, ConfigDict, Field
-from pydantic.alias_generators import to_camel
+from agentenv_host.vm.envd_client import Usage
 
 MIN_INTERVAL_S = 1
 MAX_SAMPLES = 720
-
-_Count = Annotated[int, Field(ge=0, lt=1 << 63)]
-
-
-class Usage(BaseModel):
-    model_config = ConfigDict(frozen=True, alias_generator=to_camel)
-    cpu_count: _Count
-    cpu_used_pct: Annotated[float, Field(ge=0, allow_inf_nan=False)]
-    mem_used: _Count
-    mem_total: _Count
-    mem_cache: _Count
-    disk_used: _Count
-    disk_total: _Count
 
 
 class Traffic:
@@ -38,7 +23,7 @@ class Traffic:
 
 
 class UsageHistory:
-    """By the guest's own word. It is asked only when a client asks, so an idle one stays idle."""
+    """As the guest reports it. It is asked only when a client asks, so an idle one stays idle."""
 
     def __init__(self) -> None:
         self._samples = deque[tuple[float, Usage]](maxlen=MAX_SAMPLES)

@@ -1,1 +1,1 @@
-"""The snapshot, which templates, pauses, forks and rollbacks all are: its catalog and its upkeep."""
+"""The catalog of snapshots: leases, cache eviction, garbage collection and compaction."""

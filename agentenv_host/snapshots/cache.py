@@ -1,4 +1,4 @@
-"""Keeps what can be made again within a limit: pulled images, build steps and the memory of templates.
+"""Evicts, least recently used first, what can be made again: pulled images, build steps and templates' memory.
 
 Layers count once however many share them, and not at all while a template or a paused sandbox needs them.
 """
@@ -7,7 +7,7 @@ from collections import Counter, defaultdict
 from collections.abc import Mapping, Sequence, Set
 from sqlite3 import Connection
 
-from agentenv_host.database import Database
+from agentenv_host.state.database import Database
 
 FETCHED_SHARE = 0.25
 """Of the limit, left for the data of remote layers whenever there are any."""
@@ -30,7 +30,7 @@ _IN_USE = """
             SELECT 1 FROM sandboxes WHERE snapshot_id = other.snapshot_id OR memory_snapshot_id = other.snapshot_id
         )
     )
-    UNION SELECT id FROM holds
+    UNION SELECT id FROM leases
 """
 
 

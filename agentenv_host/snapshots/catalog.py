@@ -1,7 +1,7 @@
 """The snapshots on this host, and what keeps each alive.
 
-A snapshot lives while a template, a sandbox, the cache or a hold refers to it, and a layer while a snapshot or a
-hold does. Holds cover work in flight. They are rows of temporary tables, so they are taken in the same
+A snapshot lives while a template, a sandbox, the cache or a lease refers to it, and a layer while a snapshot or a
+lease does. Leases cover work in flight. They are rows of temporary tables, so they are taken in the same
 transaction as the read that they protect, and end with the agent.
 """
 
@@ -12,30 +12,19 @@ import time
 import uuid
 from collections.abc import AsyncIterator, Callable, Iterable
 from contextlib import asynccontextmanager
-from dataclasses import astuple, dataclass
+from dataclasses import astuple
 from sqlite3 import Connection
 
-from agentenv_host.database import Database
-from agentenv_host.ids import new_id
 from agentenv_host.plugin.errors import NotFoundError
+from agentenv_host.plugin.manifest import Manifest
+from agentenv_host.plugin.snapshots import Lease, Lookup, Snapshot
 from agentenv_host.plugin.storage import Layer, Layers
 from agentenv_host.snapshots import compaction
-from agentenv_host.snapshots.manifest import Manifest
+from agentenv_host.state.database import Database
+from agentenv_host.state.ids import new_id
 
 
-@dataclass(frozen=True)
-class Snapshot:
-    id: str
-    manifest: Manifest
-    vmm_state: bytes | None
-
-
-Lookup = Callable[[str], Manifest]
-
-
-class Hold:
-    """Keeps all that passes through it from being collected, until its block ends."""
-
+class _Lease(Lease):
     def __init__(self, database: Database, number: int) -> None:
         self._database = database
         self._number = number
@@ -49,8 +38,6 @@ class Hold:
         return layer_id
 
     async def cached(self, key: str) -> Snapshot | None:
-        """Counts as a use of it, and of the image that it belongs to."""
-
         def find(db: Connection) -> Snapshot | None:
             row = db.execute("SELECT snapshot_id, image_id FROM cached_snapshots WHERE key = ?", (key,)).fetchone()
             if row is None:
@@ -61,8 +48,6 @@ class Hold:
         return await self._database.run(find, durable=False)
 
     async def cache(self, key: str, snapshot: Snapshot, *, of_image: Snapshot | None = None) -> None:
-        """Keep it for as long as there is room, and `of_image` exists. It must be one that can be made again."""
-
         def insert(db: Connection) -> None:
             row = key, snapshot.id, of_image and of_image.id, (now := time.time())
             db.execute("REPLACE INTO cached_snapshots VALUES (?, ?, ?, ?)", row)
@@ -81,28 +66,16 @@ class Hold:
         return await self._database.run(find)
 
     async def remember_layer(self, key: str, layer: Layer) -> None:
-        """Others find it by `key` for as long as it exists."""
-
         def insert(db: Connection) -> None:
             db.execute("REPLACE INTO known_layers VALUES (?, ?, ?, ?)", (key, *astuple(layer)))
             self._keep(db, [layer.id])
 
         await self._database.run(insert, durable=False)
 
-    async def keep(self, layers: Layers) -> None:
-        """Layers that are still attached to a slot, and in no snapshot yet."""
-        await self._database.run(lambda db: self._keep(db, [layer.id for layer in layers]))
-
-    async def keep_objects(self, keys: Iterable[str]) -> None:
-        """Of the snapshot store."""
-        await self._database.run(lambda db: self._keep(db, keys))
+    async def keep(self, ids: Iterable[str]) -> None:
+        await self._database.run(lambda db: self._keep(db, ids))
 
     async def add(self, build: Callable[[Lookup], Manifest], vmm_state: bytes | None = None) -> Snapshot:
-        """Add a snapshot. It becomes durable with the transaction that first refers to it.
-
-        `build` sees its parents as they are at this instant, so it inherits any compaction they have had.
-        """
-
         def insert(db: Connection) -> Snapshot:
             snapshot_id = new_id()
             manifest = build(lambda parent_id: _manifest_of(db, parent_id))
@@ -120,30 +93,30 @@ class Hold:
         return Snapshot(snapshot_id, manifest, state)
 
     def _keep(self, db: Connection, ids: Iterable[str]) -> None:
-        db.executemany("INSERT INTO holds VALUES (?, ?)", [(self._number, held) for held in ids])
+        db.executemany("INSERT INTO leases VALUES (?, ?)", [(self._number, held) for held in ids])
 
 
 class Catalog:
     def __init__(self, database: Database) -> None:
         self._database = database
-        self._hold_numbers = itertools.count()
+        self._lease_numbers = itertools.count()
         self.changed = asyncio.Event()
         """Set whenever something may have become collectable or too deep."""
 
     async def start(self) -> None:
-        await self._database.run(lambda db: db.execute("CREATE TEMP TABLE holds (number INTEGER, id TEXT)").close())
+        await self._database.run(lambda db: db.execute("CREATE TEMP TABLE leases (number INTEGER, id TEXT)").close())
 
     @asynccontextmanager
-    async def hold(self) -> AsyncIterator[Hold]:
-        number = next(self._hold_numbers)
+    async def lease(self) -> AsyncIterator[Lease]:
+        number = next(self._lease_numbers)
         try:
-            yield Hold(self._database, number)
+            yield _Lease(self._database, number)
         finally:
-            await self._database.run(lambda db: db.execute("DELETE FROM holds WHERE number = ?", (number,)).close())
+            await self._database.run(lambda db: db.execute("DELETE FROM leases WHERE number = ?", (number,)).close())
             self.changed.set()
 
     async def peek(self, snapshot_id: str | None, key: str | None = None) -> Manifest | None:
-        """By id or by its key in the cache, for looking at. To use its layers, take a hold."""
+        """By id or by its key in the cache, for looking at. To use its layers, take a lease."""
         query = (
             "SELECT manifest FROM snapshots WHERE id IN (?, (SELECT snapshot_id FROM cached_snapshots WHERE key = ?))"
         )
@@ -173,9 +146,9 @@ class Catalog:
         def drop(db: Connection) -> str:
             rows = db.execute("SELECT id FROM snapshots WHERE id > ? ORDER BY id LIMIT ?", (after, limit))
             suspects = batch = [snapshot_id for (snapshot_id,) in rows]
-            while doomed := _among(db, suspects, _UNREFERENCED_SNAPSHOTS):
-                suspects = _among(db, doomed, _WARM_SNAPSHOTS)
-                db.executemany("DELETE FROM snapshots WHERE id = ?", [(snapshot_id,) for snapshot_id in doomed])
+            while unreferenced := _among(db, suspects, _UNREFERENCED_SNAPSHOTS):
+                suspects = _among(db, unreferenced, _WARM_SNAPSHOTS)
+                db.executemany("DELETE FROM snapshots WHERE id = ?", [(snapshot_id,) for snapshot_id in unreferenced])
             return batch[-1] if len(batch) == limit else ""
 
         return await self._database.run(drop)
@@ -183,12 +156,12 @@ class Catalog:
     async def unreferenced(self, layer_ids: Iterable[str]) -> set[str]:
         """Those of the layers that nothing in the catalog refers to, and from now on nothing can find."""
 
-        def disown(db: Connection) -> set[str]:
+        def forget(db: Connection) -> set[str]:
             garbage = _among(db, layer_ids, _UNREFERENCED_LAYERS)
             db.executemany("DELETE FROM known_layers WHERE layer_id = ?", [(layer_id,) for layer_id in garbage])
             return set(garbage)
 
-        return await self._database.run(disown)
+        return await self._database.run(forget)
 
     async def oldest_too_deep(self) -> str | None:
         query = "SELECT id FROM snapshots WHERE depth > ? ORDER BY +rowid LIMIT 1"
@@ -221,14 +194,14 @@ _UNREFERENCED_SNAPSHOTS = """
     AND NOT EXISTS (SELECT 1 FROM sandboxes WHERE memory_snapshot_id = value)
     AND NOT EXISTS (SELECT 1 FROM templates WHERE snapshot_id = value)
     AND NOT EXISTS (SELECT 1 FROM cached_snapshots WHERE snapshot_id = value)
-    AND value NOT IN (SELECT id FROM holds)
+    AND value NOT IN (SELECT id FROM leases)
 """
 _WARM_SNAPSHOTS = "SELECT snapshot_id FROM cached_snapshots WHERE image_id IN (SELECT value FROM json_each(?))"
 """Dropping an image lets go of these."""
 _UNREFERENCED_LAYERS = """
     SELECT value FROM json_each(?)
     WHERE NOT EXISTS (SELECT 1 FROM snapshot_layers WHERE layer_id = value)
-    AND value NOT IN (SELECT id FROM holds UNION SELECT tools_layer_id FROM guest)
+    AND value NOT IN (SELECT id FROM leases UNION SELECT tools_layer_id FROM guest)
 """
 
 

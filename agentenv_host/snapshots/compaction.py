@@ -1,7 +1,7 @@
 """Which layers of a long chain to merge, and what that does to a manifest. No I/O."""
 
+from agentenv_host.plugin.manifest import Manifest
 from agentenv_host.plugin.storage import Layer, Layers
-from agentenv_host.snapshots.manifest import Manifest
 
 MAX_DEPTH = 16
 

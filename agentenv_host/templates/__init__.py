@@ -1,1 +1,1 @@
-"""Templates: the guest files, root images, and the warm snapshots that sandboxes start from."""
+"""Template names, and the way from a name to the snapshot that a VM starts from."""

@@ -1,77 +1,14 @@
-"""Templates by name. A template is a name and a tag for a snapshot, of an image or of a sandbox."""
+"""The table of templates by name and tag, which a cluster shares."""
 
-import re
 import time
-import uuid
-from collections.abc import Awaitable, Callable, Iterable, Mapping, Sequence
-from dataclasses import astuple, dataclass, field, replace
+from collections.abc import Awaitable, Callable, Mapping, Sequence
+from dataclasses import astuple, replace
 from sqlite3 import Connection
 
-from agentenv_host.database import Database
-from agentenv_host.plugin.errors import ConflictError, InvalidError, NotFoundError
+from agentenv_host.plugin.errors import ConflictError
+from agentenv_host.plugin.templates import Template, check_name, not_found, split_reference
 from agentenv_host.snapshots.catalog import Catalog
-
-DEFAULT_TAG = "default"
-BASE = "base"
-_TAG = r"[A-Za-z0-9][A-Za-z0-9._-]{0,127}"
-_NAME = re.compile(rf"[A-Za-z0-9][A-Za-z0-9._/-]{{0,255}}(:{_TAG})?")
-
-
-@dataclass(frozen=True)
-class Template:
-    name: str
-    tag: str
-    snapshot_id: str | None = None
-    source: str | None = None
-    """In place of a snapshot: the pinned image to pull, or another node's snapshot. It is also its key in the cache."""
-    sandbox_id: str | None = None
-    """What it was captured from. None for an image."""
-    recipe: str | None = None
-    """For `base`, the digest of what it was made from."""
-    build_id: str = field(default_factory=lambda: str(uuid.uuid4()))
-    created_at: float = field(default_factory=time.time)
-    image: str | None = None
-    """What was asked for, of which `source` is the answer."""
-
-    @property
-    def stored_as(self) -> str | None:
-        """The name in the snapshot store, if it is another node's snapshot."""
-        return self.source.split()[1] if self.source and not self.image else None
-
-    @property
-    def reference(self) -> str:
-        return f"{self.name}:{self.tag}"
-
-    @property
-    def short_reference(self) -> str:
-        return self.name if self.tag == DEFAULT_TAG else self.reference
-
-
-def split_reference(reference: str, default_tag: str = DEFAULT_TAG) -> tuple[str, str]:
-    """A colon before a slash belongs to a registry's port."""
-    name, colon, tag = reference.rpartition(":")
-    return (name, tag or default_tag) if colon and "/" not in tag else (reference, default_tag)
-
-
-def check_name(reference: str, what: str = "template") -> None:
-    if not _NAME.fullmatch(reference):
-        hint = "use NAME or NAME:TAG, of letters, digits and . _ -, in at most 256 and 128 characters"
-        raise InvalidError(f"{reference[:200]!r} cannot name a {what}", hint=hint)
-
-
-def tags_of(name: str, given: Iterable[str]) -> list[str]:
-    """Each may be TAG or NAME:TAG."""
-    tags = [tag.removeprefix(f"{name}:") for tag in given]
-    for tag in tags:
-        if not re.fullmatch(_TAG, tag):
-            raise InvalidError(f"{tag[:200]!r} cannot be a tag", hint="use up to 128 letters, digits and . _ -")
-    return list(dict.fromkeys(tags))
-
-
-def not_found(reference: str, *, hint: str | None = None) -> NotFoundError:
-    hint = "run agentenv setup" if split_reference(reference) == (BASE, DEFAULT_TAG) else hint
-    return NotFoundError(f"template {reference[:400]!r} not found: it does not exist", hint=hint)
-
+from agentenv_host.state.database import Database
 
 Changes = Mapping[str, Template | None]
 """By NAME:TAG. None deletes it."""
@@ -127,10 +64,10 @@ class TemplateNames:
         await self.delete_tags(name, [tag])
 
     async def delete_tags(self, name: str, tags: Sequence[str]) -> None:
-        if not (doomed := [template for template in await self.tags(name) if {"", template.tag} & set(tags)]):
+        if not (found := [template for template in await self.tags(name) if {"", template.tag} & set(tags)]):
             raise not_found(f"{name}:{','.join(tags)}".removesuffix(":"))
         for is_own in (False, True):
-            if changes := {each.reference: None for each in doomed if bool(each.recipe) == is_own}:
+            if changes := {each.reference: None for each in found if bool(each.recipe) == is_own}:
                 await self._change(changes, lambda _: None, is_own=is_own)
 
     async def shareable(self) -> list[Template]:

@@ -9,6 +9,7 @@ from typing import TypeVar
 from pydantic import ValidationError
 
 from agentenv_host.plugin.host import Host, Settings
+from agentenv_host.plugin.jailer import Jailer
 from agentenv_host.plugin.manager import PluginManager
 from agentenv_host.plugin.provider import Provider
 from agentenv_host.plugin.runtime import mount_runtime, runtime_of, tag_of, unmount_runtime_if_unused
@@ -26,6 +27,11 @@ def new_host(home: Path, supervisor: Supervisor, settings: Sequence[Settings]) -
         with suppress(ValidationError):  # it has a key without a default, so whoever needs it must give it
             tables.setdefault(model.table, model())
     return Host(home, runtime_of(home), tag_of(home), TIMEOUT_SCALE, supervisor, tables)
+
+
+def jailer_of(host: Host) -> Jailer:
+    """The built-in one."""
+    return next(offer for offer in PluginManager().jailer(host) if offer.name == "chroot")
 
 
 @contextmanager

@@ -1,4 +1,4 @@
-"""VMs for the VMM under test, furnished as the core furnishes them, with the built-in storage and network.
+"""VMs for the VMM under test, set up as the core sets them up, with the built-in storage and network.
 
 The guest has the real kernel and initramfs. For a quick boot, its init is a shell that takes scripts over TCP.
 """
@@ -13,17 +13,16 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import BinaryIO
 
+from agentenv_host.agent.providers import Choice
 from agentenv_host.plugin import network, vmm
 from agentenv_host.plugin.density import Balloon
 from agentenv_host.plugin.host import Host
+from agentenv_host.plugin.jailer import Jailer, ManagedJail
 from agentenv_host.plugin.manager import PluginManager
 from agentenv_host.plugin.storage import BlockStorage, Layer, Layers
 from agentenv_host.plugin.supervisor import Limits
-from agentenv_host.providers import Choice
-from agentenv_host.sandboxes.fitter import KERNEL_ARGUMENTS
-from agentenv_host.supervisor.jail import VmJail
-from agentenv_host.supervisor.users import claim_uid_range
-from agentenv_host.testing.hosts import TIMEOUT_SCALE, running
+from agentenv_host.testing.hosts import TIMEOUT_SCALE, jailer_of, running
+from agentenv_host.vm.provisioner import KERNEL_ARGUMENTS
 
 MACHINE = vmm.Machine(1, 160, Balloon(free_page_reporting=False, deflate_on_oom=True), drives=(True, False))
 _LIMITS = Limits(2, 1 << 30, 256, 1 << 30, 100_000)
@@ -51,7 +50,7 @@ class Saved:
 @dataclass
 class Guest:
     slot: int
-    jail: VmJail
+    jail: ManagedJail
     disks: list[Path]
     """On the host, in the machine's order. Each begins with its path in the jail and a line break."""
     memory: Layers
@@ -64,12 +63,14 @@ class Machines:
         self,
         host: Host,
         guest_folder: Path,
+        jailer: Jailer,
         storage: BlockStorage,
         networking: network.Networking,
         undo: AsyncExitStack,
     ) -> None:
         self._host = host
         self._guest_folder = guest_folder
+        self._jailer = jailer
         self._storage = storage
         self._networking = networking
         self._undo = undo
@@ -86,14 +87,14 @@ class Machines:
             writable = provider.opens_memory_for_writing
             image = await self._storage.attach_memory(slot, saved.memory[-1].id, saved.memory, write_open=writable)
             jail.expose(image, vmm.MEMORY_IMAGE, writable=writable)
-            await jail.catch_up(_LIMITS)
+            await jail.apply_changes(_LIMITS)
             if ahead:
                 await provider.load_ahead(jail, MACHINE, saved.state)
             vm = await (provider.attach(jail, MACHINE) if ahead else provider.restore(jail, MACHINE, saved.state))
         else:
             jail.expose(self._guest_folder / "kernel", vmm.KERNEL)
             jail.expose(await asyncio.to_thread(self._write_initramfs), vmm.INITRAMFS)
-            await jail.catch_up(_LIMITS)
+            await jail.apply_changes(_LIMITS)
             vm = await provider.boot(jail, MACHINE, [*KERNEL_ARGUMENTS, "conformance=yes"])
         guest = Guest(slot, jail, disks, saved.memory if saved else (), vm)
         self._undo.push_async_callback(_disconnect, guest)
@@ -128,10 +129,9 @@ class Machines:
     def _unit(self, slot: int) -> str:
         return f"agentenv-vm-conformance-{self._host.tag}-{slot}"
 
-    async def _new_jail(self, slot: int) -> VmJail:
+    async def _new_jail(self, slot: int) -> ManagedJail:
         host, unit = self._host, self._unit(slot)
-        uid = claim_uid_range(host.runtime) + slot
-        jail = VmJail(host.runtime / "jails" / str(slot), uid, unit, unit, host.supervisor)
+        uid, jail = self._jailer.uid_of(slot), self._jailer.jail_of(slot, unit, unit)
         self._undo.push_async_callback(self._storage.release, slot)
         self._undo.push_async_callback(self._networking.release, slot)
         self._undo.push_async_callback(jail.remove)
@@ -139,7 +139,7 @@ class Machines:
         jail.create(await self._networking.attach(slot, uid), _LIMITS)
         return jail
 
-    async def _add_disk(self, slot: int, drive: int, jail: VmJail) -> Path:
+    async def _add_disk(self, slot: int, drive: int, jail: ManagedJail) -> Path:
         path, read_only = MACHINE.disks()[drive]
         with tempfile.TemporaryFile(dir=self._host.runtime) as image:
             image.write(f"{path}\n".encode())
@@ -171,8 +171,8 @@ async def machines_on(host: Host, guest_folder: Path) -> AsyncIterator[Machines]
     plugins = PluginManager()
     storage = Choice("storage", "fuse", plugins.storage(host), before_setup=False).pick()
     networking = Choice("network", "netns", plugins.network(host), before_setup=False).pick()
-    async with running(storage), running(networking), AsyncExitStack() as undo:
-        yield Machines(host, guest_folder, storage, networking, undo)
+    async with running(jailer_of(host)) as jailer, running(storage), running(networking), AsyncExitStack() as undo:
+        yield Machines(host, guest_folder, jailer, storage, networking, undo)
 
 
 async def _disconnect(guest: Guest) -> None:

@@ -10,11 +10,11 @@ from aiohttp import web
 from aiohttp.typedefs import Handler
 
 from agentenv_host.api.replies import Error
-from agentenv_host.ids import new_id
 from agentenv_host.plugin.cluster import Cluster, Names, Node, Parcel, Resident
 from agentenv_host.plugin.errors import AgentenvError, ConflictError, NotFoundError
 from agentenv_host.plugin.placement import Candidate, Placing
 from agentenv_host.plugin.sandboxes import Ending
+from agentenv_host.state.ids import new_id
 
 API_KEY = {"X-API-Key": "key"}
 

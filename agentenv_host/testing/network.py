@@ -11,8 +11,7 @@ import pytest_asyncio
 from agentenv_host.plugin.errors import InvalidError
 from agentenv_host.plugin.host import Host
 from agentenv_host.plugin.network import GUEST_ADDRESS, EgressPolicy, Networking
-from agentenv_host.supervisor.users import claim_uid_range
-from agentenv_host.testing.hosts import TIMEOUT_SCALE
+from agentenv_host.testing.hosts import TIMEOUT_SCALE, jailer_of, running
 from agentenv_host.testing.namespaces import Namespace
 from agentenv_host.testing.peers import FIRST, SECOND, Connection, plugged_in, world_around
 from agentenv_host.testing.provider import ProviderSuite
@@ -39,7 +38,8 @@ class _CommonSuite(ProviderSuite[Networking]):
             await self._latest.release(slot)
 
         async def plug(slot: int) -> Namespace:
-            uid = claim_uid_range(plugin_host.runtime) + slot
+            async with running(jailer_of(plugin_host)) as jailer:
+                uid = jailer.uid_of(slot)
             path = await self._latest.attach(slot, uid)
             return await self._guests.enter_async_context(plugged_in(path, uid, f"guest {slot}"))
 

@@ -10,9 +10,9 @@ import pytest
 import pytest_asyncio
 
 from agentenv_host.plugin.host import Host, Settings
+from agentenv_host.plugin.manager import PluginManager
 from agentenv_host.plugin.runtime import runtime_of
 from agentenv_host.plugin.supervisor import Supervisor
-from agentenv_host.supervisor.detached import DetachedSupervisor
 from agentenv_host.testing.hosts import TIMEOUT_SCALE, ProviderT, mounted, new_host, running
 
 ResultT = TypeVar("ResultT")
@@ -37,7 +37,8 @@ class ProviderSuite(Generic[ProviderT]):
 
     @pytest.fixture
     def supervisor(self, home: Path) -> Supervisor:
-        return DetachedSupervisor(home, runtime_of(home))
+        offers = PluginManager().supervisor(home, runtime_of(home), TIMEOUT_SCALE)
+        return next(offer for offer in offers if offer.name == "process")
 
     # For tests to use.
 

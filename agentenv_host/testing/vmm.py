@@ -8,8 +8,8 @@ from pathlib import Path
 import pytest
 import pytest_asyncio
 
-from agentenv_host.config import load_agent_settings
 from agentenv_host.plugin import network
+from agentenv_host.plugin.config_file import load_agent_settings
 from agentenv_host.plugin.host import Host
 from agentenv_host.plugin.vmm import MAX_STATE_BYTES, Vmm
 from agentenv_host.testing.hosts import TIMEOUT_SCALE

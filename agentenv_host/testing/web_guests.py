@@ -10,7 +10,7 @@ from agentenv_host.plugin import envd
 from agentenv_host.plugin.errors import NotFoundError
 from agentenv_host.plugin.network import GUEST_ADDRESS
 from agentenv_host.plugin.proxy import Ingress, Peer, ProtocolFactory, Proxy, Route, Router
-from agentenv_host.sandboxes.traffic import signer_among
+from agentenv_host.sandboxes.signatures import SignatureSearch
 from agentenv_host.testing.namespaces import Namespace
 
 PORT = 8000
@@ -74,7 +74,8 @@ class WebGuestRouter(Router):
         """The arguments of each call of `peer_for`."""
 
     def signer(self, method: str, path: str) -> str | None:
-        return signer_among(((guest.sandbox_id, guest.access_token) for guest in self._guests.values()), method, path)
+        tokens = ((guest.sandbox_id, guest.access_token) for guest in self._guests.values())
+        return SignatureSearch().find(tokens, method, path)
 
     async def peer_for(self, sandbox_id: str | None, method: str, path: str, proof: str) -> Peer | None:
         self.asked.append((sandbox_id, method, path, proof))

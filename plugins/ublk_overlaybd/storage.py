@@ -21,6 +21,7 @@ from agentenv_plugins.ublk_overlaybd.client import BlockServer
 from agentenv_plugins.ublk_overlaybd.faults import Fault
 from agentenv_plugins.ublk_overlaybd.layer_store import LayerStore
 from agentenv_plugins.ublk_overlaybd.protocol import UBLK_CONTROL, Kind, Places
+from agentenv_plugins.ublk_overlaybd.working_sets import WorkingSets
 
 ResultT = TypeVar("ResultT")
 
@@ -48,6 +49,7 @@ class FuseStorage(BlockStorage):
     def __init__(self, host: Host) -> None:
         self._places = Places.of(host.home, host.runtime)
         self._server = BlockServer(host)
+        self._working_sets = WorkingSets()
         self._reserve_bytes = host.settings(OverlaybdSettings).reserve_mib << 20
 
     def checks(self) -> Sequence[Check]:
@@ -80,7 +82,12 @@ class FuseStorage(BlockStorage):
 
     async def attach_memory(self, slot: int, key: str, layers: Layers, *, write_open: bool) -> Path:
         kind = Kind.MEMORY_WRITE_OPEN if write_open else Kind.MEMORY
-        return await self._attach(slot, kind, key, layers, ublk=False)
+        image = await self._attach(slot, kind, key, layers, ublk=False)
+        self._working_sets.prefetch(key, layers, image)
+        return image
+
+    def note_restored(self, key: str, layers: Layers, pid: int) -> None:
+        self._working_sets.record(key, layers, pid)
 
     async def _attach(self, slot: int, kind: Kind, key: str, layers: Layers, *, ublk: bool, drive: int = 0) -> Path:
         what = {"kind": kind, "key": key, "layers": _ids(layers), "ublk": ublk}

@@ -4,11 +4,11 @@ import re
 
 import pytest
 
-from agentenv_host import installation
+from agentenv_host.cli import installation
 from agentenv_host.cli.diagnosis import agent_checks
-from agentenv_host.config import CapacitySettings, SandboxSettings
 from agentenv_host.plugin import limits, linux
 from agentenv_host.plugin.provider import Demand
+from agentenv_host.state.config import CapacitySettings, SandboxSettings
 from agentenv_plugins.firecracker.limits import mappings_check
 from agentenv_plugins.netns import limits as network
 from agentenv_plugins.netns.settings import NetnsSettings

@@ -10,8 +10,8 @@ import click
 import pytest
 
 from agentenv_host.cli import main
-from agentenv_host.cli.output import printable
 from agentenv_host.plugin.runtime import runtime_of
+from agentenv_host.plugin.text import printable
 from tests.hosts.host import AGENTENV
 
 

@@ -5,7 +5,7 @@ import os
 
 import pytest
 
-from agentenv_host.ids import new_id
+from agentenv_host.state.ids import new_id
 from agentenv_host.testing.store import StoreSuite
 from agentenv_plugins.s3.settings import S3Settings
 from tests.conformance.offers import offered

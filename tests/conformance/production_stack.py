@@ -5,14 +5,14 @@ Nothing else of the tests is there, so it imports none of them.
 
 import pytest
 
-from agentenv_host.config import load_config
+from agentenv_host.agent.providers import Survey
 from agentenv_host.plugin.manager import PluginManager
-from agentenv_host.providers import Survey
-from agentenv_host.supervisor.transient import SystemdSupervisor
+from agentenv_host.state.config import load_config
 from agentenv_host.testing.hosts import TIMEOUT_SCALE
 from agentenv_host.testing.storage import StorageSuite
 from agentenv_host.testing.vmm import VmmSuite
 from agentenv_plugins import firecracker
+from agentenv_plugins.supervisor.transient import SystemdSupervisor
 from agentenv_plugins.ublk_overlaybd.storage import UblkStorage
 
 

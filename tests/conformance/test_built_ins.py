@@ -2,7 +2,7 @@
 
 import pytest
 
-from agentenv_host.ids import new_id
+from agentenv_host.state.ids import new_id
 from agentenv_host.testing.cluster import ClusterSuite
 from agentenv_host.testing.density import DensitySuite
 from agentenv_host.testing.network import NetworkingSuite

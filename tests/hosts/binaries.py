@@ -8,7 +8,7 @@ import sys
 import zipfile
 from pathlib import Path
 
-from agentenv_host.setup.build_cache import cached
+from agentenv_plugins.debian.build_cache import cached
 from tests.hosts.host import CACHE, REPOSITORY
 
 # Test machines may reach nothing but package registries, and no distribution packages Firecracker. This

@@ -8,11 +8,12 @@ import subprocess
 import tomllib
 from pathlib import Path
 
-from agentenv_host.setup import debian, kernel, tools_drive
-from agentenv_host.setup.build_cache import cached
-from agentenv_host.setup.guest_files import build_guest_files
-from agentenv_host.setup.initramfs import pack_initramfs
-from agentenv_host.templates import ext4
+from agentenv_plugins.debian import kernel, packages, tools_drive
+from agentenv_plugins.debian.build_cache import cached
+from agentenv_plugins.debian.guest_files import build_guest_files
+from agentenv_plugins.debian.initramfs import pack_initramfs
+from agentenv_plugins.ext4 import writer
+from agentenv_plugins.ext4.provider import Ext4
 from tests.hosts.binaries import firecracker_for_tests, pip, project_wheel
 from tests.hosts.host import AGENTENV, CACHE, REPOSITORY, config_text
 
@@ -35,7 +36,7 @@ MODULES = [
 
 def build_kernel(folder):
     """The lab runs the guests' kernel. Returns it and an initramfs."""
-    files = build_guest_files(CACHE / "guest", print)
+    files = build_guest_files(CACHE / "guest", Ext4(), print)
     drive = tools_drive.find_one(CACHE / "guest", f"runtime/*/{tools_drive.MOUNT_POINT}")
     modules = kernel.read_modules(tools_drive.find_one(drive, "lib/modules/*"), MODULES)
     initramfs = folder / "initramfs"
@@ -76,7 +77,7 @@ def build_disk(folder, *, scale, memory_mib):
     subprocess.run([AGENTENV, "setup"], env=os.environ | {"AGENTENV_CONFIG": str(config)}, check=True)
 
     with subprocess.Popen(["tar", "-C", extras, "-c", "."], stdout=subprocess.PIPE) as tar:
-        ext4.apply_tar(disk, tar.stdout)
+        writer.apply_tar(disk, tar.stdout)
     assert tar.returncode == 0
     shutil.rmtree(extras)
     return disk
@@ -102,12 +103,12 @@ def _debian_with_dependencies():
             f"sync-in {shlex.quote(str(site))} /{SITE}",
             f'chroot "$1" sh -eu < {shlex.quote(str(script))}',
         ]
-        options = ["--quiet", "--mode=unshare", "--variant=minbase", f"--keyring={debian.KEYRING}"]
+        options = ["--quiet", "--mode=unshare", "--variant=minbase", f"--keyring={packages.KEYRING}"]
         options += [f"--include={','.join(PACKAGES)}", *(f"--customize-hook={hook}" for hook in hooks)]
-        subprocess.run(["mmdebstrap", *options, debian.SUITE, tar], check=True)
-        ext4.format_image(output / "root.ext4", DISK_BYTES)
+        subprocess.run(["mmdebstrap", *options, packages.SUITE, tar], check=True)
+        writer.format_image(output / "root.ext4", DISK_BYTES)
         with tar.open("rb") as stream:
-            ext4.apply_tar(output / "root.ext4", stream)
+            writer.apply_tar(output / "root.ext4", stream)
 
     digest = hashlib.sha256(repr([wheels, PACKAGES, DISK_BYTES, script.read_text()]).encode()).hexdigest()
     with cached(CACHE / "lab", digest, build) as folder:

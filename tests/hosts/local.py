@@ -10,7 +10,7 @@ from pathlib import Path
 
 from agentenv_host.plugin import cpu, linux
 from agentenv_host.plugin.runtime import runtime_of, tag_of
-from agentenv_host.templates.ext4 import format_image
+from agentenv_plugins.ext4.writer import format_image
 from tests.hosts.binaries import firecracker_for_tests
 from tests.hosts.host import AGENTENV, Host, config_text, free_ports
 

@@ -4,10 +4,10 @@ import os
 import uuid
 from dataclasses import replace
 
-from agentenv_host.database import open_database
-from agentenv_host.ids import new_id
 from agentenv_host.sandboxes.records import RecordStore
 from agentenv_host.snapshots.catalog import Catalog
+from agentenv_host.state.database import open_database
+from agentenv_host.state.ids import new_id
 
 
 async def multiply_paused(home, count):
@@ -28,12 +28,12 @@ async def multiply_paused(home, count):
     async with open_database(home) as database:
         catalog, store = Catalog(database), RecordStore(database)
         await catalog.start()
-        async with catalog.hold() as hold:
+        async with catalog.lease() as lease:
             records = await store.all()
-            originals = [(record, await hold.get(record.snapshot_id)) for record in records]
+            originals = [(record, await lease.get(record.snapshot_id)) for record in records]
             for number in range(len(records), count):
                 record, snapshot = originals[number % len(originals)]
-                copy = await hold.add(lambda _, snapshot=snapshot: copy_of(snapshot.manifest), snapshot.vmm_state)
+                copy = await lease.add(lambda _, snapshot=snapshot: copy_of(snapshot.manifest), snapshot.vmm_state)
                 own = {"metadata": {"task": str(number)}, "started_at": record.started_at + number / 1e5}
                 records.append(record.changed(id=new_id(), snapshot_id=copy.id, **own))
             await store.save(*records, durable=True)

@@ -11,7 +11,7 @@ from contextlib import contextmanager, suppress
 
 import httpx
 
-from agentenv_host.setup.build_cache import cached
+from agentenv_plugins.debian.build_cache import cached
 from tests.hosts.binaries import pip
 from tests.hosts.host import CACHE, TIMEOUT_SCALE, eventually, free_ports
 from tests.hosts.local import inside

@@ -7,8 +7,9 @@ import sysconfig
 import tarfile
 from pathlib import Path
 
-from agentenv_host.setup.base_image import base_digest, build_base_image
-from agentenv_host.setup.build_cache import cached
+from agentenv_plugins.debian.base_image import base_digest, build_base_image
+from agentenv_plugins.debian.build_cache import cached
+from agentenv_plugins.ext4.provider import Ext4
 from tests.hosts.host import CACHE
 from tests.images.oci import Image, Layer, layer
 from tests.images.tars import directory, member, symlink
@@ -41,7 +42,7 @@ def debian():
 
     def pack(output, scratch):
         script = 'mount -o ro,loop "$1" "$2" && tar -C "$2" --xattrs --numeric-owner --exclude=./lost+found -cf "$3" .'
-        arguments = build_base_image(CACHE / "guest", print), scratch, output / "debian.tar"
+        arguments = build_base_image(CACHE / "guest", Ext4(), print), scratch, output / "debian.tar"
         subprocess.run(["unshare", "--mount", "sh", "-c", script, "sh", *arguments], check=True)
 
     with cached(CACHE / "debian-layer", base_digest(), pack) as folder:

@@ -2,13 +2,13 @@
 
 import pytest
 
-from agentenv_host.config import load_config
+from agentenv_host.agent.providers import Survey
 from agentenv_host.plugin.errors import HostError, InvalidError
 from agentenv_host.plugin.hooks import hookimpl
 from agentenv_host.plugin.host import Settings
 from agentenv_host.plugin.manager import PluginManager
 from agentenv_host.plugin.provider import Provider
-from agentenv_host.providers import Survey
+from agentenv_host.state.config import load_config
 
 
 class SpareSettings(Settings):
@@ -92,3 +92,25 @@ def test_hook_store_offers_a_provider_to_pick(offer_and_pick):
 
 def test_hook_cluster_offers_a_provider_to_pick(offer_and_pick):
     assert offer_and_pick("cluster") == {"cluster": "cluster"}
+
+
+def test_hook_jailer_offers_a_provider_to_pick(offer_and_pick):
+    assert offer_and_pick("jailer") == {"jailer": "jailer"}
+
+
+def test_hook_filesystem_offers_a_provider_to_pick(offer_and_pick):
+    assert offer_and_pick("filesystem") == {"filesystem": "filesystem"}
+
+
+def test_hook_guest_offers_a_provider_to_pick(offer_and_pick):
+    assert offer_and_pick("guest") == {"guest": "guest"}
+
+
+def test_hook_builder_offers_a_provider_to_pick(offer_and_pick):
+    assert offer_and_pick("builder") == {"builder": "builder"}
+
+
+def test_hook_supervisor_offers_the_one_that_other_plugins_get(survey):
+    offer = type("Offer", (Provider,), {"name": "spare"})()
+    plugin = type("OfferPlugin", (), {"agentenv_supervisor": hookimpl(lambda self: [offer])})()
+    assert survey('[providers]\nsupervisor = "spare"', plugin).host.supervisor is offer

@@ -6,16 +6,9 @@ from agentenv_host.sandboxes.lifecycle import TRANSITIONS, Event, State, after
 RESTING = {State.RUNNING, State.PAUSED, State.HIBERNATED, State.GONE}
 
 
-@pytest.mark.parametrize("state", sorted(set(State) - RESTING))
-def test_a_passing_state_ends_at_rest_and_takes_no_request(state):
-    assert {event for source, event in TRANSITIONS if source is state} == {Event.DONE, Event.FAILED}
-    assert {after(state, Event.DONE), after(state, Event.FAILED)} <= RESTING
-
-
-def test_a_failed_transition_returns_to_where_it_began():
-    for (source, _), passing in TRANSITIONS.items():
-        if passing not in RESTING:
-            assert after(passing, Event.FAILED) is source
+@pytest.mark.parametrize("state", sorted(set(State) - RESTING | {State.GONE}))
+def test_a_transient_state_takes_no_request_and_nor_does_the_last(state):
+    assert [event for source, event in TRANSITIONS if source is state] == []
 
 
 def test_what_the_table_lacks_is_a_conflict():

@@ -1,6 +1,6 @@
-from agentenv_host.api.replies import moment
-from agentenv_host.database import open_database
+from agentenv_host.plugin.operations import moment
 from agentenv_host.sandboxes.records import Query, Record, RecordStore
+from agentenv_host.state.database import open_database
 
 
 async def test_a_sandbox_is_found_by_the_start_time_that_it_reports(tmp_path):

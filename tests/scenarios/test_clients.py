@@ -8,7 +8,7 @@ from pathlib import Path
 
 import pytest
 
-from agentenv_host.setup.build_cache import cached
+from agentenv_plugins.debian.build_cache import cached
 from tests.hosts.binaries import pip
 from tests.hosts.host import CACHE
 

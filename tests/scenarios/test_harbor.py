@@ -8,7 +8,7 @@ import sys
 
 import pytest
 
-from agentenv_host.setup.build_cache import cached
+from agentenv_plugins.debian.build_cache import cached
 from tests.hosts.host import CACHE, REPOSITORY
 from tests.images import stock
 

@@ -5,8 +5,8 @@ import time
 import pytest
 from e2b import Sandbox
 
-from agentenv_host.sandboxes.pool import LOADED_FOR_S
-from agentenv_host.server_timing import milliseconds_in
+from agentenv_host.api.server_timing import milliseconds_in
+from agentenv_host.vm.pool import LOADED_FOR_S
 from tests.hosts.internet import FIRST, PORT, internet_around
 from tests.scenarios.shell import at_once, run
 

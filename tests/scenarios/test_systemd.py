@@ -6,7 +6,7 @@ import re
 import httpx
 import pytest
 
-from agentenv_host.installation import AGENT, SOCKET, TARGETS
+from agentenv_host.cli.installation import AGENT, SOCKET, TARGETS
 from tests.hosts.census import running_vms
 from tests.hosts.host import REPOSITORY
 from tests.scenarios.shell import run
@@ -149,7 +149,7 @@ def test_uninstall_removes_all_but_the_home(host, sandbox, keeper):
 
 ASK_AT_ONCE = """
 import asyncio
-from agentenv_host.supervisor.transient import SystemdSupervisor
+from agentenv_plugins.supervisor.transient import SystemdSupervisor
 
 async def main():
     supervisor = SystemdSupervisor(10)

@@ -2,10 +2,11 @@
 
 import pytest
 
-from agentenv_host.database import open_database
 from agentenv_host.plugin.storage import Layer
+from agentenv_host.plugin.templates import Template
 from agentenv_host.snapshots.catalog import Catalog
-from agentenv_host.templates.names import Template, TemplateNames
+from agentenv_host.state.database import open_database
+from agentenv_host.templates.names import TemplateNames
 from tests.snapshots.test_compaction import EMPTY
 
 A, B, C, MERGED = (Layer(name, 1) for name in ("a", "b", "c", "merged"))
@@ -25,8 +26,8 @@ async def collectable(catalog, *more):
 
 
 async def publish(catalog, names, name, *layers):
-    async with catalog.hold() as hold:
-        snapshot = await hold.add(lambda _: EMPTY.changed(changes=layers))
+    async with catalog.lease() as lease:
+        snapshot = await lease.add(lambda _: EMPTY.changed(changes=layers))
         await names.assign(Template(name, "default", snapshot.id, sandbox_id="any"))
     return snapshot.id
 
@@ -43,9 +44,9 @@ async def test_a_parents_layers_live_as_long_as_its_child(parts):
 
 async def test_work_in_flight_is_safe_until_its_hold_ends(parts):
     catalog, _ = parts
-    async with catalog.hold() as hold:
-        being_written = await hold.new_layer_id()
-        await hold.add(lambda _: EMPTY.changed(changes=(A,)))
+    async with catalog.lease() as lease:
+        being_written = await lease.new_layer_id()
+        await lease.add(lambda _: EMPTY.changed(changes=(A,)))
         assert await collectable(catalog, being_written) == {"b", "c"}
     assert await collectable(catalog, being_written) == {"a", "b", "c", being_written}
 
@@ -54,7 +55,7 @@ async def test_compaction_frees_layers_only_after_their_readers_and_other_users(
     catalog, names = parts
     await publish(catalog, names, "older", A)
     newer = await publish(catalog, names, "newer", A, B, C)
-    async with catalog.hold() as restoring:
+    async with catalog.lease() as restoring:
         await restoring.get(newer)
         await catalog.substitute((A, B), MERGED)
         assert await collectable(catalog, "merged") == set()

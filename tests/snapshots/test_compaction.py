@@ -3,9 +3,9 @@ import random
 
 import pytest
 
+from agentenv_host.plugin.manifest import Defaults, Manifest, Size
 from agentenv_host.plugin.storage import Layer
 from agentenv_host.snapshots import compaction
-from agentenv_host.snapshots.manifest import Defaults, Manifest, Size
 
 IMAGE = (Layer("image", 1),)
 EMPTY = Manifest(

@@ -1,10 +1,11 @@
 import pytest
 
-from agentenv_host.database import open_database
 from agentenv_host.plugin.errors import UnavailableError
+from agentenv_host.plugin.manifest import Manifest
+from agentenv_host.plugin.templates import Template
 from agentenv_host.snapshots.catalog import Catalog
-from agentenv_host.snapshots.manifest import Manifest
-from agentenv_host.templates.names import Template, TemplateNames
+from agentenv_host.state.database import open_database
+from agentenv_host.templates.names import TemplateNames
 
 SIZE = {"cpu_count": 1, "memory_mib": 128}
 MANIFEST = Manifest(layer_format="", size=SIZE, disk_mib=1, defaults={"user": "root"}, image=())
@@ -19,8 +20,8 @@ async def test_a_name_that_the_cluster_took_without_saying_so_still_has_its_snap
     async with open_database(tmp_path) as database:
         await (catalog := Catalog(database)).start()
         names = TemplateNames(database, catalog, share)
-        async with catalog.hold() as hold:
-            snapshot = await hold.add(lambda _: MANIFEST)
+        async with catalog.lease() as lease:
+            snapshot = await lease.add(lambda _: MANIFEST)
             with pytest.raises(UnavailableError):
                 await names.assign(Template("name", "tag", snapshot.id))
         await catalog.drop_unreferenced()

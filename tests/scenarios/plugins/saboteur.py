@@ -12,14 +12,14 @@ from pathlib import Path
 
 from aiohttp import web
 
-from agentenv_host.database import Database
-from agentenv_host.metrics import current_operation
 from agentenv_host.plugin.hooks import hookimpl
 from agentenv_host.plugin.network import Networking
 from agentenv_host.plugin.storage import BlockStorage
 from agentenv_host.plugin.supervisor import Supervisor
 from agentenv_host.plugin.vmm import Vm, Vmm
-from agentenv_host.sandboxes.envd_client import EnvdClient
+from agentenv_host.state.database import Database
+from agentenv_host.state.metrics import current_operation
+from agentenv_host.vm.envd_client import EnvdClient
 
 ONLY_LOOK = {"find", "is_wanted", "output", "last_output", "faults", "disk_bytes", "is_healthy", "flush_disk"}
 IN_BACKGROUND = {"prepare", "clear"}
@@ -60,7 +60,7 @@ def counted_if_it_writes(run):
 
         result = await run(database, traced, **options)
         writes = [" ".join(words[:3]) for words in map(str.split, statements) if words[0] != "SELECT"]
-        if lasting := [write for write in writes if not write.endswith(" holds")]:
+        if lasting := [write for write in writes if not write.endswith(" leases")]:
             step(lasting[0])
         return result
 

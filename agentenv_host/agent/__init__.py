@@ -1,0 +1,1 @@
+"""Chooses the providers, wires the parts together, and starts and stops them."""

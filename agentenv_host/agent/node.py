@@ -1,0 +1,48 @@
+"""This host as an operator sees it: what it holds, draining it, and freeing its disk."""
+
+import asyncio
+from dataclasses import dataclass
+
+from agentenv_host.plugin.builder import Builder
+from agentenv_host.sandboxes.drain import Drain
+from agentenv_host.sandboxes.registry import Registry
+from agentenv_host.snapshots.catalog import Catalog
+from agentenv_host.snapshots.gc import GarbageCollector
+from agentenv_host.state.config import Config
+from agentenv_host.vm import host_usage
+from agentenv_host.vm.admission import Admission
+from agentenv_host.vm.pool import Pool
+
+
+@dataclass(frozen=True)
+class Node:
+    id: str
+    config: Config
+    registry: Registry
+    admission: Admission
+    pool: Pool
+    _drain: Drain
+    _catalog: Catalog
+    _collector: GarbageCollector
+    _builder: Builder
+
+    async def drain(self) -> None:
+        await self._drain.begin()
+        await self.pool.empty()
+
+    def undrain(self) -> None:
+        self._drain.undo()
+
+    async def disk_usage(self) -> dict[str, int]:
+        """In bytes: the home's layers by their owners, then `other` and `free`."""
+        home, owned = self.config.agent.home, await self._catalog.bytes_by_owner()
+        used, host = await asyncio.to_thread(lambda: (host_usage.folder_bytes(home), host_usage.read_host(home)))
+        return owned | {"other": max(used - sum(owned.values()), 0), "free": host.disk_free}
+
+    async def collect_garbage(self, *, emptying_cache: bool) -> int:
+        """Returns the bytes freed."""
+        before = await asyncio.to_thread(host_usage.folder_bytes, self.config.agent.home)
+        await self.pool.empty()
+        await self._builder.delete_unused()
+        await self._collector.collect(emptying_cache=emptying_cache)
+        return max(before - await asyncio.to_thread(host_usage.folder_bytes, self.config.agent.home), 0)

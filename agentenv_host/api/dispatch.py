@@ -1,0 +1,44 @@
+"""Serves an operation: parses its request, times it and renders its reply."""
+
+import time
+
+from aiohttp import web
+from pydantic import BaseModel, ValidationError
+
+from agentenv_host.api import server_timing
+from agentenv_host.plugin.errors import InvalidError
+from agentenv_host.plugin.operations import Call, Operation
+from agentenv_host.state import metrics
+
+
+async def handle(operation: Operation, request: web.Request) -> web.Response:
+    started = time.perf_counter()
+    with metrics.stopwatch() as durations_s:
+        call = Call(request, request.match_info.get("id", ""), operation.statuses[0], durations_s)
+        result = await operation.function(call, **await _parse(operation, request))
+    total = {server_timing.TOTAL: time.perf_counter() - started}
+    call.headers[server_timing.HEADER] = server_timing.encode(durations_s | total)
+    if not operation.reply:
+        return web.Response(status=call.status, headers=call.headers)
+    content = operation.reply.dump_json(result, by_alias=True, exclude_unset=True)
+    return web.Response(status=call.status, headers=call.headers, body=content, content_type="application/json")
+
+
+async def _parse(operation: Operation, request: web.Request) -> dict[str, BaseModel]:
+    arguments = {}
+    if not request.raw_path.isascii():
+        raise InvalidError("bad URL: it must be percent-encoded")
+    try:
+        if operation.query:
+            part = "query"
+            values = {name: ",".join(request.query.getall(name)) for name in request.query}
+            arguments[part] = operation.query.model_validate({name: text for name, text in values.items() if text})
+        if operation.body:
+            part = "body"
+            arguments[part] = operation.body.model_validate_json(await request.read() or b"{}")
+    except ValidationError as error:
+        problem = error.errors()[0]
+        where = ".".join(str(step)[:64] for step in problem["loc"])
+        words = f"bad request {part}", where, problem["msg"].removeprefix("Value error, ")
+        raise InvalidError(": ".join(filter(None, words))) from None
+    return arguments

@@ -1,1 +1,0 @@
-"""What the host can hold: measuring it, admitting VMs, and making room."""

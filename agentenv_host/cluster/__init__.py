@@ -1,0 +1,1 @@
+"""What the core does for a cluster provider: ownership, placement, and snapshots in the snapshot store."""

@@ -1,0 +1,83 @@
+"""Which node owns a sandbox, on a host that has a snapshot store and perhaps a cluster."""
+
+from collections.abc import Sequence
+from typing import Literal
+
+from pydantic import BaseModel, ConfigDict
+
+from agentenv_host.cluster.remote import RemoteSnapshots
+from agentenv_host.plugin.cluster import Cluster, Parcel, Resident
+from agentenv_host.plugin.vmm import VmmIdentity
+from agentenv_host.sandboxes.lifecycle import State
+from agentenv_host.sandboxes.ownership import Ownership
+from agentenv_host.sandboxes.records import Record
+from agentenv_host.snapshots.catalog import Catalog
+from agentenv_host.state import metrics
+
+_CLUSTER_STATES: dict[State, Literal["running", "paused"]] = {
+    State.RUNNING: "running",
+    State.CAPTURING: "running",
+    State.HIBERNATED: "running",
+    State.PAUSED: "paused",
+}
+
+
+class ReleasedSandbox(BaseModel):
+    """A parcel's record. This is a stored format."""
+
+    model_config = ConfigDict(frozen=True, extra="forbid")
+    format: Literal[1] = 1
+    record: Record
+    stored_as: str
+
+
+def resident(record: Record, state: State) -> Resident:
+    seen_as = _CLUSTER_STATES.get(state)
+    return Resident(record.id, record.template, record.started_at, seen_as or "passing", record.released)
+
+
+def platform_name(vmm: VmmIdentity) -> str:
+    return f"{vmm.name} {vmm.version} on {vmm.cpu}"
+
+
+class ClusterOwnership(Ownership):
+    def __init__(self, cluster: Cluster | None, remote: RemoteSnapshots, catalog: Catalog) -> None:
+        self._cluster = cluster
+        self._remote = remote
+        self._catalog = catalog
+
+    def notice(self, sandbox_id: str) -> None:
+        if self._cluster:
+            self._cluster.notice(sandbox_id)
+
+    async def admit(self, records: Sequence[Record]) -> None:
+        if self._cluster:
+            with metrics.phase("cluster"):
+                await self._cluster.admit([resident(record, State.STARTING) for record in records])
+
+    async def can_release(self, record: Record) -> bool:
+        return bool(record.paused and await self._remote.contents(record.snapshot_id))
+
+    async def is_stored(self, record: Record) -> bool:
+        return self._cluster.is_offered(record.id) if self._cluster else await self.can_release(record)
+
+    async def offer(self, record: Record) -> None:
+        if record.released and self._cluster:
+            contents, manifest = (
+                await self._remote.contents(record.snapshot_id),
+                await self._catalog.peek(record.snapshot_id),
+            )
+            assert contents, "only a stored snapshot is released"
+            platform = platform_name(manifest.memory.platform.vmm) if manifest and manifest.memory else None
+            text = ReleasedSandbox(record=record, stored_as=contents[0]).model_dump_json()
+            await self._cluster.offer(record.id, Parcel(text, contents[1], platform))
+
+    async def lock(self, record: Record) -> None:
+        if record.released and self._cluster:
+            with metrics.phase("cluster"):
+                await self._cluster.lock(record.id)
+
+    async def claim(self, record: Record) -> None:
+        if record.released and self._cluster:
+            with metrics.phase("cluster"):
+                await self._cluster.claim(record.id)

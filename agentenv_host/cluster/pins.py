@@ -1,0 +1,125 @@
+"""Garbage collection in the snapshot store, with no lock and no clocks that agree.
+
+An object lives while any node has a pin on it, and the last to take its pin away deletes it. Each side writes before
+it reads, so of two that meet at least one sees the other:
+
+    to use an object:     put a pin;    wait out the sweeps that name it;  only then look whether it is there
+    to delete an object:  put a sweep;  look for pins;                     delete it if it has none
+
+A request that has timed out may still land. So no pin's name is used twice, and a sweep outlasts its deletions.
+"""
+
+import asyncio
+import time
+from collections.abc import Collection
+from functools import partial
+from sqlite3 import Connection
+
+from agentenv_host.cluster.layout import LAYERS, MANIFESTS, PINS, SWEEPS, Sweep
+from agentenv_host.plugin.errors import UnavailableError
+from agentenv_host.plugin.snapshots import Lease
+from agentenv_host.plugin.store import SnapshotStore
+from agentenv_host.plugin.threads import in_own_thread
+from agentenv_host.state.database import Database
+from agentenv_host.state.ids import new_id
+
+SWEEP_S = 30
+"""A sweep deletes nothing later than this after it began."""
+ABANDONED_AFTER_S = 300
+"""Far enough beyond that for its last request to have landed."""
+PINS_AT_ONCE = 100
+POLL_S = 0.1
+
+_DOOM = f"""
+    UPDATE pins SET doomed = TRUE WHERE NOT doomed AND key NOT IN (
+        SELECT key FROM stored_objects UNION SELECT id FROM leases
+        UNION SELECT key FROM known_layers WHERE key GLOB '{LAYERS}/*'
+    )
+"""
+_DOOMED = f"SELECT name, key FROM pins WHERE doomed ORDER BY key GLOB '{MANIFESTS}/*' DESC LIMIT {PINS_AT_ONCE}"
+
+
+class Pins:
+    def __init__(self, store: SnapshotStore, database: Database, node_id: str) -> None:
+        self._store = store
+        self._database = database
+        self._node_id = node_id
+        self._first_seen: dict[str, float] = {}
+        self._harmless: dict[str, float] = {}
+        """Our sweeps that may be in the store, but under which nothing is being deleted, and when each failed."""
+
+    async def secure(self, keys: Collection[str], lease: Lease) -> None:
+        """Those that exist on return last as long as the lease does, or as the catalog then refers to them."""
+
+        def pin_for(db: Connection, key: str) -> str:
+            if row := db.execute("SELECT name FROM pins WHERE key = ? AND NOT doomed", (key,)).fetchone():
+                return str(row[0])
+            db.execute(
+                "INSERT INTO pins VALUES (?, ?, FALSE)", (name := f"{PINS}/{key}/{self._node_id}-{new_id()}", key)
+            )
+            return name
+
+        await lease.keep(keys)
+        names = await self._database.run(lambda db: [pin_for(db, key) for key in keys])
+        await asyncio.gather(*(in_own_thread(partial(self._store.put, name, ())) for name in names))
+        deadline = time.monotonic() + SWEEP_S
+        while len(keys) > 0 and await in_own_thread(lambda: self._is_being_swept(set(keys))):
+            if time.monotonic() > deadline:
+                raise UnavailableError("a collection in the snapshot store has stalled", hint="try again in 5 minutes")
+            await asyncio.sleep(POLL_S)
+
+    async def collect(self) -> None:
+        """Take away the pins that this node no longer needs. Manifests go first, so none outlasts its layers."""
+        while doomed := await self._database.run(lambda db: db.execute(_DOOM).execute(_DOOMED).fetchall()):
+            await self._forget(await in_own_thread(partial(self._unpin, dict(doomed))))
+        if self._harmless:
+            landed_by_now = time.monotonic() - ABANDONED_AFTER_S
+            await in_own_thread(lambda: self._is_being_swept(set()))
+            self._harmless = {name: at for name, at in self._harmless.items() if at > landed_by_now}
+
+    async def _forget(self, names: list[str]) -> None:
+        rows = [(name,) for name in names]
+        await self._database.run(lambda db: db.executemany("DELETE FROM pins WHERE name = ?", rows).close())
+
+    def _unpin(self, keys_by_pin: dict[str, str]) -> list[str]:
+        """Returns the pins that it is done with."""
+        for name in keys_by_pin:
+            self._store.delete(name)
+        garbage = [key for key in keys_by_pin.values() if not self._is_pinned(key)]
+        left = self._sweep(garbage) if garbage else []
+        return [name for name, key in keys_by_pin.items() if key not in left]
+
+    def _sweep(self, keys: list[str]) -> list[str]:
+        """Returns those that it had no time for."""
+        name, deadline, left = f"{SWEEPS}/{self._node_id}-{new_id()}", time.monotonic() + SWEEP_S, keys[::-1]
+        is_deleting = False
+        try:
+            self._store.put(name, [Sweep(keys=keys).model_dump_json().encode()])
+            while left:
+                is_garbage = not self._is_pinned(left[-1])
+                if time.monotonic() > deadline:
+                    break
+                if is_deleting := is_garbage:
+                    self._store.delete(left[-1])
+                is_deleting = False
+                left.pop()
+            self._store.delete(name)
+        except UnavailableError:
+            if not is_deleting:
+                self._harmless[name] = time.monotonic()
+            raise
+        return left
+
+    def _is_pinned(self, key: str) -> bool:
+        return bool(self._store.keys(f"{PINS}/{key}"))
+
+    def _is_being_swept(self, keys: set[str]) -> bool:
+        """Also removes the sweeps that are over."""
+        names, now = self._store.keys(SWEEPS), time.monotonic()
+        seen_at = self._first_seen = {name: self._first_seen.get(name, now) for name in names}
+        for name in names:
+            if name in self._harmless or now > seen_at[name] + ABANDONED_AFTER_S:
+                self._store.delete(name)
+            elif (text := self._store.get(name)) and not keys.isdisjoint(Sweep.model_validate_json(text).keys):
+                return True
+        return False

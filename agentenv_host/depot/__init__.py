@@ -1,1 +1,0 @@
-"""Snapshots in the snapshot store: sending them, taking them in, and collecting what no node needs."""

@@ -1,0 +1,117 @@
+"""The builder provider, which pulls, imports, builds and pushes templates, and the parts of the core that it uses."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Sequence
+from contextlib import AbstractAsyncContextManager, AbstractContextManager
+from dataclasses import dataclass
+from typing import Protocol
+
+from agentenv_host.plugin.envd import Command
+from agentenv_host.plugin.filesystem import Filesystem
+from agentenv_host.plugin.images import ImageSource
+from agentenv_host.plugin.manifest import Manifest, Size, Startup
+from agentenv_host.plugin.operations import Operation
+from agentenv_host.plugin.provider import Provider, Report
+from agentenv_host.plugin.snapshots import Lease, Snapshot
+from agentenv_host.plugin.storage import BlockStorage
+from agentenv_host.plugin.templates import Template
+
+
+@dataclass(frozen=True)
+class WantedDrive:
+    image: str | None
+    """None for an empty one."""
+    mount_path: str
+    read_only: bool
+    folder: str
+    disk_mib: int | None
+
+
+@dataclass(frozen=True)
+class Disks:
+    """The size of the root disk and the extra drives that a create asks for."""
+
+    disk_mib: int | None = None
+    drives: Sequence[WantedDrive] = ()
+
+
+class Names(Protocol):
+    async def find(self, reference: str) -> Template | None: ...
+    async def get(self, reference: str) -> Template: ...
+    async def tags(self, name: str) -> list[Template]: ...
+    async def check_free_for_image(self, reference: str) -> None: ...
+    async def delete_tags(self, name: str, tags: Sequence[str]) -> None: ...
+    async def page(self, *, of_sandboxes: bool, after: tuple[float, str] | None, limit: int) -> list[Template]: ...
+    async def assign(self, template: Template, more_tags: Sequence[str] = ()) -> None: ...
+
+
+class Resolver(Protocol):
+    def size(self, cpu_count: int | None = None, memory_mib: int | None = None) -> Size: ...
+    async def manifest_of(self, template: Template) -> Manifest | None: ...
+    async def find(self, reference: str, lease: Lease) -> tuple[Template, Snapshot]: ...
+    async def disk_of(self, reference: str, lease: Lease) -> Snapshot: ...
+
+
+class BuildVm(Protocol):
+    async def execute(self, command: Command, on_output: Callable[[bytes], None]) -> int: ...
+    async def capture_disk(self) -> Snapshot: ...
+
+
+class BuildVms(Protocol):
+    def slot_without_vm(self) -> AbstractAsyncContextManager[int]: ...
+    def vm(
+        self, start: Snapshot, size: Size, lease: Lease, *, online: bool
+    ) -> AbstractAsyncContextManager[BuildVm]: ...
+
+
+class WarmSnapshots(Protocol):
+    async def find(self, image: Snapshot, size: Size, lease: Lease) -> Snapshot | None: ...
+    async def of(self, image: Snapshot, size: Size, lease: Lease, say: Report) -> Snapshot: ...
+
+
+class JobTable(Protocol):
+    def timing(self) -> AbstractContextManager[None]: ...
+    async def save(self, job_id: str, template: str, created_at: float, made: Snapshot | None, report: str) -> None: ...
+    async def reports(self, *, job_id: str = "", template: str = "") -> list[tuple[str, bool]]: ...
+
+
+@dataclass(frozen=True)
+class BuilderServices:
+    """The classes in `agentenv_host.templates` that implement these protocols document their methods."""
+
+    node_id: str
+    storage: BlockStorage
+    images: ImageSource
+    filesystem: Filesystem
+    lease: Callable[[], AbstractAsyncContextManager[Lease]]
+    names: Names
+    resolver: Resolver
+    vms: BuildVms
+    warm: WarmSnapshots
+    jobs: JobTable
+
+
+class Builder(Provider, ABC):
+    @abstractmethod
+    def serving(self, services: BuilderServices) -> AbstractAsyncContextManager[Sequence[Operation]]:
+        """Gives its routes. The other methods are called only inside the block, whose end cancels its jobs."""
+
+    @abstractmethod
+    async def pull(self, reference: str, lease: Lease) -> Snapshot:
+        """Pull an image that a create has named, and make it a template of that name."""
+
+    @abstractmethod
+    async def pull_again(self, template: Template, lease: Lease) -> Snapshot:
+        """Pull a template's `source`, which has been evicted, and cache it under that key."""
+
+    @abstractmethod
+    async def with_disks(self, image: Snapshot, disks: Disks, lease: Lease) -> Snapshot:
+        """The image with those disks. The guest grows each filesystem to fill its disk."""
+
+    @abstractmethod
+    async def start_up(self, vm: BuildVm, startup: Startup, user: str, say: Report) -> None:
+        """Run a template's start command, and return once its ready command has succeeded."""
+
+    @abstractmethod
+    async def delete_unused(self) -> None:
+        """For `agentenv gc`: delete its own files that no job is using."""

@@ -1,0 +1,33 @@
+"""The filesystem provider: makes guests' filesystems and writes tars into them, without mounting anything."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Iterable
+from pathlib import Path
+from typing import IO
+
+from agentenv_host.plugin.provider import Provider
+
+
+class Filesystem(Provider, ABC):
+    name: str
+    """Also the filesystem's type, which the guest must be able to mount."""
+    version: int
+    """Rises when the same tars would give another tree, so that converted layers are not reused."""
+
+    @abstractmethod
+    def make_image(self, path: Path, size_bytes: int, tar: IO[bytes] | None = None) -> None:
+        """Make `path` a sparse image, empty or with the files of a trusted, uncompressed tar. It blocks."""
+
+    @abstractmethod
+    def make_read_only_image(self, path: Path, tar: IO[bytes]) -> None:
+        """The same for a seekable tar, in an image with no room to spare."""
+
+    @abstractmethod
+    async def apply_tar(
+        self, disk: Path, chunks: Iterable[bytes], *, limit_bytes: int, folder: str | None, algorithm: str
+    ) -> str:
+        """Add an untrusted tar, perhaps compressed. Returns the digest of its uncompressed bytes.
+
+        Without `folder` it is a layer of an OCI image, and may have whiteouts. Reading `chunks` may block. A bad tar,
+        or one over the limit, raises InvalidError, and the disk must then be thrown away.
+        """

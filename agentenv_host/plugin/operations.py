@@ -1,0 +1,99 @@
+"""Operations: typed methods from which both the API's routes and its OpenAPI document are made.
+
+An operation takes a `Call`, and may take a `body` and a `query` model. It returns the reply's model.
+"""
+
+import typing
+from collections.abc import Awaitable, Callable
+from dataclasses import dataclass, field
+from datetime import UTC, datetime
+from typing import Annotated, Any, TypeVar
+
+from aiohttp import web
+from pydantic import AfterValidator, BaseModel, ConfigDict, Field, TypeAdapter
+from pydantic.alias_generators import to_camel
+
+FunctionT = TypeVar("FunctionT", bound=Callable[..., Awaitable[Any]])
+
+
+def _without_nul(text: str) -> str:
+    if "\0" in text:
+        raise ValueError("it must not contain NUL")
+    return text
+
+
+Text = Annotated[str, AfterValidator(_without_nul)]
+Name = Annotated[str, Field(min_length=1, max_length=512)]
+CpuCount = Annotated[int, Field(ge=1, le=32)]
+MemoryMib = Annotated[int, Field(ge=128, multiple_of=2)]
+DiskMib = Annotated[int, Field(ge=0, le=1 << 20)]
+
+
+class Body(BaseModel):
+    model_config = ConfigDict(strict=True, alias_generator=to_camel)
+
+
+def _e2b_spelling(name: str) -> str:
+    return to_camel(name).replace("Id", "ID").replace("Mb", "MB")
+
+
+def moment(seconds: float) -> datetime:
+    return datetime.fromtimestamp(seconds, UTC)
+
+
+class Reply(BaseModel):
+    model_config = ConfigDict(alias_generator=_e2b_spelling, populate_by_name=True)
+
+
+@dataclass
+class Call:
+    request: web.Request
+    id: str
+    """The path's first parameter."""
+    status: int
+    durations_s: dict[str, float]
+    """For the reply's Server-Timing. The phases of the request add themselves."""
+    headers: dict[str, str] = field(default_factory=dict)
+
+
+class Operation:
+    def __init__(
+        self,
+        method: str,
+        path: str,
+        statuses: tuple[int, ...],
+        needs_key: bool,
+        function: Callable[..., Awaitable[Any]],
+    ) -> None:
+        hints = typing.get_type_hints(function)
+        self.method = method
+        self.path = path
+        self.statuses = statuses
+        self.needs_key = needs_key
+        self.function = function
+        self.body: type[BaseModel] | None = hints.get("body")
+        self.query: type[BaseModel] | None = hints.get("query")
+        self.reply = None if hints["return"] is type(None) else TypeAdapter(hints["return"])
+
+
+def operation(
+    method: str, *paths: str, status: int | tuple[int, ...], needs_key: bool = True
+) -> Callable[[FunctionT], FunctionT]:
+    """Marks a method. The first status is the usual one. Without `needs_key`, it must authorise its callers itself."""
+
+    def mark(function: FunctionT) -> FunctionT:
+        statuses = status if isinstance(status, tuple) else (status,)
+        vars(function)["routes"] = [(method, path, statuses, needs_key) for path in paths]
+        return function
+
+    return mark
+
+
+def operations_of(*handlers: object) -> list[Operation]:
+    """Their marked methods, in the order of the source."""
+    return [
+        Operation(method, path, statuses, needs_key, getattr(handler, name))
+        for handler in handlers
+        for name, member in vars(type(handler)).items()
+        for method, path, statuses, needs_key in getattr(member, "routes", ())
+    ]

@@ -1,0 +1,107 @@
+"""New sandboxes, from a template or by forking. Each finishes or is undone, even if its client has left."""
+
+import asyncio
+import logging
+from collections.abc import AsyncIterator, Iterator, Sequence
+from contextlib import AsyncExitStack, asynccontextmanager, contextmanager
+
+from agentenv_host.plugin.errors import AgentenvError
+from agentenv_host.plugin.snapshots import Snapshot
+from agentenv_host.sandboxes.records import Record
+from agentenv_host.sandboxes.registry import Registry
+from agentenv_host.sandboxes.requests import CreateRequest, child_of
+from agentenv_host.sandboxes.sandbox import Sandbox, SandboxServices
+from agentenv_host.state import logs, metrics
+from agentenv_host.templates.resolver import Resolver
+from agentenv_host.vm.capture import Captured
+from agentenv_host.vm.pool import Reservation
+
+log = logging.getLogger(__name__)
+
+Outcome = Record | AgentenvError
+
+
+class Creator:
+    def __init__(self, services: SandboxServices, registry: Registry, resolver: Resolver) -> None:
+        self._services = services
+        self._registry = registry
+        self._resolver = resolver
+
+    async def create(self, request: CreateRequest) -> Record:
+        return await self._registry.run_operation("create", self._create(request))
+
+    async def _create(self, request: CreateRequest) -> Record:
+        vms, reviews, catalog = self._services.launcher, self._services.reviews, self._services.catalog
+        with vms.reserve_id((request.template, request.start)) as reserved, logs.about(reserved.id):
+            async with reviews.approval(request.proposal(reserved.id)) as proposal, catalog.lease() as lease:
+                request = request.as_amended(proposal)
+                with metrics.phase("template"):
+                    source = await self._resolver.source(
+                        request.template, request.start, lease, request.metadata, request.cold
+                    )
+                record = request.record(reserved.id, source)
+                spec = record.vm_spec(source.snapshot, boot=request.start.boot)
+                async with vms.admit(spec) as claim, self._starting([(reserved, record)]) as (sandbox,):
+                    with _logging_the_outcome(record):
+                        sandbox.attach(await vms.start(spec, claim), spec)
+                return sandbox.record
+
+    async def fork(self, sandbox_id: str, count: int, timeout_s: int) -> tuple[list[Outcome], Captured | None]:
+        """One capture and `count` restores. Each child succeeds or fails alone."""
+        return await self._registry.run_operation("fork", self._fork(sandbox_id, count, timeout_s))
+
+    async def _fork(self, sandbox_id: str, count: int, timeout_s: int) -> tuple[list[Outcome], Captured | None]:
+        async def review(reserved: Reservation) -> Reservation | AgentenvError:
+            try:
+                proposal = record.changed(id=reserved.id).proposal("fork", timeout_s)
+                await stack.enter_async_context(self._services.reviews.approval(proposal))
+            except AgentenvError as error:
+                return error
+            return reserved
+
+        record = (await self._registry.get(sandbox_id)).record
+        async with AsyncExitStack() as stack, self._services.catalog.lease() as lease:
+            reservations = [stack.enter_context(self._services.launcher.reserve_id()) for _ in range(count)]
+            answers = await asyncio.gather(*map(review, reservations))
+            vetoes: list[Outcome] = [answer for answer in answers if isinstance(answer, AgentenvError)]
+            if not (approved := [answer for answer in answers if isinstance(answer, Reservation)]):
+                return vetoes, None
+            async with self._registry.locked(sandbox_id) as parent:
+                captured = await parent.capture(lease, memory=True)
+                new = [(reserved, child_of(parent.record, reserved.id, timeout_s)) for reserved in approved]
+            async with self._starting(new) as children:
+                starts = [asyncio.create_task(self._start_child(child, captured.snapshot)) for child in children]
+                await asyncio.wait(starts)
+                return [start.result() for start in starts] + vetoes, captured
+
+    async def _start_child(self, child: Sandbox, snapshot: Snapshot) -> Outcome:
+        spec = child.record.vm_spec(snapshot, boot=False)
+        try:
+            with logs.about(child.record.id), _logging_the_outcome(child.record):
+                child.attach(await self._services.launcher.admit_and_start(spec), spec)
+        except AgentenvError as error:
+            return error
+        return child.record
+
+    @asynccontextmanager
+    async def _starting(self, new: Sequence[tuple[Reservation, Record]]) -> AsyncIterator[list[Sandbox]]:
+        """Those that the block gives a VM are saved in one transaction, so a crash leaves no part of a fork."""
+        sandboxes = [Sandbox(self._services, record) for _, record in new]
+        async with AsyncExitStack() as stack:
+            for (reserved, _), sandbox in zip(new, sandboxes, strict=True):
+                reserved.is_published = True
+                await stack.enter_async_context(self._registry.adding(sandbox))
+                await stack.enter_async_context(sandbox.starting())
+            await self._services.ownership.admit([sandbox.record for sandbox in sandboxes])
+            yield sandboxes
+            await self._services.records.save(*(sandbox.record for sandbox in sandboxes if sandbox.vm), durable=False)
+
+
+@contextmanager
+def _logging_the_outcome(record: Record) -> Iterator[None]:
+    try:
+        yield
+    except AgentenvError as error:
+        log.info("sandbox %s did not start: %s", record.id, error)
+        raise
+    log.info("sandbox %s started from %s", record.id, record.template)

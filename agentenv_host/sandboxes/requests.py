@@ -1,0 +1,72 @@
+"""From what a client asks for to a new sandbox's record. No I/O."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass, field, replace
+
+from agentenv_host.plugin.builder import Disks
+from agentenv_host.plugin.network import EgressPolicy
+from agentenv_host.plugin.proxy import Ingress
+from agentenv_host.plugin.sandboxes import Proposal
+from agentenv_host.sandboxes.records import Policy, Record
+from agentenv_host.state.ids import new_token, now
+from agentenv_host.templates.resolver import Source, Start
+
+
+@dataclass(frozen=True)
+class CreateRequest:
+    template: str
+    policy: Policy
+    start: Start = field(default_factory=Start)
+    cold: Disks | None = None
+    """With it, `template` is any image, and is booted."""
+    private_ports: bool = False
+    host_mask: str | None = None
+    metadata: Mapping[str, str] = field(default_factory=dict)
+    environment: Mapping[str, str] = field(default_factory=dict)
+    egress: EgressPolicy = field(default_factory=EgressPolicy)
+
+    def proposal(self, sandbox_id: str) -> Proposal:
+        given = self.template, self.metadata, self.environment, self.policy.timeout_s, self.egress
+        return Proposal("create", sandbox_id, (), *given, self.start.cpu_count, self.start.memory_mib)
+
+    def as_amended(self, proposal: Proposal) -> "CreateRequest":
+        return replace(
+            self,
+            template=proposal.template,
+            policy=self.policy.model_copy(update={"timeout_s": proposal.timeout_s}),
+            start=Start(self.start.boot, proposal.cpu_count, proposal.memory_mib),
+            metadata=proposal.metadata,
+            environment=proposal.environment,
+            egress=proposal.egress,
+        )
+
+    def record(self, sandbox_id: str, source: Source) -> Record:
+        snapshot = source.snapshot
+        defaults = snapshot.manifest.defaults
+        return Record(
+            id=sandbox_id,
+            access_token=new_token(),
+            template=source.name,
+            ingress=Ingress(new_token() if self.private_ports else None, self.host_mask),
+            metadata=dict(self.metadata),
+            defaults=defaults.model_copy(update={"environment": {**defaults.environment, **self.environment}}),
+            size=source.size,
+            disk_mib=snapshot.manifest.disk_mib,
+            policy=self.policy,
+            egress=self.egress,
+            started_at=now(),
+            end_at=now(),
+            snapshot_id=snapshot.id,
+        )
+
+
+def child_of(parent: Record, child_id: str, timeout_s: int) -> Record:
+    return parent.changed(
+        id=child_id,
+        parent_id=parent.id,
+        released=False,
+        access_token=new_token(),
+        ingress=Ingress(parent.ingress.traffic_token and new_token(), parent.ingress.host_mask),
+        policy=parent.policy.model_copy(update={"timeout_s": timeout_s}),
+        started_at=now(),
+    )

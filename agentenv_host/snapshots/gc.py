@@ -1,0 +1,82 @@
+"""Background work on the catalog: cache eviction, garbage collection, and compaction of long layer chains."""
+
+import asyncio
+import logging
+from collections.abc import AsyncIterator, Callable
+
+from agentenv_host.plugin.errors import AgentenvError
+from agentenv_host.plugin.storage import BlockStorage
+from agentenv_host.snapshots import compaction
+from agentenv_host.snapshots.cache import Cache
+from agentenv_host.snapshots.catalog import Catalog
+
+log = logging.getLogger(__name__)
+
+STEP_SIZE = 1000
+"""The snapshots or layers that a sweep looks at before it rests. So a large catalog makes sweeps longer, not harder."""
+REST_S = 0.5
+"""Also before a sweep, so that one serves all the changes of this long."""
+RETRY_S = 30
+
+
+class GarbageCollector:
+    def __init__(self, catalog: Catalog, cache: Cache, storage: BlockStorage, after_step: Callable[[], None]) -> None:
+        self._after_step = after_step
+        self._catalog = catalog
+        self._cache = cache
+        self._storage = storage
+        self._freeing = asyncio.Lock()
+
+    async def run_forever(self) -> None:
+        while True:
+            try:
+                async for _ in self._sweep():
+                    await self._compact()
+                    await asyncio.sleep(REST_S)
+                await self._compact()
+            except Exception as error:
+                log.error("garbage collection failed: %s", error, exc_info=not isinstance(error, AgentenvError))
+                asyncio.get_running_loop().call_later(RETRY_S, self._catalog.changed.set)
+                self._catalog.changed.clear()
+            await self._catalog.changed.wait()
+            await asyncio.sleep(REST_S)
+            self._catalog.changed.clear()
+
+    async def collect(self, *, emptying_cache: bool = False) -> None:
+        """Evicts all that no template starts from, and sweeps without resting."""
+        await self._cache.prune()
+        if emptying_cache:
+            await self._trim(limit_bytes=0)
+        async for _ in self._sweep():
+            pass
+
+    async def _sweep(self) -> AsyncIterator[None]:
+        """Yields between its steps."""
+        await self._trim()
+        last_id = ""
+        while last_id := await self._catalog.drop_unreferenced(after=last_id, limit=STEP_SIZE):
+            self._after_step()
+            yield
+        # Storage is asked first. A layer leaves its slot only after joining the catalog, so none that is
+        # wanted can be missing from both answers.
+        detached = sorted(await self._storage.detached_layers())
+        for start in range(0, len(detached), STEP_SIZE):
+            if start:
+                self._after_step()
+                yield
+            async with self._freeing:
+                if garbage := await self._catalog.unreferenced(detached[start : start + STEP_SIZE]):
+                    await self._storage.delete_layers(garbage)
+        self._after_step()
+
+    async def _trim(self, limit_bytes: int | None = None) -> None:
+        async with self._freeing:
+            await self._storage.limit_fetched(await self._cache.trim(limit_bytes))
+
+    async def _compact(self) -> None:
+        # Oldest first: its run is in all of its descendants too, so one merge shortens them all.
+        while snapshot_id := await self._catalog.oldest_too_deep():
+            async with self._catalog.lease() as lease:
+                run = compaction.run_to_merge((await lease.get(snapshot_id)).manifest)
+                merged = await self._storage.merge_layers(await lease.new_layer_id(), run)
+                await self._catalog.substitute(run, merged)

@@ -1,1 +1,0 @@
-"""Starts, finds and stops the processes that outlive the agent."""

@@ -1,0 +1,121 @@
+"""From the name that a client gives to the snapshot that a VM starts from."""
+
+import re
+from collections.abc import Mapping
+from dataclasses import dataclass
+from typing import Protocol
+
+from agentenv_host.plugin.builder import Builder, Disks
+from agentenv_host.plugin.errors import ConflictError, InvalidError
+from agentenv_host.plugin.images import ImageSource
+from agentenv_host.plugin.manifest import Manifest, Size
+from agentenv_host.plugin.snapshots import Lease, Snapshot
+from agentenv_host.plugin.templates import BASE, DEFAULT_TAG, Template, not_found, split_reference
+from agentenv_host.snapshots.catalog import Catalog
+from agentenv_host.state.config import Config
+from agentenv_host.templates.build_vm import BuildVms
+from agentenv_host.templates.names import TemplateNames
+from agentenv_host.templates.warm import WarmSnapshots
+
+_BUILD_ID = re.compile(r"[0-9a-f]{8}(-[0-9a-f]{4}){3}-[0-9a-f]{12}")
+
+
+@dataclass(frozen=True)
+class Start:
+    """How a VM is to start, where that differs from its snapshot."""
+
+    boot: bool = False
+    """From the snapshot's disk, leaving its memory aside."""
+    cpu_count: int | None = None
+    memory_mib: int | None = None
+
+
+@dataclass(frozen=True)
+class Source:
+    name: str
+    """What the sandbox shows as its template."""
+    snapshot: Snapshot
+    size: Size
+
+
+class StoredTemplates(Protocol):
+    """The snapshot store, on a host that has one."""
+
+    async def take_template(self, template: Template, lease: Lease) -> Snapshot: ...
+    async def has_template(self, template: Template, wait_s: float) -> bool: ...
+
+
+@dataclass(frozen=True)
+class Resolver:
+    _config: Config
+    _names: TemplateNames
+    _catalog: Catalog
+    _vms: BuildVms
+    _warm: WarmSnapshots
+    _images: ImageSource
+    _builder: Builder
+    _store: StoredTemplates | None
+
+    async def source(
+        self, reference: str, start: Start, lease: Lease, metadata: Mapping[str, str] = {}, cold: Disks | None = None
+    ) -> Source:
+        """The SDKs send `base` when they are given no template, so only then may the metadata name an image."""
+        if cold:
+            root = await self._builder.with_disks(await self.disk_of(reference, lease), cold, lease)
+            return Source(reference, root, self.size(start.cpu_count, start.memory_mib, usual=root.manifest.size))
+        key = self._config.templates.image_metadata_key
+        image = metadata.get(key) if key and reference == BASE else None
+        template, snapshot = await self.find(image or reference, lease, any_name=bool(image))
+        size = self.size(start.cpu_count, start.memory_mib, usual=snapshot.manifest.size)
+        if not (template.sandbox_id or start.boot):
+            snapshot = await self._warm.of(snapshot, size, lease)
+        return Source(template.short_reference, snapshot, size)
+
+    def size(self, cpu_count: int | None = None, memory_mib: int | None = None, *, usual: Size | None = None) -> Size:
+        """What a client asks for, and otherwise `usual` or the default."""
+        return self._config.sandboxes.size(cpu_count, memory_mib, usual=usual)
+
+    async def find(self, reference: str, lease: Lease, *, any_name: bool = False) -> tuple[Template, Snapshot]:
+        """A template, or else an image, which is pulled. Only with `any_name` may a bare word be an image."""
+        reference = self._config.templates.aliases.get(reference, reference)
+        if not (template := await self._names.find(reference)):
+            if not (any_name or await self._names_an_image(reference)):
+                raise not_found(reference, hint="to pull an image, give its tag too" if ":" not in reference else None)
+            return Template(*split_reference(reference)), await self._builder.pull(reference, lease)
+        if template.snapshot_id:
+            return template, await lease.get(template.snapshot_id)
+        if snapshot := await lease.cached(template.source or ""):
+            return template, snapshot
+        if not template.stored_as:
+            return template, await self._builder.pull_again(template, lease)
+        if not self._store:
+            raise ConflictError("the template is in a snapshot store, and this host has none")
+        return template, await self._store.take_template(template, lease)
+
+    async def disk_of(self, reference: str, lease: Lease) -> Snapshot:
+        """The image, or the snapshot's root disk, to boot or mount."""
+        _, snapshot = await self.find(reference, lease, any_name=True)
+        return await self._vms.image_of(snapshot, lease)
+
+    async def manifest_of(self, template: Template) -> Manifest | None:
+        """Only for looking at. None if it has been evicted, or is another node's and has not been fetched."""
+        return await self._catalog.peek(template.snapshot_id, template.source)
+
+    async def is_stored(self, template: Template, wait_s: float) -> bool:
+        """If it is another node's and is in the snapshot store, its manifest is fetched."""
+        stored = bool(self._store and await self._store.has_template(template, wait_s))
+        if stored and template.stored_as:
+            async with self._catalog.lease() as lease:
+                await self.find(template.reference, lease)
+        return stored
+
+    async def _names_an_image(self, reference: str) -> bool:
+        """A mistyped or deleted template must not start some stranger's image."""
+        name, tag = split_reference(reference)
+        if any(not template.image for template in await self._names.tags(name)) or _BUILD_ID.fullmatch(tag):
+            return False
+        try:
+            self._images.check_reference(reference)
+        except InvalidError:
+            return False
+        return "/" in name or tag != DEFAULT_TAG

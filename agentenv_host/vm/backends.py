@@ -1,0 +1,22 @@
+"""The providers that a VM is made of."""
+
+from dataclasses import dataclass
+
+from agentenv_host.plugin.jailer import Jailer, ManagedJail
+from agentenv_host.plugin.network import Networking
+from agentenv_host.plugin.storage import BlockStorage
+from agentenv_host.plugin.supervisor import Supervisor
+from agentenv_host.plugin.vmm import Vmm
+from agentenv_host.vm.slots import Slot
+
+
+@dataclass(frozen=True)
+class Backends:
+    supervisor: Supervisor
+    jailer: Jailer
+    vmm: Vmm
+    storage: BlockStorage
+    network: Networking
+
+    def jail_of(self, slot: Slot) -> ManagedJail:
+        return self.jailer.jail_of(slot.number, slot.unit, slot.vm_id)

@@ -1,0 +1,171 @@
+"""The one way a VM becomes a snapshot.
+
+1. Running: flush the disk, until little is left for the VMM to flush when it freezes.
+2. Frozen: save the VMM's state, copy the changed pages, and switch the disk to a new upper layer.
+3. Running again: write the layers and their indexes, make them durable, and add the snapshot.
+"""
+
+import asyncio
+import logging
+import time
+from collections.abc import AsyncIterator, Mapping
+from contextlib import AsyncExitStack, asynccontextmanager
+from dataclasses import dataclass
+
+from agentenv_host.plugin.errors import AgentenvError, host_failure
+from agentenv_host.plugin.manifest import Defaults, Manifest, Memory
+from agentenv_host.plugin.snapshots import Lease, Lookup, Snapshot
+from agentenv_host.plugin.storage import BlockStorage, Layer, Layers
+from agentenv_host.plugin.vmm import Capture
+from agentenv_host.state.metrics import phase
+from agentenv_host.vm.running import VMM_TIMEOUT_S, RunningVm
+
+log = logging.getLogger(__name__)
+
+MAX_FLUSHES = 4
+QUICK_FLUSH_S = 0.02
+SLOWEST_COPY_MIB_PER_S = 20
+
+
+@dataclass(frozen=True)
+class Lineage:
+    """The snapshots that a running VM's disk and memory are changes to."""
+
+    disk: str
+    memory: str | None
+
+
+@dataclass(frozen=True)
+class Captured:
+    snapshot: Snapshot
+    lineage: Lineage
+    """What the VM's next capture builds on."""
+    freeze_s: float
+
+
+class Capturer:
+    def __init__(self, storage: BlockStorage, timeout_scale: float) -> None:
+        self._storage = storage
+        self._scale = timeout_scale
+
+    @asynccontextmanager
+    async def capture(
+        self,
+        vm: RunningVm,
+        lineage: Lineage,
+        defaults: Defaults,
+        lease: Lease,
+        *,
+        memory: bool = True,
+        last: bool = False,
+    ) -> AsyncIterator[Captured]:
+        """The block must record the snapshot durably. If anything fails, the block included, the guest runs
+        on and its next capture is whole. After a `last` capture it stays frozen, to be stopped.
+        """
+        slot, drives = vm.slot.number, vm.slot.platform.writable_drives()
+        with phase("flush"):
+            if not memory:
+                await vm.envd.sync()
+            for drive in drives:
+                await self._flush(slot, drive)
+
+        async with vm.deflated(), AsyncExitStack() as undo:
+            undo.push_async_callback(self._thaw_after_failure, vm)
+            frozen_at = time.perf_counter()
+            with host_failure("capture the VM"), phase("save"):
+                saved = await self._freeze(vm, memory=memory)
+            async with AsyncExitStack() as pages:
+                if saved:
+                    pages.push_async_callback(asyncio.to_thread, saved.pages.close)  # which frees as much memory
+                with phase("switch"):
+                    for drive in drives:
+                        await self._storage.switch_disk(slot, drive)
+                    if not last:
+                        await self._thaw(vm)
+                freeze_s = time.perf_counter() - frozen_at
+                with phase("memory"):
+                    new_memory = await self._write_memory(saved, lineage, lease) if saved else None
+            with phase("seal"):
+                sealed = {drive: await self._storage.seal_disk(slot, drive) for drive in drives}
+
+            def build(lookup: Lookup) -> Manifest:
+                return _manifest(lookup, lineage, vm, defaults, sealed, new_memory, saved)
+
+            snapshot = await lease.add(build, saved.state if saved else None)
+            yield Captured(snapshot, Lineage(snapshot.id, snapshot.id if memory else lineage.memory), freeze_s)
+            undo.pop_all()
+
+        if memory:
+            vm.capture_lost = False
+        for drive in () if last else drives:
+            await self._rebase(slot, drive, snapshot.manifest.disk_of(drive))
+
+    async def _flush(self, slot: int, drive: int) -> None:
+        for _ in range(MAX_FLUSHES):
+            started = time.perf_counter()
+            await self._storage.flush_disk(slot, drive)
+            if time.perf_counter() - started < QUICK_FLUSH_S * self._scale:
+                return
+
+    async def _freeze(self, vm: RunningVm, *, memory: bool) -> Capture | None:
+        allowed_s = VMM_TIMEOUT_S + vm.size.memory_mib / SLOWEST_COPY_MIB_PER_S
+        async with asyncio.timeout(allowed_s * self._scale):
+            await vm.vmm.freeze()
+            if not memory:
+                return None
+            previous_lost, vm.capture_lost = vm.capture_lost, True
+            return await vm.vmm.capture(previous_lost=previous_lost)
+
+    async def _thaw(self, vm: RunningVm) -> None:
+        with host_failure("let the VM run again"):
+            await asyncio.wait_for(vm.vmm.thaw(), VMM_TIMEOUT_S * self._scale)
+
+    async def _thaw_after_failure(self, vm: RunningVm) -> None:
+        try:
+            await self._thaw(vm)
+        except AgentenvError as error:
+            log.error("the VM of %s may be left frozen: %s", vm.slot.vm_id, error)
+
+    async def _write_memory(self, saved: Capture, lineage: Lineage, lease: Lease) -> Layer:
+        parents = (await lease.get(lineage.memory)).manifest.memory_layers if lineage.memory else ()
+        return await self._storage.write_layer(await lease.new_layer_id(), saved.pages, parents)
+
+    async def _rebase(self, slot: int, drive: int, layers: Layers) -> None:
+        """The snapshot stands whether or not this works: the next seal would only report its layers again."""
+        try:
+            with phase("rebase"):
+                await self._storage.rebase_disk(slot, drive, layers)
+        except AgentenvError as error:
+            log.warning("the disk of slot %d keeps its sealed layers open: %s", slot, error)
+
+
+def _manifest(
+    lookup: Lookup,
+    lineage: Lineage,
+    vm: RunningVm,
+    defaults: Defaults,
+    sealed: Mapping[int, Layers],
+    new_memory: Layer | None,
+    saved: Capture | None,
+) -> Manifest:
+    parent = lookup(lineage.disk)
+    known = parent.layer_ids()
+    new = {drive: tuple(layer for layer in layers if layer.id not in known) for drive, layers in sealed.items()}
+    drives = tuple(
+        drive.model_copy(update={"changes": drive.changes + new.get(number, ())})
+        for number, drive in enumerate(parent.drives, 1)
+    )
+    memory, added_bytes = None, sum(layer.stored_bytes for layers in new.values() for layer in layers)
+    if saved and new_memory:
+        below = lookup(lineage.memory).memory_layers if lineage.memory else ()
+        memory = Memory(layers=(*below, new_memory), platform=vm.slot.platform)
+        added_bytes += new_memory.stored_bytes + len(saved.state)
+    return parent.changed(
+        size=vm.size,
+        defaults=defaults,
+        changes=parent.changes + new[0],
+        drives=drives,
+        startup=None,
+        memory=memory,
+        added_bytes=added_bytes,
+    )

@@ -1,0 +1,208 @@
+"""The agent's own calls to a guest's envd. The guest is not trusted: every wait and every read is bounded."""
+
+import asyncio
+import base64
+import json
+import os
+import socket
+import time
+from collections.abc import AsyncIterator, Callable, Sequence
+from contextlib import asynccontextmanager
+from dataclasses import dataclass
+from typing import Annotated, Any, TypeVar
+
+import aiohttp
+from pydantic import BaseModel, ConfigDict, Field, TypeAdapter, ValidationError
+from pydantic.alias_generators import to_camel
+
+from agentenv_host.plugin import envd
+from agentenv_host.plugin.density import GuestMemory
+from agentenv_host.plugin.envd import Command
+from agentenv_host.plugin.errors import SLOW_HOST_HINT, GuestError, InvalidError
+from agentenv_host.plugin.manifest import Defaults, Drive
+from agentenv_host.plugin.network import GUEST_ADDRESS
+
+BOOT_TIMEOUT_S = 120
+CALL_TIMEOUT_S = 30
+HEALTH_TIMEOUT_S = 5
+SYNC_TIMEOUT_S = 120
+_IDLE_CONNECTION_S = 300
+_URL = f"http://{GUEST_ADDRESS}:{envd.PORT}"
+
+
+@dataclass(frozen=True)
+class Identity:
+    vm_id: str
+    access_token: str
+    defaults: Defaults
+
+
+@dataclass(frozen=True)
+class Activity:
+    commands: int
+    connections: int
+    """To the outside."""
+    computing: bool
+
+
+_Count = Annotated[int, Field(ge=0, lt=1 << 63)]
+
+
+class Usage(BaseModel):
+    model_config = ConfigDict(frozen=True, alias_generator=to_camel)
+    cpu_count: _Count
+    cpu_used_pct: Annotated[float, Field(ge=0, allow_inf_nan=False)]
+    mem_used: _Count
+    mem_total: _Count
+    mem_cache: _Count
+    disk_used: _Count
+    disk_total: _Count
+
+
+_USAGE, _MEMORY, _ACTIVITY = TypeAdapter(Usage), TypeAdapter(GuestMemory), TypeAdapter(Activity)
+ReportT = TypeVar("ReportT")
+
+
+class _RefusedError(GuestError):
+    """The guest blames the request."""
+
+
+def guest_session(open_socket: Callable[[], socket.socket]) -> aiohttp.ClientSession:
+    """An HTTP client for one VM."""
+    return aiohttp.ClientSession(
+        connector=aiohttp.TCPConnector(
+            limit=0, keepalive_timeout=_IDLE_CONNECTION_S, socket_factory=lambda _: open_socket()
+        ),
+        timeout=aiohttp.ClientTimeout(),
+        cookie_jar=aiohttp.DummyCookieJar(),
+        auto_decompress=False,
+        max_line_size=envd.MAX_HEADER_BYTES,
+        max_field_size=envd.MAX_HEADER_BYTES,
+    )
+
+
+class EnvdClient:
+    def __init__(self, session: aiohttp.ClientSession, timeout_scale: float) -> None:
+        self._session = session
+        self._scale = timeout_scale
+
+    async def close(self) -> None:
+        await self._session.close()
+
+    async def wait_until_booted(self) -> None:
+        async with self._deadline("finish booting", BOOT_TIMEOUT_S):
+            while not await self.is_healthy(timeout_s=0.5):
+                await asyncio.sleep(0.02)
+
+    async def is_healthy(self, timeout_s: float = HEALTH_TIMEOUT_S) -> bool:
+        try:
+            await self._call("report its health", timeout_s, "GET", "/health")
+        except GuestError:
+            return False
+        return True
+
+    async def greet(self, identity: Identity) -> None:
+        """The one call that ends every boot and restore: clock, randomness, id, token and environment."""
+
+        async def stamped_body() -> AsyncIterator[bytes]:
+            # Runs when envd asks for the body, so the time is not stale by however long the guest took to wake.
+            yield json.dumps(
+                {
+                    "sandboxId": identity.vm_id,
+                    "accessToken": identity.access_token,
+                    "envVars": identity.defaults.environment,
+                    "defaultUser": identity.defaults.user,
+                    "defaultWorkdir": identity.defaults.workdir,
+                    "entropy": base64.b64encode(os.urandom(64)).decode(),
+                    "timeNs": time.time_ns(),
+                }
+            ).encode()
+
+        await self._call("take its identity", CALL_TIMEOUT_S, "POST", "/init", data=stamped_body(), expect100=True)
+
+    async def prepare(self, drives: Sequence[Drive], defaults: Defaults) -> None:
+        mounts = [{"path": d.mount_path, "readOnly": d.read_only, "folder": d.folder} for d in drives]
+        request = {"drives": mounts, "workdir": defaults.workdir}
+        try:
+            await self._call("set up its disks", SYNC_TIMEOUT_S, "POST", "/prepare", json=request)
+        except _RefusedError as error:
+            raise InvalidError(error.message, hint="check the drives' paths against their images") from None
+
+    async def run(self, identity: Identity, command: Command, on_output: Callable[[bytes], None]) -> int:
+        """Returns the exit code. Sets no deadline, and cancelling it leaves the command running."""
+        process = {"cmd": command.argv[0], "args": command.argv[1:], "envs": command.environment, "cwd": command.cwd}
+        headers = {"X-Access-Token": identity.access_token, "Content-Type": envd.STREAM_CONTENT_TYPE}
+        headers["Authorization"] = f"Basic {base64.b64encode(f'{command.user}:'.encode()).decode()}"
+        url, request = f"{_URL}/process.Process/Start", envd.frame({"process": process, "stdin": False})
+        frames = envd.FrameSplitter()
+        try:
+            async with self._session.post(url, headers=headers, data=request, allow_redirects=False) as reply:
+                async for chunk in reply.content.iter_any():
+                    for _, message in map(envd.decode, frames.feed(chunk)):
+                        match message:
+                            case {"event": {"data": {"stdout": str(data)} | {"stderr": str(data)}}}:
+                                on_output(base64.b64decode(data))
+                            case {"event": {"end": dict(end)}}:
+                                return int(end.get("exitCode", 0))
+                            case {"error": {"code": str(code), "message": str(reason)}}:
+                                raise GuestError(f"{code[:64]}: {reason[:1000]}")
+        except (aiohttp.ClientError, ValueError, TypeError, OverflowError, RecursionError) as error:
+            raise GuestError(f"the command's stream broke: {type(error).__name__}") from error
+        raise GuestError("the guest did not say how the command ended")
+
+    async def sync(self) -> None:
+        await self._call("sync its disk", SYNC_TIMEOUT_S, "POST", "/sync")
+
+    async def usage(self) -> Usage:
+        return await self._report("usage", "/metrics", _USAGE)
+
+    async def memory(self) -> GuestMemory:
+        return await self._report("memory", "/memory", _MEMORY)
+
+    async def activity(self) -> Activity:
+        return await self._report("activity", "/activity", _ACTIVITY)
+
+    async def drop_cache(self, size_bytes: int) -> None:
+        await self._call("drop its cache", SYNC_TIMEOUT_S, "POST", "/drop-cache", json={"bytes": size_bytes})
+
+    async def _report(self, what: str, path: str, model: TypeAdapter[ReportT]) -> ReportT:
+        try:
+            return model.validate_json(await self._call(f"report its {what}", CALL_TIMEOUT_S, "GET", path))
+        except ValidationError:
+            raise GuestError(f"the guest's report of its {what} makes no sense") from None
+
+    async def warm_up(self, identity: Identity) -> None:
+        """Run a login shell, so that clones find it in shared memory. An image may have none, which is fine."""
+        await self._call(
+            "run a first command",
+            CALL_TIMEOUT_S,
+            "POST",
+            "/process.Process/Start",
+            headers={"X-Access-Token": identity.access_token, "Content-Type": envd.STREAM_CONTENT_TYPE},
+            data=envd.frame({"process": {"cmd": "/bin/bash", "args": ["-l", "-c", "true"]}}),
+        )
+
+    async def _call(
+        self, doing: str, timeout_s: float, method: str, path: str, headers: dict[str, str] | None = None, **body: Any
+    ) -> bytes:
+        headers = {envd.CONTROL_HEADER: "1", **(headers or {})}
+        async with (
+            self._deadline(doing, timeout_s),
+            self._session.request(method, _URL + path, headers=headers, allow_redirects=False, **body) as reply,
+        ):
+            text = await envd.read_short(reply.content.read)
+            if reply.status >= 300:
+                kind = _RefusedError if reply.status in (400, 403, 404) else GuestError
+                raise kind(f"the guest failed to {doing}: {reply.status} {text!r}")
+            return text
+
+    @asynccontextmanager
+    async def _deadline(self, doing: str, timeout_s: float) -> AsyncIterator[None]:
+        try:
+            async with asyncio.timeout(timeout_s * self._scale):
+                yield
+        except TimeoutError:
+            message = f"the guest did not {doing} within {timeout_s * self._scale:g} s"
+            raise GuestError(message, hint=SLOW_HOST_HINT) from None
+        except aiohttp.ClientError as error:
+            raise GuestError(f"the guest failed to {doing}: {type(error).__name__}") from error

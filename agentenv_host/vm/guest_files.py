@@ -1,0 +1,47 @@
+"""The kernel, initramfs and tools drive that this home boots new VMs with."""
+
+from dataclasses import dataclass
+from pathlib import Path
+from sqlite3 import Connection
+
+from agentenv_host.plugin.errors import HostError
+from agentenv_host.plugin.storage import Layer, Layers
+from agentenv_host.state.database import Database
+
+
+@dataclass(frozen=True)
+class Guest:
+    digest: str
+    kernel: Path
+    initramfs: Path
+    tools: Layers
+
+
+class GuestStore:
+    """Only a boot needs these. A snapshot has its kernel in its memory, and pins its own tools drive."""
+
+    def __init__(self, home: Path, database: Database) -> None:
+        self.folder = home / "guest"
+        self._database = database
+
+    async def find(self) -> Guest | None:
+        row = await self._database.run(lambda db: db.execute("SELECT * FROM guest").fetchone())
+        if row is None:
+            return None
+        digest, *tools = row
+        return Guest(digest, self.folder / digest / "kernel", self.folder / digest / "initramfs", (Layer(*tools),))
+
+    async def get(self) -> Guest:
+        if guest := await self.find():
+            return guest
+        raise HostError("this home has no guest kernel", hint="run agentenv setup")
+
+    async def replace(self, digest: str, tools: Layer) -> None:
+        """Call once the files are in `folder / digest`."""
+
+        def record(db: Connection) -> None:
+            db.execute("DELETE FROM guest")
+            db.execute("INSERT INTO guest VALUES (?, ?, ?)", (digest, tools.id, tools.stored_bytes))
+            db.execute("DELETE FROM cached_snapshots WHERE image_id IS NOT NULL")  # they run the old guest
+
+        await self._database.run(record)

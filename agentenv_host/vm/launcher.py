@@ -1,0 +1,219 @@
+"""The one way a VM starts, is adopted and stops."""
+
+import asyncio
+import logging
+from collections.abc import AsyncIterator, Hashable, Sequence
+from contextlib import AbstractContextManager, AsyncExitStack, asynccontextmanager
+from dataclasses import dataclass
+
+from agentenv_host.plugin import network, vmm
+from agentenv_host.plugin.density import Density
+from agentenv_host.plugin.errors import AgentenvError, ConflictError, GuestError, HostError, host_failure
+from agentenv_host.plugin.manifest import Drive, Manifest, Platform, Size
+from agentenv_host.plugin.proxy import Route
+from agentenv_host.plugin.sandboxes import Ending
+from agentenv_host.plugin.storage import DiskFault
+from agentenv_host.plugin.supervisor import Exit, Line, Process
+from agentenv_host.state.ids import new_id
+from agentenv_host.state.metrics import phase
+from agentenv_host.vm import host_usage
+from agentenv_host.vm.admission import Admission
+from agentenv_host.vm.backends import Backends
+from agentenv_host.vm.capacity import Claim
+from agentenv_host.vm.envd_client import EnvdClient, guest_session
+from agentenv_host.vm.exit_reason import exit_reason
+from agentenv_host.vm.guest_files import GuestStore
+from agentenv_host.vm.pool import Pool, Reservation, SpareProfile
+from agentenv_host.vm.provisioner import Provisioner, VmResources
+from agentenv_host.vm.running import VMM_TIMEOUT_S, RunningVm
+from agentenv_host.vm.slots import Slot, unit_of
+from agentenv_host.vm.spec import VmSpec
+from agentenv_host.vm.teardown import Teardown
+
+log = logging.getLogger(__name__)
+
+
+@dataclass(frozen=True)
+class Launcher:
+    _backends: Backends
+    _density: Density
+    _guests: GuestStore
+    _admission: Admission
+    _pool: Pool
+    _provisioner: Provisioner
+    _teardown: Teardown
+    _timeout_scale: float
+
+    # Starting.
+
+    def reserve_id(self, key: Hashable = None) -> AbstractContextManager[Reservation]:
+        return self._pool.reserve_id(key)
+
+    @asynccontextmanager
+    async def admit(
+        self, spec: VmSpec, *, returning: bool = False, replacing: Claim | None = None
+    ) -> AsyncIterator[Claim]:
+        """Waits for room. The block calls `start`. `returning` marks a VM that its client believes is running."""
+        self.check_can_start(spec.snapshot.manifest, spec.size, boot=spec.boot)
+        await self._teardown.ensure_ended(spec.identity.vm_id)  # the new unit needs the old one's name
+        claim = Claim(spec.size.memory_mib << 20, spec.snapshot.manifest.disk_mib << 20)
+        async with self._admission.starting(claim, returning=returning, replacing=replacing):
+            yield claim
+
+    async def start(self, spec: VmSpec, claim: Claim) -> RunningVm:
+        """Restores the snapshot, or boots its disk, and greets the guest. A failure undoes every step."""
+        snapshot, size, memory = spec.snapshot, spec.size, spec.memory
+        platform = memory.platform if memory else await self.boot_platform(snapshot.manifest.drives)
+        restored_id = snapshot.id if memory else None
+        profile = SpareProfile(platform, size, claim.disk, spec.egress, restored_id) if spec.egress else None
+        async with (
+            self._pool.resources_for(spec.identity.vm_id, platform, profile) as resources,
+            self._quoting_output(resources),
+            AsyncExitStack() as undo,
+        ):
+            with host_failure("start the VM"):
+                await self._provisioner.open_egress(resources, spec.egress)
+                booting = None if memory else await self._guests.get()
+                connection, process = await self._provisioner.start_vm(resources, snapshot, size, booting)
+            vm = self._running(resources.slot, size, claim, process, connection)
+            undo.push_async_callback(vm.disconnect)
+            if not memory:
+                with phase("boot"):
+                    await vm.while_alive(vm.envd.wait_until_booted())
+                    await vm.while_alive(vm.envd.prepare(snapshot.manifest.drives, spec.identity.defaults))
+            with phase("greeting"):
+                await vm.while_alive(vm.envd.greet(spec.identity))
+            if memory:
+                claim.initial = host_usage.private_bytes(process.pid)
+                self._backends.storage.note_restored(snapshot.id, memory.layers, process.pid)
+            undo.pop_all()
+        return vm
+
+    async def admit_and_start(
+        self, spec: VmSpec, *, returning: bool = False, replacing: Claim | None = None
+    ) -> RunningVm:
+        async with self.admit(spec, returning=returning, replacing=replacing) as claim:
+            return await self.start(spec, claim)
+
+    async def boot_platform(self, drives: Sequence[Drive] = ()) -> Platform:
+        """What a VM booted now would run on."""
+        guest = await self._guests.get()
+        return Platform(
+            vmm=self._backends.vmm.identity(),
+            balloon=self._density.balloon(),
+            guest=guest.digest,
+            tools=guest.tools,
+            drives=tuple(drive.read_only for drive in drives),
+        )
+
+    @asynccontextmanager
+    async def slot_without_vm(self) -> AsyncIterator[int]:
+        """For a disk that the host itself writes."""
+        async with self._provisioner.bare_slot(new_id(), await self.boot_platform()) as slot:
+            yield slot.number
+
+    def check_can_start(self, manifest: Manifest, size: Size, *, boot: bool) -> None:
+        layer_format = self._backends.storage.layer_format
+        if manifest.layer_format != layer_format:
+            raise ConflictError(f"the snapshot's layers are {manifest.layer_format}, and this host's {layer_format}")
+        if boot or not manifest.memory:
+            return
+        theirs, ours = manifest.memory.platform.vmm, self._backends.vmm.identity()
+        if (theirs.name, theirs.version) != (ours.name, ours.version):
+            reason = f"was made by {theirs.name} {theirs.version}, and this host runs {ours.name} {ours.version}"
+        elif theirs.cpu != ours.cpu:
+            reason = f"was made on the processor {theirs.cpu}, and this host has {ours.cpu}"
+        elif size != manifest.size:
+            reason = f"has {manifest.size.cpu_count} vCPU and {manifest.size.memory_mib} MiB, and cannot be resized"
+        else:
+            return
+        raise ConflictError(
+            f"cannot restore the snapshot: it {reason}",
+            hint='send "memory": false to boot from its disk, as after a power cut',
+        )
+
+    @asynccontextmanager
+    async def _quoting_output(self, resources: VmResources) -> AsyncIterator[None]:
+        try:
+            yield
+        except (GuestError, HostError) as error:
+            has_run = resources.jail and resources.jail.started
+            if has_run and (output := await self._backends.supervisor.last_output(resources.slot.unit)):
+                raise type(error)(f"{error.message}; its last output: {output!r}", hint=error.hint) from error
+            raise
+
+    # Adopting what an earlier agent started.
+
+    async def find(self, slot: Slot) -> Process | None:
+        return await self._backends.supervisor.find(slot.unit)
+
+    async def adopt(self, slot: Slot, process: Process, size: Size, disk_mib: int) -> RunningVm:
+        jail = self._backends.jail_of(slot)
+        jail.process = process
+        with host_failure("adopt the VM"):
+            async with asyncio.timeout(VMM_TIMEOUT_S * self._timeout_scale), AsyncExitStack() as undo:
+                connection = await self._backends.vmm.attach(jail, slot.platform.machine(size))
+                undo.push_async_callback(connection.disconnect)
+                await connection.thaw()  # that agent may have died in the middle of a capture
+                if slot.platform.balloon:
+                    await connection.resize_balloon(0)
+                undo.pop_all()
+        self._admission.adopt(claim := Claim(size.memory_mib << 20, disk_mib << 20))
+        vm = self._running(slot, size, claim, process, connection)
+        vm.capture_lost = True
+        return vm
+
+    def _running(self, slot: Slot, size: Size, claim: Claim, process: Process, connection: vmm.Vm) -> RunningVm:
+        claim.pid = process.pid
+        route = Route(lambda: self._backends.network.open_socket(slot.number), asyncio.Future())
+        envd = EnvdClient(guest_session(route.open_socket), self._timeout_scale)
+        return RunningVm(slot, size, claim, process, connection, route, envd, self._timeout_scale)
+
+    # While it runs.
+
+    async def set_egress(self, slot: Slot, egress: network.EgressPolicy) -> None:
+        await self._backends.network.set_policy(slot.number, egress)
+
+    async def console(self, vm_id: str) -> list[Line]:
+        return await self._backends.supervisor.output(unit_of(vm_id))
+
+    async def disk_fault(self, slot: Slot) -> DiskFault | None:
+        try:
+            return (await self._backends.storage.faults()).get(slot.number)
+        except AgentenvError as error:
+            log.error("cannot ask about the disks of %s: %s", slot.vm_id, error)
+            return DiskFault("the host's block storage was not answering", fatal=False)
+
+    # Ending.
+
+    async def explain_exit(self, slot: Slot, connection: vmm.Vm | None) -> tuple[Ending, list[Line]]:
+        """Why its VM has stopped, and what that last printed. Call before the slot is released."""
+        try:
+            exit, console = await self._backends.supervisor.exit_of(slot.unit), await self.console(slot.vm_id)
+        except AgentenvError as error:
+            log.error("cannot learn how the VM of %s ended: %s", slot.vm_id, error)
+            exit, console = Exit("unknown"), []
+        if not connection and exit == Exit("status", 0) and self._backends.vmm.exits_cleanly_on_a_signal:
+            exit = Exit("unknown")
+        by_guest = await connection.ended_by_guest() if connection else None
+        return exit_reason(exit, by_guest, await self.disk_fault(slot)), console
+
+    async def stop(self, vm: RunningVm, message: str, *, keep_claim: bool = False) -> None:
+        """Returns once the VMM has ended, or raises. Its open streams end with `message`."""
+        vm.route.ended.set_result(message)
+        try:
+            with phase("teardown"):
+                await self._teardown.stop(vm.slot, vm.claim)
+        except BaseException:
+            keep_claim = False
+            raise
+        finally:
+            if not keep_claim:
+                self.release_claim(vm.claim)
+            await vm.disconnect()
+
+    async def ensure_ended(self, vm_id: str) -> None:
+        await self._teardown.ensure_ended(vm_id)
+
+    def release_claim(self, claim: Claim) -> None:
+        self._admission.release(claim)

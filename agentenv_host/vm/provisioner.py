@@ -1,0 +1,196 @@
+"""Gives a slot its network, jail, disks and VMM. The pool takes the first steps ahead, and a start takes the rest."""
+
+import asyncio
+from collections.abc import AsyncIterator
+from contextlib import AsyncExitStack, asynccontextmanager, suppress
+from dataclasses import dataclass, replace
+from pathlib import Path
+
+from agentenv_host.plugin import network, vmm
+from agentenv_host.plugin.jailer import ManagedJail
+from agentenv_host.plugin.manifest import Manifest, Platform, Size
+from agentenv_host.plugin.network import EgressPolicy
+from agentenv_host.plugin.snapshots import Snapshot
+from agentenv_host.plugin.supervisor import Bind, Limits, Process
+from agentenv_host.state.config import Config
+from agentenv_host.state.metrics import phase
+from agentenv_host.vm.backends import Backends
+from agentenv_host.vm.guest_files import Guest
+from agentenv_host.vm.running import VMM_TIMEOUT_S
+from agentenv_host.vm.slots import Slot, SlotTable
+from agentenv_host.vm.teardown import Teardown
+
+VMM_OWN_BYTES = 256 << 20
+VMM_OWN_TASKS = 128
+
+KERNEL_ARGUMENTS = (
+    *("console=ttyS0", "quiet", "panic=-1"),
+    "init_on_alloc=0",  # or the guest would write to each page just before its balloon gives that up
+    f"agentenv.address={network.GUEST_ADDRESS}/{network.PREFIX_LENGTH}",
+    f"agentenv.gateway={network.GATEWAY_ADDRESS}",
+)
+
+
+@dataclass
+class VmResources:
+    """A slot whose guest has not started yet, with what it has been given so far."""
+
+    slot: Slot
+    namespace: Path
+    egress: EgressPolicy | None = None
+    blank_disk: Path | None = None
+    jail: ManagedJail | None = None
+    loaded_id: str | None = None
+    """The snapshot that its VMM has loaded, and not yet run."""
+    is_stale: bool = False
+    """It has waited too long since loading that."""
+
+
+class Provisioner:
+    def __init__(self, backends: Backends, slots: SlotTable, teardown: Teardown, config: Config) -> None:
+        self._backends = backends
+        self._slots = slots
+        self._teardown = teardown
+        self._config = config
+        self.starts_vmms_ahead = backends.vmm.starts_ahead
+
+    @asynccontextmanager
+    async def released_on_failure(self, slot: Slot) -> AsyncIterator[None]:
+        try:
+            yield
+        except BaseException:
+            await self._teardown.release(slot)
+            raise
+
+    @asynccontextmanager
+    async def bare_slot(self, vm_id: str, platform: Platform) -> AsyncIterator[Slot]:
+        slot = await self._slots.claim(vm_id, platform)
+        try:
+            yield slot
+        finally:
+            await self._teardown.release(slot)
+
+    async def new_slot(self, vm_id: str, platform: Platform) -> VmResources:
+        with phase("slot"):
+            slot = await self._slots.claim(vm_id, platform)
+        async with self.released_on_failure(slot):
+            with phase("network"):
+                return VmResources(
+                    slot, await self._backends.network.attach(slot.number, self._backends.jailer.uid_of(slot.number))
+                )
+
+    async def assign(self, resources: VmResources, vm_id: str, platform: Platform) -> None:
+        if (slot := replace(resources.slot, vm_id=vm_id, platform=platform)) != resources.slot:
+            with phase("slot"):
+                await self._slots.reassign(slot)
+            resources.slot = slot
+
+    async def open_egress(self, resources: VmResources, egress: EgressPolicy | None) -> None:
+        if egress and egress != resources.egress:
+            with phase("egress"):
+                await self._backends.network.set_policy(resources.slot.number, egress)
+            resources.egress = egress
+
+    async def add_blank_disk(self, resources: VmResources, size_bytes: int) -> None:
+        with phase("disks"):
+            resources.blank_disk = await self._backends.storage.prepare_disk(resources.slot.number, size_bytes)
+
+    async def start_vmm_ahead(self, resources: VmResources, size: Size) -> None:
+        """With the devices and limits that it is likely to need, since changing those takes time too."""
+        slot, jail = resources.slot, self._create_jail(resources, size)
+        if resources.blank_disk:
+            tools = await self._backends.storage.attach_read_only(slot.number, slot.platform.tools)
+            disks = (
+                Bind(resources.blank_disk, vmm.ROOT_DISK, writable=True),
+                Bind(tools, vmm.TOOLS_DISK, writable=False),
+            )
+            with suppress(
+                FileNotFoundError
+            ):  # a restart of the block server has removed it, so the start makes another
+                await jail.expose_all(disks, only_block_devices=True)
+        async with self._vmm_phase():
+            await self._backends.vmm.start_ahead(jail)
+
+    async def load_ahead(self, resources: VmResources, snapshot: Snapshot, size: Size) -> None:
+        jail, machine = await self._fill_jail(resources, snapshot, size, None), resources.slot.platform.machine(size)
+        async with self._vmm_phase():
+            await self._backends.vmm.load_ahead(jail, machine, snapshot.vmm_state or b"")
+        resources.loaded_id = snapshot.id
+
+    async def start_vm(
+        self, resources: VmResources, snapshot: Snapshot, size: Size, booting: Guest | None
+    ) -> tuple[vmm.Vm, Process]:
+        """Takes the steps that are left. A VMM that has died waiting, or has loaded something else, is replaced."""
+        provider, machine = self._backends.vmm, resources.slot.platform.machine(size)
+        has_wrong_load = resources.loaded_id and (booting or resources.is_stale or resources.loaded_id != snapshot.id)
+        if resources.jail and (has_wrong_load or resources.jail.process.has_ended):
+            await self._backends.supervisor.end(resources.slot.unit)
+            await resources.jail.remove()
+            await self._backends.storage.release(resources.slot.number)
+            resources.jail = resources.loaded_id = None
+        if resources.jail and resources.loaded_id:
+            async with self._vmm_phase(), AsyncExitStack() as undo:
+                vm = await provider.attach(resources.jail, machine)
+                undo.push_async_callback(vm.disconnect)
+                await vm.thaw()
+                undo.pop_all()
+            return vm, resources.jail.process
+        jail = await self._fill_jail(resources, snapshot, size, booting)
+        async with self._vmm_phase():
+            if booting:
+                return await provider.boot(jail, machine, KERNEL_ARGUMENTS), jail.process
+            return await provider.restore(jail, machine, snapshot.vmm_state or b""), jail.process
+
+    @asynccontextmanager
+    async def _vmm_phase(self) -> AsyncIterator[None]:
+        with phase("vmm"):
+            async with asyncio.timeout(VMM_TIMEOUT_S * self._config.agent.timeout_scale):
+                yield
+
+    async def _fill_jail(
+        self, resources: VmResources, snapshot: Snapshot, size: Size, booting: Guest | None
+    ) -> ManagedJail:
+        """Returns the jail with all in it that the VMM is to open."""
+        with phase("disks"):
+            jail = resources.jail or self._create_jail(resources, size)
+            if booting:
+                files = [Bind(booting.kernel, vmm.KERNEL, False), Bind(booting.initramfs, vmm.INITRAMFS, False)]
+            else:
+                files = [await self._attach_memory(resources.slot.number, snapshot)]
+            await jail.expose_all(files + await self._attach_disks(resources.slot, snapshot.manifest))
+            await jail.apply_changes(self._limits(size))
+        return jail
+
+    async def _attach_memory(self, number: int, snapshot: Snapshot) -> Bind:
+        layers, write_open = snapshot.manifest.memory_layers, self._backends.vmm.opens_memory_for_writing
+        image = await self._backends.storage.attach_memory(number, snapshot.id, layers, write_open=write_open)
+        return Bind(image, vmm.MEMORY_IMAGE, write_open)
+
+    async def _attach_disks(self, slot: Slot, manifest: Manifest) -> list[Bind]:
+        storage, number = self._backends.storage, slot.number
+        disks = [
+            Bind(await storage.attach_disk(number, 0, manifest.disk), vmm.ROOT_DISK, writable=True),
+            Bind(await storage.attach_read_only(number, slot.platform.tools), vmm.TOOLS_DISK, writable=False),
+        ]
+        for place, drive in enumerate(manifest.drives, 1):
+            if drive.read_only:
+                path = await storage.attach_read_only(number, drive.disk)
+            else:
+                path = await storage.attach_disk(number, place, drive.disk)
+            disks.append(Bind(path, vmm.drive_path(place), writable=not drive.read_only))
+        return disks
+
+    def _create_jail(self, resources: VmResources, size: Size) -> ManagedJail:
+        resources.jail = self._backends.jail_of(resources.slot)
+        resources.jail.create(resources.namespace, self._limits(size))
+        return resources.jail
+
+    def _limits(self, size: Size) -> Limits:
+        return Limits(
+            processors=size.cpu_count + 1,  # one for the VMM's devices
+            # A capture copies the guest's pages to a tmpfs, and those count for the VMM that wrote them.
+            memory_bytes=int((size.memory_mib << 20) * 2.1) + VMM_OWN_BYTES,
+            tasks=size.cpu_count + VMM_OWN_TASKS,
+            disk_bytes_per_s=self._config.sandboxes.disk_mib_per_s << 20,
+            disk_requests_per_s=self._config.sandboxes.disk_requests_per_s,
+        )

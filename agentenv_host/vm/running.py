@@ -1,0 +1,78 @@
+"""A running VM: the agent's connections to its VMM and its envd."""
+
+import asyncio
+from collections.abc import AsyncIterator, Coroutine
+from contextlib import asynccontextmanager
+from dataclasses import dataclass, field
+from typing import Any, TypeVar
+
+from agentenv_host.plugin.errors import GuestError, host_failure
+from agentenv_host.plugin.manifest import Size
+from agentenv_host.plugin.proxy import Route
+from agentenv_host.plugin.supervisor import Process
+from agentenv_host.plugin.vmm import Vm
+from agentenv_host.vm.capacity import Claim
+from agentenv_host.vm.envd_client import EnvdClient
+from agentenv_host.vm.slots import Slot
+
+ResultT = TypeVar("ResultT")
+
+VMM_TIMEOUT_S = 60
+
+
+@dataclass(eq=False)
+class RunningVm:
+    slot: Slot
+    size: Size
+    claim: Claim
+    process: Process
+    vmm: Vm
+    route: Route
+    envd: EnvdClient
+    timeout_scale: float
+    capture_lost: bool = False
+    """The VMM has given up changed pages that no snapshot holds."""
+    _inflated: bool = False
+    _vmm_lock: asyncio.Lock = field(default_factory=asyncio.Lock)
+
+    async def while_alive(self, work: Coroutine[Any, Any, ResultT]) -> ResultT:
+        """A guest that stops closes no connection, so a call to it would wait out its timeout."""
+        if self.route.ended.done():
+            work.close()
+            raise GuestError("the VM stopped")
+        working, ended = asyncio.ensure_future(work), asyncio.ensure_future(self.process.wait())
+        try:
+            outcomes: list[asyncio.Future[Any]] = [working, ended]
+            await asyncio.wait(outcomes, return_when=asyncio.FIRST_COMPLETED)
+            if not working.done():
+                raise GuestError("the VM stopped")
+            return working.result()
+        finally:
+            working.cancel()
+            ended.cancel()
+
+    async def disconnect(self) -> None:
+        """Close the agent's connections, and leave the VM as it is."""
+        try:
+            await self.envd.close()
+        finally:
+            await self.vmm.disconnect()
+
+    async def resize_balloon(self, size_bytes: int) -> None:
+        async with self._vmm_lock:
+            await self._resize_balloon(size_bytes)
+
+    @asynccontextmanager
+    async def deflated(self) -> AsyncIterator[None]:
+        """For a capture: nobody would know to deflate the balloons of its clones."""
+        async with self._vmm_lock:
+            if self._inflated:
+                await self._resize_balloon(0)
+            yield
+
+    async def _resize_balloon(self, size_bytes: int) -> None:
+        self._inflated = True  # until the VMM has said otherwise
+        with host_failure("resize the VM's balloon"):
+            async with asyncio.timeout(VMM_TIMEOUT_S * self.timeout_scale):
+                await self.while_alive(self.vmm.resize_balloon(size_bytes))
+        self._inflated = size_bytes > 0

@@ -1,0 +1,1 @@
+"""Pulls, imports, builds and pushes templates, and reads Dockerfiles."""

@@ -1,0 +1,88 @@
+"""The SDKs' protocol for builds: reserve, upload, start, and poll."""
+
+import re
+from dataclasses import dataclass
+
+from aiohttp import web
+
+from agentenv_host.plugin.builder import BuilderServices
+from agentenv_host.plugin.errors import InvalidError
+from agentenv_host.plugin.operations import Call, moment, operation
+from agentenv_host.plugin.templates import not_found
+from agentenv_plugins.builder import bodies
+from agentenv_plugins.builder import job_replies as replies
+from agentenv_plugins.builder.build_requests import BuildRequests
+from agentenv_plugins.builder.jobs import Jobs
+from agentenv_plugins.builder.recipe import UPLOAD_HASH
+from agentenv_plugins.builder.uploads import Uploads
+
+UPLOADS = "/uploads/"
+"""The SDKs send no API key there, so each link authorises itself."""
+
+
+@dataclass(frozen=True)
+class BuildRoutes:
+    core: BuilderServices
+    builds: BuildRequests
+    jobs: Jobs
+    uploads: Uploads
+
+    @operation("POST", "/v3/templates", status=202)
+    async def reserve(self, call: Call, body: bodies.ReserveBuild) -> replies.Reserved:
+        """Name a build. The template does not change until that build is ready."""
+        size = self.core.resolver.size(body.cpu_count, body.memory_mb)
+        reserved = await self.builds.reserve(body.name, body.tags or [], size, body.min_free_disk_mb)
+        started = replies.Started.of(reserved.job.report)
+        names = [started.template_id]
+        return replies.Reserved(**dict(started), public=False, names=names, aliases=names, tags=reserved.tags)
+
+    @operation("GET", "/templates/{id:.+}/files/{hash}", status=201)
+    async def upload_link(self, call: Call) -> replies.UploadLink:
+        """Say whether the files of a COPY are here, and where to put them."""
+        request, uploads = call.request, self.uploads
+        if not re.fullmatch(UPLOAD_HASH, name := request.match_info["hash"]):
+            raise InvalidError("the hash of the files must be 16 to 128 hex digits")
+        scheme = "https" if request.headers.get("X-Forwarded-Proto", request.scheme) == "https" else "http"
+        url = f"{scheme}://{request.host}{UPLOADS}{name}?permit={uploads.permit(name)}&node={self.core.node_id}"
+        return replies.UploadLink(present=uploads.has(name), url=url)
+
+    @operation("PUT", UPLOADS + "{id}", status=200, needs_key=False)
+    async def upload(self, call: Call, query: bodies.Permit) -> None:
+        """Take the files of a COPY: a tar, perhaps compressed."""
+        if not self.uploads.permits(call.id, query.permit):
+            raise web.HTTPForbidden(reason="the link is wrong or has expired")
+        await self.uploads.put(call.id, call.request.content.iter_any())
+
+    @operation("POST", "/v2/templates/{id:.+}/builds/{build}", status=202)
+    async def start(self, call: Call, body: bodies.StartBuild) -> None:
+        """Start a build that has been named."""
+        report = await self.builds.report(call.id, call.request.match_info["build"])
+        await self.builds.start(report.id, body.to_recipe(), body.credentials(), from_template=bool(body.from_template))
+
+    @operation("GET", "/templates/{id:.+}/builds/{build}/status", status=200)
+    async def status(self, call: Call, query: bodies.LogPage) -> replies.Progress:
+        """Report on a build, pull, import or push, with a page of its log."""
+        report = await self.builds.report(call.id, call.request.match_info["build"])
+        return replies.Progress.page(report, query.logs_offset, query.limit)
+
+    @operation("GET", "/templates/{id:.+}/builds", status=200)
+    async def search(self, call: Call) -> list[replies.Build]:
+        """List a template's latest builds, pulls, imports and pushes, newest first."""
+        templates, reports = await self.core.names.tags(call.id), await self.jobs.reports(call.id)
+        if not (templates or reports):
+            raise not_found(call.id)
+        builds = []
+        for report in reports:
+            made = [template for template in templates if template.build_id == report.id]
+            manifest = await self.core.resolver.manifest_of(made[0]) if made else None
+            build = replies.Build(
+                build_id=report.id,
+                status=report.status,
+                created_at=moment(report.created_at),
+                updated_at=moment(report.entries[-1].at if report.entries else report.created_at),
+                cpu_count=manifest.size.cpu_count if manifest else 0,
+                memory_mb=manifest.size.memory_mib if manifest else 0,
+                tags=[template.tag for template in made],
+            )
+            builds.append(build)
+        return builds

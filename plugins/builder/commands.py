@@ -1,0 +1,178 @@
+"""`agentenv template`. Progress goes to standard error. Interrupting a command leaves its job running."""
+
+import sys
+import tempfile
+from pathlib import Path
+from typing import Any
+from urllib.parse import urlencode, urlsplit
+
+import click
+
+from agentenv_host.plugin.client import AgentClient, path_of
+from agentenv_host.plugin.commands import (
+    for_each,
+    json_option,
+    print_json,
+    print_json_line,
+    print_result,
+    print_table,
+    say,
+    short_time,
+)
+from agentenv_host.plugin.errors import AgentenvError, host_failure
+from agentenv_host.plugin.text import printable, read_text
+from agentenv_plugins.builder.job_client import follow, when_there_is_room
+
+_FILE = click.Path(exists=True, dir_okay=False, path_type=Path)
+
+
+def _run(client: AgentClient, path: str, body: object, prefix: str = "") -> Any:
+    job = when_there_is_room(lambda: client.call("POST", path, body), say)
+    follow(client, job, lambda line: say(prefix + line))
+    return job
+
+
+@click.group()
+def template() -> None:
+    """Pull, import, build and push the images that sandboxes start from."""
+
+
+@template.command()
+@click.argument("image", required=False)
+@click.option("--name", help="Call the template this, not as the image is called.")
+@click.option("--from-file", type=_FILE, help="Pull each image listed there, one a line, unless it is here already.")
+@click.option("--parallel", type=click.IntRange(1), default=8, show_default=True, help="With --from-file.")
+@json_option
+def pull(image: str | None, name: str | None, from_file: Path | None, parallel: int, as_json: bool) -> None:
+    """Make a template from an image in a registry."""
+    from multiprocessing.pool import ThreadPool
+
+    client = AgentClient()
+    if bool(image) == bool(from_file) or (from_file and name):
+        raise click.UsageError("give either an IMAGE, perhaps with --name, or --from-file")
+    if not from_file:
+        print_result(_run(client, "/templates/pulls", {"image": image, "name": name}), as_json=as_json)
+        return
+
+    def pulled(image: str) -> dict[str, str]:
+        try:
+            _run(client, "/templates/pulls", {"image": image, "ifMissing": True}, f"{image}: ")
+        except AgentenvError as error:
+            say(f"Error: {image}: {error}")
+            return {"target": image, "error": str(error)}
+        return {"target": image}
+
+    lines = (line.partition("#")[0].strip() for line in read_text(from_file).splitlines())
+    with ThreadPool(parallel) as pool:  # unlike an executor, it does not hold an interrupt until its pulls are done
+        outcomes = pool.map(pulled, dict.fromkeys(filter(None, lines)), chunksize=1)
+    failures = sum("error" in outcome for outcome in outcomes)
+    say(f"{len(outcomes) - failures} of {len(outcomes)} images are here")
+    print_result(outcomes, as_json=as_json)
+    sys.exit(1 if failures else 0)
+
+
+@template.command("import")
+@click.argument("path", type=click.Path(exists=True, path_type=Path))
+@click.option("--name", required=True, help="NAME or NAME:TAG.")
+@json_option
+def import_(path: Path, name: str, as_json: bool) -> None:
+    """Make a template from an OCI layout, or from an archive of one or of `docker save`."""
+    from agentenv_plugins.builder.archives import archive_chunks
+
+    client, route = AgentClient(), f"/templates/imports?{urlencode({'name': name})}"
+    say(f"Sending {path}")
+    job = when_there_is_room(lambda: client.send("POST", route, archive_chunks(path)), say)
+    follow(client, job, say)
+    print_result(job, as_json=as_json)
+
+
+@template.command()
+@click.argument("folder", type=click.Path(exists=True, file_okay=False, path_type=Path))
+@click.option("--name", required=True, help="NAME or NAME:TAG.")
+@click.option("-f", "--file", "dockerfile", type=_FILE, help="Instead of FOLDER/Dockerfile.")
+@click.option("--target", metavar="STAGE", help="Instead of the last stage.")
+@click.option("--build-arg", "arguments", metavar="NAME=VALUE", multiple=True)
+@click.option("--no-cache", is_flag=True, help="Pull the base images and run every step again.")
+@click.option("--cpu-count", type=int)
+@click.option("--memory-mib", type=int)
+@click.option("--start-command", help="Runs before the template's memory is captured, and is left running.")
+@click.option("--ready-command", help="The capture waits until this succeeds.")
+@json_option
+def build(folder: Path, name: str, dockerfile: Path | None, arguments: tuple[str, ...], **options: Any) -> None:
+    """Make a template from a Dockerfile. Its steps run in a VM."""
+    from agentenv_plugins.builder.build_context import BuildContext
+    from agentenv_plugins.builder.dockerfile import translate
+
+    if not all("=" in argument for argument in arguments):
+        raise click.BadParameter("write NAME=VALUE", param_hint="--build-arg")
+    given = {name: value for name, _, value in (argument.partition("=") for argument in arguments)}
+    dockerfile = dockerfile or folder / "Dockerfile"
+    context, client = BuildContext(folder, dockerfile), AgentClient()
+    with host_failure(f"read {folder}"):
+        recipe = translate(read_text(dockerfile), context, given, options["target"], lambda w: say(f"Warning: {w}"))
+    extras = {name: options[name] for name in ("start_command", "ready_command")} | {"force": options["no_cache"]}
+    order = {"name": name, "cpuCount": options["cpu_count"], "memoryMB": options["memory_mib"]}
+
+    job = when_there_is_room(lambda: client.call("POST", "/v3/templates", order), say)
+    for upload in recipe.uploads():
+        link = client.call("GET", path_of("templates", job["templateID"], "files", upload))
+        if not link["present"]:
+            with host_failure(f"read {folder}"), tempfile.TemporaryFile() as tar:
+                context.write_tar(upload, tar)
+                tar.seek(0)
+                client.send("PUT", "{0.path}?{0.query}".format(urlsplit(link["url"])), tar)
+    body = {"recipe": recipe.model_copy(update=extras).model_dump(by_alias=True)}
+    start = path_of("v2", "templates", job["templateID"], "builds", job["buildID"])
+    when_there_is_room(lambda: client.call("POST", start, body), say)
+    follow(client, job, say)
+    print_result(job, as_json=options["as_json"])
+
+
+@template.command()
+@click.argument("name")
+@click.argument("image")
+@json_option
+def push(name: str, image: str, as_json: bool) -> None:
+    """Send the disk of a template or snapshot to a registry, as an overlaybd image that starts lazily."""
+    print_result(_run(AgentClient(), "/templates/pushes", {"template": name, "image": image}), as_json=as_json)
+
+
+@template.command()
+@json_option
+def ls(as_json: bool) -> None:
+    """List the templates, newest first."""
+    templates = AgentClient().list_all("/v2/templates")
+    if as_json:
+        print_json(templates)
+        return
+    rows = (
+        [item["names"][0], item["residence"], item["storedBytes"] >> 20, short_time(item["createdAt"])]
+        for item in templates
+    )
+    print_table(["TEMPLATE", "DATA", "MIB", "MADE"], rows)
+
+
+@template.command()
+@click.argument("name")
+@json_option
+def logs(name: str, as_json: bool) -> None:
+    """Print the log of a template's latest build, pull, import or push, and follow it to its end."""
+    from agentenv_host.plugin.templates import split_reference
+
+    client, (name, tag) = AgentClient(), split_reference(name, default_tag="")
+    builds = [
+        build for build in client.call("GET", path_of("templates", name, "builds")) if tag in ("", *build["tags"])
+    ]
+    if not builds:
+        raise AgentenvError(f"{name!r} has no log", hint="for a build that failed, leave the tag out")
+    job = {"templateID": name, "buildID": builds[0]["buildID"]}
+    follow(client, job, lambda line: print_json_line({"line": line}) if as_json else click.echo(printable(line)))
+
+
+@template.command()
+@click.argument("names", metavar="NAME[:TAG]...", nargs=-1, required=True)
+@json_option
+def rm(names: tuple[str, ...], as_json: bool) -> None:
+    """Delete templates; without a tag, every tag. Sandboxes that came from them are not affected."""
+    client = AgentClient()
+    for_each(names, lambda name: client.call("DELETE", path_of("templates", name)), as_json=as_json)

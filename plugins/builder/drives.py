@@ -1,0 +1,35 @@
+"""Gives an image the larger root disk and the extra drives that a create asks for."""
+
+from agentenv_host.plugin.builder import Disks, Resolver
+from agentenv_host.plugin.errors import InvalidError
+from agentenv_host.plugin.manifest import Drive, Manifest
+from agentenv_host.plugin.snapshots import Lease, Snapshot
+from agentenv_host.plugin.storage import Layers
+from agentenv_plugins.builder.conversion import Converter
+from agentenv_plugins.builder.transfers import Transfers
+
+
+class Drives:
+    def __init__(self, resolver: Resolver, transfers: Transfers, converter: Converter) -> None:
+        self._resolver = resolver
+        self._transfers = transfers
+        self._converter = converter
+
+    async def added_to(self, image: Snapshot, disks: Disks, lease: Lease) -> Snapshot:
+        root, drives = image.manifest, []
+        for wanted in disks.drives:
+            source = await (
+                self._resolver.disk_of(wanted.image, lease) if wanted.image else self._transfers.empty_disk(lease)
+            )
+            layers = await self._resized(source.manifest, wanted.disk_mib, lease)
+            drives.append(
+                Drive(mount_path=wanted.mount_path, read_only=wanted.read_only, folder=wanted.folder, image=layers)
+            )
+        layers = await self._resized(root, disks.disk_mib, lease)
+        manifest = root.changed(image=layers, disk_mib=disks.disk_mib or root.disk_mib, drives=tuple(drives))
+        return await lease.add(lambda _: manifest)
+
+    async def _resized(self, image: Manifest, disk_mib: int | None, lease: Lease) -> Layers:
+        if disk_mib and disk_mib < image.disk_mib:
+            raise InvalidError(f"a disk can grow but not shrink, and the image's has {image.disk_mib} MiB")
+        return await self._converter.grown(image.disk, disk_mib or 0, lease)

@@ -1,0 +1,75 @@
+"""Runs commands in a build's VM: its steps, and a template's start and ready commands."""
+
+import asyncio
+from collections import deque
+from collections.abc import Callable
+
+from agentenv_host.plugin.builder import BuildVm
+from agentenv_host.plugin.envd import Command
+from agentenv_host.plugin.errors import GuestError
+from agentenv_host.plugin.manifest import Startup
+
+READY_INTERVAL_S = 0.5
+MAX_LINE_BYTES = 2000
+LINES_IN_AN_ERROR = 5
+
+
+def login_shell(script: str) -> tuple[str, ...]:
+    """As the SDKs run a command."""
+    return "/bin/bash", "-l", "-c", script
+
+
+async def status_of(vm: BuildVm, command: Command, say: Callable[[str], None]) -> int:
+    """`say` gets each line of its output."""
+    pending = b""
+
+    def split(output: bytes) -> None:
+        nonlocal pending
+        *lines, pending = (pending + output).split(b"\n")
+        if len(pending) > MAX_LINE_BYTES:
+            lines, pending = [*lines, pending], b""
+        for line in lines:
+            say(line[:MAX_LINE_BYTES].decode(errors="replace"))
+
+    status = await vm.execute(command, split)
+    split(b"\n" if pending else b"")
+    return status
+
+
+async def run(vm: BuildVm, command: Command, say: Callable[[str], None], *, name: str) -> None:
+    """Raises GuestError unless it succeeds."""
+    last_lines = deque[str](maxlen=LINES_IN_AN_ERROR)
+
+    def note(line: str) -> None:
+        last_lines.append(line[:300])
+        say(line)
+
+    try:
+        status = await status_of(vm, command, note)
+    except GuestError as error:
+        problem = error.message
+    else:
+        if status == 0:
+            return
+        problem = f"exit status {status}" + (f", after {' / '.join(last_lines)!r}" if last_lines else "")
+    raise GuestError(f"failed to run command {name[:500]!r}: command failed: {problem}")
+
+
+async def start_up(vm: BuildVm, startup: Startup, user: str, say: Callable[[str], None], timeout_s: float) -> None:
+    """The start command is left running. It may also end, as long as it does not fail."""
+    start = Command(login_shell(startup.start or "true"), user)
+    starting = asyncio.create_task(run(vm, start, say, name=startup.start or ""))
+    try:
+        async with asyncio.timeout(timeout_s):
+            await asyncio.wait([starting], timeout=READY_INTERVAL_S)
+            while not (starting.done() and starting.exception()):
+                if await status_of(vm, Command(login_shell(startup.ready or "true"), user), lambda _: None) == 0:
+                    break
+                await asyncio.sleep(READY_INTERVAL_S)
+        if starting.done():
+            starting.result()
+    except TimeoutError:
+        message = f"the ready command {startup.ready!r} did not succeed within {timeout_s:g} s"
+        raise GuestError(message, hint="see templates.ready_timeout_s") from None
+    finally:
+        starting.cancel()

@@ -1,0 +1,61 @@
+"""The routes that list and tag templates. A name may hold a slash."""
+
+import dataclasses
+from dataclasses import dataclass
+
+from agentenv_host.plugin.builder import Names, Resolver
+from agentenv_host.plugin.operations import Call, moment, operation
+from agentenv_host.plugin.pages import Page
+from agentenv_host.plugin.templates import Template, not_found, split_reference, tags_of
+from agentenv_plugins.builder import bodies
+from agentenv_plugins.builder import template_replies as replies
+
+
+@dataclass(frozen=True)
+class TemplateRoutes:
+    names: Names
+    resolver: Resolver
+
+    @operation("GET", "/v2/templates", status=200)
+    async def search(self, call: Call, query: Page) -> list[replies.Described]:
+        """List templates, a tag an item, newest first. The header X-Next-Token leads to the next page."""
+        found = await self.names.page(of_sandboxes=False, after=query.next_token, limit=query.limit + 1)
+        return [await self._described(t) for t in query.cut(found, call.headers, lambda t: (t.created_at, t.reference))]
+
+    @operation("GET", "/v2/templates/{id:.+}", status=200)
+    async def get(self, call: Call) -> replies.Described:
+        """Describe a template."""
+        return await self._described(await self.names.get(call.id))
+
+    @operation("GET", "/templates/aliases/{id:.+}", status=200)
+    async def exists(self, call: Call) -> replies.Alias:
+        """Check for NAME:TAG, or for any tag of NAME. A template exists once it is built."""
+        name, tag = split_reference(call.id, default_tag="")
+        if not await (self.names.find(call.id) if tag else self.names.tags(name)):
+            raise not_found(call.id)
+        return replies.Alias(template_id=name, public=False)
+
+    @operation("GET", "/templates/{id:.+}/tags", status=200)
+    async def tags(self, call: Call) -> list[replies.Tag]:
+        """List a template's tags."""
+        if not (found := await self.names.tags(call.id)):
+            raise not_found(call.id)
+        return [replies.Tag(tag=t.tag, build_id=t.build_id, created_at=moment(t.created_at)) for t in found]
+
+    @operation("POST", "/templates/tags", status=201)
+    async def assign_tags(self, call: Call, body: bodies.AssignTags) -> replies.AssignedTags:
+        """Give a build more tags, taking them from whichever build had them."""
+        target = await self.names.get(body.target)
+        given = tags_of(target.name, body.tags)
+        for tag in given:
+            await self.names.check_free_for_image(f"{target.name}:{tag}")
+        await self.names.assign(dataclasses.replace(target, tag=given[0], recipe=None), given[1:])
+        return replies.AssignedTags(tags=given, build_id=target.build_id)
+
+    @operation("DELETE", "/templates/tags", status=204)
+    async def delete_tags(self, call: Call, body: bodies.DeleteTags) -> None:
+        """Remove tags. A build goes with its last."""
+        await self.names.delete_tags(body.name, tags_of(body.name, body.tags))
+
+    async def _described(self, template: Template) -> replies.Described:
+        return replies.Described.of(template, await self.resolver.manifest_of(template))

@@ -1,0 +1,34 @@
+"""The routes that start pulls, imports and pushes."""
+
+from dataclasses import dataclass
+
+from agentenv_host.plugin.operations import Call, operation
+from agentenv_plugins.builder import bodies
+from agentenv_plugins.builder import job_replies as replies
+from agentenv_plugins.builder.transfers import Transfers
+from agentenv_plugins.builder.uploads import Uploads
+
+
+@dataclass(frozen=True)
+class TransferRoutes:
+    transfers: Transfers
+    uploads: Uploads
+
+    @operation("POST", "/templates/pulls", status=202)
+    async def pull(self, call: Call, body: bodies.Pull) -> replies.Started:
+        """Start to make a template from an image in a registry."""
+        return replies.Started.of(
+            (await self.transfers.pull(body.image, name=body.name, if_missing=body.if_missing)).report
+        )
+
+    @operation("POST", "/templates/imports", status=202)
+    async def import_archive(self, call: Call, query: bodies.Named) -> replies.Started:
+        """Start to make a template from the request's body: a tar of an OCI layout, or one from `docker save`."""
+        await self.transfers.check_import(query.name)
+        archive = await self.uploads.spool(call.request.content.iter_any())
+        return replies.Started.of(self.transfers.import_archive(archive, query.name).report)
+
+    @operation("POST", "/templates/pushes", status=202)
+    async def push(self, call: Call, body: bodies.Push) -> replies.Started:
+        """Start to send the disk of a template or snapshot to a registry, as an overlaybd image."""
+        return replies.Started.of((await self.transfers.push(body.template, body.image)).report)

@@ -1,0 +1,228 @@
+"""Pulls, imports and pushes: moving images between this host and registries or archives."""
+
+import asyncio
+import functools
+import tempfile
+import time
+from collections.abc import Iterator
+from contextlib import ExitStack
+from typing import BinaryIO
+
+from agentenv_host.plugin.blobs import Blob
+from agentenv_host.plugin.builder import BuilderServices
+from agentenv_host.plugin.errors import AgentenvError, InvalidError, host_failure
+from agentenv_host.plugin.host import Host
+from agentenv_host.plugin.images import TAR, Credentials, Image, ImageConfig, Pushed
+from agentenv_host.plugin.manifest import Defaults, Manifest, Startup
+from agentenv_host.plugin.snapshots import Lease, Snapshot
+from agentenv_host.plugin.storage import Layers
+from agentenv_host.plugin.templates import (
+    Template,
+    TemplateSettings,
+    check_name,
+    split_reference,
+)
+from agentenv_host.plugin.threads import in_own_thread
+from agentenv_plugins.builder.conversion import Converter
+from agentenv_plugins.builder.jobs import Job, Jobs, Publish
+
+FREE_DISK_MIB = 10 << 10
+PROGRESS_INTERVAL_S = 2
+_START_LABEL, _READY_LABEL = "agentenv.start-command", "agentenv.ready-command"
+
+
+class Transfers:
+    def __init__(self, host: Host, services: BuilderServices, jobs: Jobs, converter: Converter) -> None:
+        self._host = host
+        self._source = services.images
+        self._storage = services.storage
+        self._names = services.names
+        self._resolver = services.resolver
+        self._jobs = jobs
+        self._converter = converter
+        self._queue = asyncio.Semaphore(host.settings(TemplateSettings).parallel_transfers)
+
+    # Finding.
+
+    async def pulled(self, reference: str, lease: Lease) -> Snapshot:
+        job = self._jobs.leader(f"pull {reference}") or await self.pull(reference)
+        return await job.snapshot(lease)
+
+    async def pulled_again(self, template: Template, lease: Lease) -> Snapshot:
+        assert template.source
+        job = self._jobs.leader(f"pull {template.source}") or self._pull(self._jobs.new(template.name), template.source)
+        return await job.snapshot(lease)
+
+    async def disk_of_template(self, reference: str, lease: Lease) -> Snapshot:
+        """Like `disk_of`, but a name that is neither a template nor an alias is never taken for an image."""
+        if reference not in self._host.settings(TemplateSettings).aliases:
+            await self._names.get(reference)
+        return await self._resolver.disk_of(reference, lease)
+
+    async def fresh(self, reference: str, credentials: Credentials | None, lease: Lease) -> Snapshot:
+        """Like the resolver's `disk_of`, but a registry is asked what the name now means. It makes no template."""
+        reference = self._host.settings(TemplateSettings).aliases.get(reference, reference)
+        if (template := await self._names.find(reference)) and not template.image:
+            return await self._resolver.disk_of(template.reference, lease)
+        if template and template.image and template.image != reference:
+            reference, credentials = template.image, None  # a password is for the registry that its owner named
+        return await self._pull(self._jobs.new(split_reference(reference)[0]), reference, credentials).snapshot(lease)
+
+    async def empty_disk(self, lease: Lease) -> Snapshot:
+        if not (snapshot := await lease.cached("scratch")):
+            await lease.cache(
+                "scratch", snapshot := await self._store(Image(ImageConfig(), (), None), self._jobs.new(""), lease)
+            )
+        return snapshot
+
+    # Coming in.
+
+    async def pull(self, reference: str, *, name: str | None = None, if_missing: bool = False) -> Job:
+        """Makes a template that is called `name`, or else as the image is."""
+        self._source.check_reference(reference)
+        if name:
+            check_name(name)
+        called = name or reference
+        await self._names.check_free_for_image(called)
+        existing = await self._names.find(called) if if_missing else None
+        job = self._jobs.new(split_reference(called)[0])
+
+        async def publish(snapshot: Snapshot) -> None:
+            source, build_id = snapshot.manifest.source, job.report.id
+            await self._names.assign(
+                Template(*split_reference(called), source=source, image=reference, build_id=build_id)
+            )
+
+        async def keep(lease: Lease) -> Snapshot:
+            job.say(f"{called} was imported or built here, and stays as it is")
+            return (await self._resolver.find(called, lease))[1]
+
+        if existing and existing.image and existing.source:
+            return self._pull(job, existing.source, prefer_cached=True)
+        if existing:
+            return self._jobs.start(job, asyncio.Semaphore(), keep)
+        return self._pull(job, reference, publish=publish)
+
+    def _pull(
+        self,
+        job: Job,
+        reference: str,
+        credentials: Credentials | None = None,
+        *,
+        prefer_cached: bool = False,
+        publish: Publish | None = None,
+    ) -> Job:
+        async def work(lease: Lease) -> Snapshot:
+            if prefer_cached and (snapshot := await lease.cached(reference)):
+                job.say(f"{reference} is here already")
+                return snapshot
+            job.say(f"Pulling {reference}")
+            image = await in_own_thread(lambda: self._source.fetch(reference, credentials))
+            assert image.pinned
+            if not (snapshot := await lease.cached(image.pinned)):
+                await lease.cache(image.pinned, snapshot := await self._store(image, job, lease))
+            job.say(f"It is {image.pinned}")
+            return snapshot
+
+        key = None if credentials else f"pull {reference}"
+        return self._jobs.start(job, self._queue, work, key=key, publish=publish)
+
+    async def check_import(self, name: str) -> None:
+        check_name(name)
+        await self._names.check_free_for_image(name)
+        self._jobs.check_room()
+
+    def import_archive(self, archive: BinaryIO, name: str) -> Job:
+        """Takes over the file."""
+        job = self._jobs.new(split_reference(name)[0])
+
+        async def work(lease: Lease) -> Snapshot:
+            return await self._store(await in_own_thread(lambda: self._source.read_archive(archive)), job, lease)
+
+        async def publish(snapshot: Snapshot) -> None:
+            await self._names.assign(Template(*split_reference(name), snapshot.id, build_id=job.report.id))
+
+        with ExitStack() as undo:
+            undo.enter_context(archive)
+            self._jobs.start(job, self._queue, work, publish=publish)
+            undo.pop_all()
+        job.outcome.add_done_callback(lambda _: archive.close())
+        return job
+
+    async def _store(self, image: Image, job: Job, lease: Lease) -> Snapshot:
+        if len(formats := {layer.format for layer in image.layers}) > 1:
+            raise InvalidError(f"the image mixes layers of the formats {' and '.join(sorted(formats))}")
+        layers: Layers = await self._converter.empty_disk(lease) if formats <= {TAR} else ()
+        for number, layer in enumerate(image.layers, 1):
+            label = f"Layer {number} of {len(image.layers)}"
+            job.say(f"{label}: {layer.blob.digest[:19]}, {layer.blob.size / 2**20:.1f} MiB")
+            try:
+                layers = await self._converter.add(layers, layer, _reported(layer.blob, label, job), lease)
+            except AgentenvError as error:
+                raise type(error)(f"layer {number}, {layer.blob.digest}: {error.message}", hint=error.hint) from error
+
+        config = image.config
+        commands = config.labels.get(_START_LABEL), config.labels.get(_READY_LABEL)
+        manifest = Manifest(
+            layer_format=self._storage.layer_format,
+            size=self._resolver.size(),
+            disk_mib=await self._storage.disk_bytes(layers) >> 20,
+            defaults=Defaults(user=config.user or "root", workdir=config.workdir, environment=dict(config.environment)),
+            image=layers,
+            source=image.pinned,
+            startup=Startup(start=commands[0], ready=commands[1], online=False) if any(commands) else None,
+        )
+        manifest = await self.with_free_disk(manifest, FREE_DISK_MIB, lease)
+        return await lease.add(lambda _: manifest)
+
+    async def with_free_disk(self, manifest: Manifest, free_mib: int, lease: Lease) -> Manifest:
+        """What its layers store is never less than what its files take. ext4 keeps 2% for itself."""
+        needed_mib = int(((sum(layer.stored_bytes for layer in manifest.image) >> 20) + free_mib) * 1.03)
+        if needed_mib <= manifest.disk_mib:
+            return manifest
+        disk_mib = needed_mib + -needed_mib % 1024
+        return manifest.changed(image=await self._converter.grown(manifest.image, disk_mib, lease), disk_mib=disk_mib)
+
+    # Going out.
+
+    async def push(self, name: str, reference: str) -> Job:
+        self._source.check_reference(reference)
+        job = self._jobs.new((await self._names.get(name)).name)
+
+        async def work(lease: Lease) -> Snapshot:
+            image = await self.disk_of_template(name, lease)  # before its turn, since it may need a pull's
+            async with self._queue:
+                await self._push(image.manifest, reference, job)
+            return image
+
+        return self._jobs.start(job, asyncio.Semaphore(), work)
+
+    async def _push(self, manifest: Manifest, reference: str, job: Job) -> None:
+        pushed = []
+        for number, layer in enumerate(manifest.disk, 1):
+            job.say(f"Layer {number} of {len(manifest.disk)}")
+            with host_failure("pack a layer"), tempfile.TemporaryFile(dir=self._host.home) as scratch:
+                blob = await self._storage.export_layer(layer, scratch)
+                sent = await in_own_thread(functools.partial(self._source.push_blob, reference, blob))
+            job.say(f"{blob.digest[:19]}, {blob.size / 2**20:.1f} MiB, {'sent' if sent else 'is there already'}")
+            pushed.append(Pushed(manifest.layer_format, blob.digest, blob.size))
+        defaults, startup = manifest.defaults, manifest.startup or Startup()
+        labels = {key: text for key, text in ((_START_LABEL, startup.start), (_READY_LABEL, startup.ready)) if text}
+        config = ImageConfig(defaults.user, defaults.workdir, defaults.environment, labels)
+        job.say(f"It is {await in_own_thread(lambda: self._source.push_image(reference, config, pushed))}")
+
+
+def _reported(blob: Blob, label: str, job: Job) -> Iterator[bytes]:
+    """For another thread to read."""
+    loop = asyncio.get_running_loop()
+
+    def chunks() -> Iterator[bytes]:
+        done, reported_at = 0, time.monotonic()
+        for chunk in blob.chunks():
+            done += len(chunk)
+            if time.monotonic() - reported_at > PROGRESS_INTERVAL_S:
+                reported_at = time.monotonic()
+                loop.call_soon_threadsafe(job.output, f"{label}: {done / blob.size:.0%}")
+            yield chunk
+
+    return chunks()

@@ -1,0 +1,1 @@
+"""Builds the guest's kernel and tools, and the `base` template, from Debian's packages."""

@@ -1,0 +1,1 @@
+"""Confines each VMM to a private root on the runtime tmpfs, under a user id of its own."""
