@@ -14,7 +14,7 @@ from agentenv_host.plugin.files import write_whole
 from agentenv_host.plugin.provider import Report
 from agentenv_host.plugin.runtime import unmount_runtime_if_unused
 
-SOURCES = Path(__file__).with_name("data") / "systemd"
+SOURCES = Path(__file__).parents[1] / "data" / "systemd"
 AGENT, SOCKET, BLOCKD, DRAIN = (
     "agentenv-host.service",
     "agentenv-host.socket",

@@ -17,7 +17,7 @@ from agentenv_host.agent.providers import Choice
 from agentenv_host.plugin import network, vmm
 from agentenv_host.plugin.density import Balloon
 from agentenv_host.plugin.host import Host
-from agentenv_host.plugin.jailer import Jailer, ManagedJail
+from agentenv_host.plugin.jailer import ManagedJail
 from agentenv_host.plugin.manager import PluginManager
 from agentenv_host.plugin.storage import BlockStorage, Layer, Layers
 from agentenv_host.plugin.supervisor import Limits
@@ -63,14 +63,12 @@ class Machines:
         self,
         host: Host,
         guest_folder: Path,
-        jailer: Jailer,
         storage: BlockStorage,
         networking: network.Networking,
         undo: AsyncExitStack,
     ) -> None:
         self._host = host
         self._guest_folder = guest_folder
-        self._jailer = jailer
         self._storage = storage
         self._networking = networking
         self._undo = undo
@@ -131,7 +129,8 @@ class Machines:
 
     async def _new_jail(self, slot: int) -> ManagedJail:
         host, unit = self._host, self._unit(slot)
-        uid, jail = self._jailer.uid_of(slot), self._jailer.jail_of(slot, unit, unit)
+        jailer = await self._undo.enter_async_context(running(jailer_of(host)))
+        uid, jail = jailer.uid_of(slot), jailer.jail_of(slot, unit, unit)
         self._undo.push_async_callback(self._storage.release, slot)
         self._undo.push_async_callback(self._networking.release, slot)
         self._undo.push_async_callback(jail.remove)
@@ -171,8 +170,8 @@ async def machines_on(host: Host, guest_folder: Path) -> AsyncIterator[Machines]
     plugins = PluginManager()
     storage = Choice("storage", "fuse", plugins.storage(host), before_setup=False).pick()
     networking = Choice("network", "netns", plugins.network(host), before_setup=False).pick()
-    async with running(jailer_of(host)) as jailer, running(storage), running(networking), AsyncExitStack() as undo:
-        yield Machines(host, guest_folder, jailer, storage, networking, undo)
+    async with running(storage), running(networking), AsyncExitStack() as undo:
+        yield Machines(host, guest_folder, storage, networking, undo)
 
 
 async def _disconnect(guest: Guest) -> None:

@@ -18,6 +18,7 @@ from agentenv_plugins.builder.build_routes import BuildRoutes
 from agentenv_plugins.builder.conversion import Converter
 from agentenv_plugins.builder.drives import Drives
 from agentenv_plugins.builder.jobs import Jobs
+from agentenv_plugins.builder.pushes import Pushes
 from agentenv_plugins.builder.template_routes import TemplateRoutes
 from agentenv_plugins.builder.transfer_routes import TransferRoutes
 from agentenv_plugins.builder.transfers import Transfers
@@ -43,7 +44,7 @@ class TemplateBuilder(Builder):
         try:
             yield operations_of(
                 TemplateRoutes(services.names, services.resolver),
-                TransferRoutes(self._transfers, self._uploads),
+                TransferRoutes(self._transfers, Pushes(host, services, jobs, self._transfers), self._uploads),
                 BuildRoutes(services, builds, jobs, self._uploads),
             )
         finally:

@@ -5,6 +5,7 @@ from dataclasses import dataclass
 from agentenv_host.plugin.operations import Call, operation
 from agentenv_plugins.builder import bodies
 from agentenv_plugins.builder import job_replies as replies
+from agentenv_plugins.builder.pushes import Pushes
 from agentenv_plugins.builder.transfers import Transfers
 from agentenv_plugins.builder.uploads import Uploads
 
@@ -12,6 +13,7 @@ from agentenv_plugins.builder.uploads import Uploads
 @dataclass(frozen=True)
 class TransferRoutes:
     transfers: Transfers
+    pushes: Pushes
     uploads: Uploads
 
     @operation("POST", "/templates/pulls", status=202)
@@ -31,4 +33,4 @@ class TransferRoutes:
     @operation("POST", "/templates/pushes", status=202)
     async def push(self, call: Call, body: bodies.Push) -> replies.Started:
         """Start to send the disk of a template or snapshot to a registry, as an overlaybd image."""
-        return replies.Started.of((await self.transfers.push(body.template, body.image)).report)
+        return replies.Started.of((await self.pushes.push(body.template, body.image)).report)

@@ -1,8 +1,6 @@
-"""Pulls, imports and pushes: moving images between this host and registries or archives."""
+"""Pulls and imports: bringing images in from registries and archives."""
 
 import asyncio
-import functools
-import tempfile
 import time
 from collections.abc import Iterator
 from contextlib import ExitStack
@@ -10,9 +8,9 @@ from typing import BinaryIO
 
 from agentenv_host.plugin.blobs import Blob
 from agentenv_host.plugin.builder import BuilderServices
-from agentenv_host.plugin.errors import AgentenvError, InvalidError, host_failure
+from agentenv_host.plugin.errors import AgentenvError, InvalidError
 from agentenv_host.plugin.host import Host
-from agentenv_host.plugin.images import TAR, Credentials, Image, ImageConfig, Pushed
+from agentenv_host.plugin.images import TAR, Credentials, Image, ImageConfig
 from agentenv_host.plugin.manifest import Defaults, Manifest, Startup
 from agentenv_host.plugin.snapshots import Lease, Snapshot
 from agentenv_host.plugin.storage import Layers
@@ -28,7 +26,7 @@ from agentenv_plugins.builder.jobs import Job, Jobs, Publish
 
 FREE_DISK_MIB = 10 << 10
 PROGRESS_INTERVAL_S = 2
-_START_LABEL, _READY_LABEL = "agentenv.start-command", "agentenv.ready-command"
+START_LABEL, READY_LABEL = "agentenv.start-command", "agentenv.ready-command"
 
 
 class Transfers:
@@ -40,7 +38,7 @@ class Transfers:
         self._resolver = services.resolver
         self._jobs = jobs
         self._converter = converter
-        self._queue = asyncio.Semaphore(host.settings(TemplateSettings).parallel_transfers)
+        self.queue = asyncio.Semaphore(host.settings(TemplateSettings).parallel_transfers)
 
     # Finding.
 
@@ -125,7 +123,7 @@ class Transfers:
             return snapshot
 
         key = None if credentials else f"pull {reference}"
-        return self._jobs.start(job, self._queue, work, key=key, publish=publish)
+        return self._jobs.start(job, self.queue, work, key=key, publish=publish)
 
     async def check_import(self, name: str) -> None:
         check_name(name)
@@ -144,7 +142,7 @@ class Transfers:
 
         with ExitStack() as undo:
             undo.enter_context(archive)
-            self._jobs.start(job, self._queue, work, publish=publish)
+            self._jobs.start(job, self.queue, work, publish=publish)
             undo.pop_all()
         job.outcome.add_done_callback(lambda _: archive.close())
         return job
@@ -162,7 +160,7 @@ class Transfers:
                 raise type(error)(f"layer {number}, {layer.blob.digest}: {error.message}", hint=error.hint) from error
 
         config = image.config
-        commands = config.labels.get(_START_LABEL), config.labels.get(_READY_LABEL)
+        commands = config.labels.get(START_LABEL), config.labels.get(READY_LABEL)
         manifest = Manifest(
             layer_format=self._storage.layer_format,
             size=self._resolver.size(),
@@ -182,34 +180,6 @@ class Transfers:
             return manifest
         disk_mib = needed_mib + -needed_mib % 1024
         return manifest.changed(image=await self._converter.grown(manifest.image, disk_mib, lease), disk_mib=disk_mib)
-
-    # Going out.
-
-    async def push(self, name: str, reference: str) -> Job:
-        self._source.check_reference(reference)
-        job = self._jobs.new((await self._names.get(name)).name)
-
-        async def work(lease: Lease) -> Snapshot:
-            image = await self.disk_of_template(name, lease)  # before its turn, since it may need a pull's
-            async with self._queue:
-                await self._push(image.manifest, reference, job)
-            return image
-
-        return self._jobs.start(job, asyncio.Semaphore(), work)
-
-    async def _push(self, manifest: Manifest, reference: str, job: Job) -> None:
-        pushed = []
-        for number, layer in enumerate(manifest.disk, 1):
-            job.say(f"Layer {number} of {len(manifest.disk)}")
-            with host_failure("pack a layer"), tempfile.TemporaryFile(dir=self._host.home) as scratch:
-                blob = await self._storage.export_layer(layer, scratch)
-                sent = await in_own_thread(functools.partial(self._source.push_blob, reference, blob))
-            job.say(f"{blob.digest[:19]}, {blob.size / 2**20:.1f} MiB, {'sent' if sent else 'is there already'}")
-            pushed.append(Pushed(manifest.layer_format, blob.digest, blob.size))
-        defaults, startup = manifest.defaults, manifest.startup or Startup()
-        labels = {key: text for key, text in ((_START_LABEL, startup.start), (_READY_LABEL, startup.ready)) if text}
-        config = ImageConfig(defaults.user, defaults.workdir, defaults.environment, labels)
-        job.say(f"It is {await in_own_thread(lambda: self._source.push_image(reference, config, pushed))}")
 
 
 def _reported(blob: Blob, label: str, job: Job) -> Iterator[bytes]:

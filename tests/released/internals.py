@@ -4,33 +4,34 @@ Each reader returns what today's code makes of the data, under the names that th
 """
 
 from contextlib import asynccontextmanager
+from types import SimpleNamespace
 
-from agentenv_host.config import load_config
-from agentenv_host.database import open_database
-from agentenv_host.depot import layout
-from agentenv_host.depot.depot import Depot
-from agentenv_host.depot.relocation import settle_on
-from agentenv_host.home import stored_api_key, stored_node_id
-from agentenv_host.installation import TARGETS
-from agentenv_host.node import CLUSTER_ID
+from agentenv_host.cli.installation import TARGETS
+from agentenv_host.cluster import layout, shared_templates
+from agentenv_host.cluster.node import CLUSTER_ID
+from agentenv_host.cluster.ownership import ReleasedSandbox
+from agentenv_host.cluster.remote import RemoteSnapshots
+from agentenv_host.cluster.store_location import use_store
 from agentenv_host.plugin.errors import ConflictError
-from agentenv_host.sandboxes.custody import Consignment
 from agentenv_host.sandboxes.endings import Endings
 from agentenv_host.sandboxes.records import Query, RecordStore
-from agentenv_host.sandboxes.slots import SlotTable, unit_of
-from agentenv_host.setup.build_cache import cached
 from agentenv_host.snapshots.catalog import Catalog
-from agentenv_host.templates import sharing
-from agentenv_host.templates.guest import GuestStore
-from agentenv_host.templates.jobs import Jobs
+from agentenv_host.state.config import load_config
+from agentenv_host.state.database import open_database
+from agentenv_host.state.home import stored_api_key, stored_node_id
+from agentenv_host.templates.job_table import JobTable
 from agentenv_host.templates.names import TemplateNames
+from agentenv_host.vm.guest_files import GuestStore
+from agentenv_host.vm.slots import SlotTable, unit_of
+from agentenv_plugins.builder.jobs import Jobs
 from agentenv_plugins.cluster import schema
 from agentenv_plugins.cluster.watermark import Watermark
+from agentenv_plugins.debian.build_cache import cached
 from agentenv_plugins.netns.client import NetworkDaemon
 from agentenv_plugins.netns.protocol import Places
 from agentenv_plugins.s3 import bucket
 from agentenv_plugins.s3.folder import FolderStore
-from agentenv_plugins.ublk_overlaybd import exchange
+from agentenv_plugins.ublk_overlaybd import layer_blobs
 from agentenv_plugins.ublk_overlaybd.chunk_cache import ChunkCache
 from agentenv_plugins.ublk_overlaybd.client import BlockServer
 from agentenv_plugins.ublk_overlaybd.engine import Disk
@@ -67,7 +68,7 @@ class Tables:
         self._database = database
         self._catalog = catalog
         self._config = config
-        self._depot = Depot(store, None, database, home, stored_node_id(home))
+        self._remote = RemoteSnapshots(store, None, database, home, stored_node_id(home), 1)
 
     async def sandboxes(self, ids):
         return {record.id: record for record in await RecordStore(self._database).all()}
@@ -82,13 +83,15 @@ class Tables:
         return {ended.id: ended for ended in await Endings(self._database, self._config).page(None, 100)}
 
     async def slots(self, numbers):
-        return {str(slot.number): slot for slot in await SlotTable(self._database).all()}
+        return {
+            str(slot.number): vars(slot) | {"sandbox_id": slot.vm_id} for slot in await SlotTable(self._database).all()
+        }
 
     async def templates(self, references):
         return {each: await TemplateNames(self._database, self._catalog).find(each) for each in references}
 
     async def jobs(self, ids):
-        jobs = Jobs(self._database, self._catalog, 1, stored_node_id(self._home))
+        jobs = Jobs(SimpleNamespace(node_id=stored_node_id(self._home), jobs=JobTable(self._database), lease=None), 1)
         made = dict(await self._rows("SELECT id, snapshot_id FROM jobs"))
         return {each: {"report": await jobs.report(each), "snapshot_id": made[each]} for each in ids}
 
@@ -99,8 +102,8 @@ class Tables:
 
     async def snapshots(self, ids):
         depths = dict(await self._rows("SELECT id, depth FROM snapshots"))
-        async with self._catalog.hold() as hold:
-            found = [await hold.get(each) for each in ids]
+        async with self._catalog.lease() as lease:
+            found = [await lease.get(each) for each in ids]
         return {s.id: {"manifest": s.manifest, "vmm_state": s.vmm_state, "depth": depths[s.id]} for s in found}
 
     async def snapshot_layers(self, ids):
@@ -109,25 +112,25 @@ class Tables:
 
     async def cached_snapshots(self, keys):
         rows = await self._rows("SELECT key, image_id, used_at FROM cached_snapshots")  # before a lookup changes them
-        async with self._catalog.hold() as hold:
+        async with self._catalog.lease() as lease:
             return {
-                key: {"snapshot_id": (await hold.cached(key)).id, "image_id": image_id, "used_at": used_at}
+                key: {"snapshot_id": (await lease.cached(key)).id, "image_id": image_id, "used_at": used_at}
                 for key, image_id, used_at in rows
             }
 
     async def known_layers(self, keys):
-        async with self._catalog.hold() as hold:
-            return {key: await hold.known_layer(key) for key in keys}
+        async with self._catalog.lease() as lease:
+            return {key: await lease.known_layer(key) for key in keys}
 
     async def stored_objects(self, snapshot_ids):
-        return {each: await self._depot.contents(each) for each in snapshot_ids}
+        return {each: await self._remote.contents(each) for each in snapshot_ids}
 
     async def pins(self, names):
         rows = await self._rows("SELECT name, key, doomed FROM pins")
         return {name: {"key": key, "doomed": bool(doomed)} for name, key, doomed in rows}
 
     async def collect_in_store(self):
-        await self._depot.pins.collect()
+        await self._remote.pins.collect()
 
     async def _rows(self, query, *values):
         return await self._database.run(lambda db: db.execute(query, values).fetchall())
@@ -139,7 +142,7 @@ async def open_tables(home, store_folder, config_file):
     config, store = load_config([], {"AGENTENV_CONFIG": str(config_file)}), FolderStore(store_folder)
     async with open_database(home) as database:
         await (catalog := Catalog(database)).start()
-        await settle_on(store.location, home, database)
+        await use_store(store.location, home, database)
         yield Tables(home, store, database, catalog, config)
 
 
@@ -194,7 +197,9 @@ def read_sweeps(store_folder):
 
 
 def take_stored_layer(store_folder, key, home, layer_id):
-    exchange.take_in(_layer_store(home), layer_id, FolderStore(store_folder).blob(key, *layout.digest_and_size(key)))
+    layer_blobs.import_layer(
+        _layer_store(home), layer_id, FolderStore(store_folder).blob(key, *layout.digest_and_size(key))
+    )
 
 
 # etcd.
@@ -205,14 +210,14 @@ def read_etcd(cluster_name, values):
     keys, found = schema.Keys(cluster_name), {}
 
     def parcel(_, text):
-        package = schema.Package.model_validate_json(text)
-        return {"package": package, "record": Consignment.model_validate_json(package.parcel.record)}
+        package = schema.StoredParcel.model_validate_json(text)
+        return {"package": package, "record": ReleasedSandbox.model_validate_json(package.parcel.record)}
 
     readers = {
         keys.members: lambda _, text: schema.Member.model_validate_json(text),
         keys.entries: lambda _, text: schema.Entry.model_validate_json(text),
-        keys.graves: lambda _, text: schema.Grave.model_validate_json(text),
-        keys.templates: lambda name, text: sharing.decode({name: text})[name],
+        keys.tombstones: lambda _, text: schema.Tombstone.model_validate_json(text),
+        keys.templates: lambda name, text: shared_templates.decode({name: text})[name],
         keys.parcels: parcel,
     }
     for key, text in values.items():
