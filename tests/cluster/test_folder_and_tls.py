@@ -47,9 +47,11 @@ def test_a_sandbox_moves_through_a_folder_and_a_new_store_is_filled_afresh(clust
         move_to_the_second(c)
     c.stop_agent(crash=True)
     c.reconfigure(**usual)
+    cluster.wait_until_whole()
     sandbox.kill()
     for node in (a, b):
         move_to_the_second(node)
+    cluster.wait_until_whole()
     (tmp_path / "first").rename(tmp_path / "gone")
     assert resume_on(b, left).json()["clientID"] == b.id
     verify(keeper, a, left.sandbox_id)

@@ -21,7 +21,10 @@ from tests.scenarios.shell import at_once, run
 
 def test_creates_spread_over_the_nodes_and_every_list_has_them_all(cluster, nodes, count, record_property):
     a, b, c = nodes
-    made = [a.create() for _ in range(count(3, 6))] + at_once(lambda _: a.create(), range(count(3, 6)))
+    with a.configured(agent={"timeout_scale": 40 * a.scale}):  # placement leaves out a node that answers late
+        cluster.wait_until_whole()
+        made = [a.create() for _ in range(count(3, 6))] + at_once(lambda _: a.create(), range(count(3, 6)))
+    cluster.wait_until_whole()
     record_property("sandboxes on each node", spread := cluster.vms())
     assert min(spread) >= len(made) / 6
 
@@ -45,8 +48,11 @@ def test_streams_websockets_signed_urls_and_tokens_cross_a_second_node(nodes):
     sandbox, _ = kept_on(a)
     by_b = through(b, sandbox)
     by_b.files.write("big", data := bytes(range(256)) * 8192)
-    assert httpx.get(by_b.download_url("big"), trust_env=False).content == data
-    assert httpx.get(by_b.download_url("big").replace("big", "other"), trust_env=False).status_code == 401
+    assert httpx.get(by_b.download_url("big"), trust_env=False, timeout=120 * b.scale).content == data
+    assert (
+        httpx.get(by_b.download_url("big").replace("big", "other"), trust_env=False, timeout=120 * b.scale).status_code
+        == 401
+    )
 
     headers = guest_request(b, sandbox.sandbox_id)["headers"]
     with connect(b.url.replace("http", "ws") + "/websocket", additional_headers=headers, proxy=None) as socket:
@@ -71,7 +77,9 @@ def test_a_snapshot_works_at_once_on_every_node_and_says_when_it_is_stored(nodes
     sandbox, keeper = kept_on(a)
     through(b, sandbox).create_snapshot("mark")
     verify(keeper, b, create_on(c, "mark").sandbox_id)
-    assert [node.api("GET", "/snapshots/mark?waitForStored=60").json()["stored"] for node in nodes] == [True] * 3
+    assert [node.api("GET", f"/snapshots/mark?waitForStored={60 * node.scale}").json()["stored"] for node in nodes] == [
+        True
+    ] * 3
     b.agentenv("snapshot", "rm", "mark")
     assert [node.api("POST", "/sandboxes", {"templateID": "mark"}).status_code for node in nodes] == [404] * 3
 

@@ -11,6 +11,7 @@ import dns.rrset
 import pytest
 
 from agentenv_plugins.netns.dns_server import MAX_AT_ONCE, DnsServer
+from tests.hosts.host import TIMEOUT_SCALE
 
 QUERY = dns.message.make_query("a.test", "A")
 
@@ -52,7 +53,7 @@ async def test_connections_beyond_the_limit_and_oversized_queries_are_cut(addres
     (reader, writer), (greedy_reader, greedy_writer) = connections[:2]
     greedy_writer.write(b"\xff\xff")
     with pytest.raises(ConnectionResetError):
-        await asyncio.wait_for(greedy_reader.read(), 10)
+        await asyncio.wait_for(greedy_reader.read(), 10 * TIMEOUT_SCALE)
     writer.write(QUERY.to_wire(prepend_length=True))
     assert await reader.readexactly(2)
     for _, writer in connections:
