@@ -85,6 +85,7 @@ union body {
     struct fuse_read_in read;
     struct fuse_write_in write;
     struct fuse_fallocate_in fallocate;
+    struct fuse_setattr_in setattr;
     struct fuse_init_out init_reply;
     struct fuse_entry_out entry_reply;
     struct fuse_attr_out attr_reply;
@@ -227,6 +228,16 @@ static ssize_t punch_hole(const struct node *node, const struct fuse_fallocate_i
     return disk_discard(node->disk, request->length, request->offset);
 }
 
+/* QEMU tells its guest a disk's size only after truncating the file to it. Nothing else can be set. */
+static ssize_t keep_size(const struct node *node, union body *body)
+{
+    const struct fuse_setattr_in *request = &body->setattr;
+    if ((request->valid & (FATTR_SIZE | FATTR_MODE | FATTR_UID | FATTR_GID)) != FATTR_SIZE ||
+        request->size != attributes(node).size)
+        return -EPERM;
+    return report_attributes(node, body);
+}
+
 static ssize_t serve_file(const struct node *node, uint32_t opcode, union body *body)
 {
     switch (opcode) {
@@ -243,7 +254,7 @@ static ssize_t serve_file(const struct node *node, uint32_t opcode, union body *
     case FUSE_FALLOCATE:
         return punch_hole(node, &body->fallocate);
     case FUSE_SETATTR:
-        return -EPERM;
+        return keep_size(node, body);
     case FUSE_RELEASE:
         return 0;
     default:

@@ -8,9 +8,11 @@ from typing import Annotated, Any, Self
 
 from pydantic import AfterValidator, Field, model_validator
 
+from agentenv_host.api.drive_bodies import AttachedDrive
 from agentenv_host.api.network_bodies import INTERNET_ACCESS, Network
 from agentenv_host.plugin.builder import Disks
-from agentenv_host.plugin.operations import Body, CpuCount, MemoryMib, Name
+from agentenv_host.plugin.operations import Body, CpuCount, DiskMib, MemoryMib, Name
+from agentenv_host.plugin.vmm import MAX_DRIVES
 from agentenv_host.sandboxes.records import Policy
 from agentenv_host.sandboxes.requests import CreateRequest
 from agentenv_host.templates.resolver import Start
@@ -69,6 +71,8 @@ class NewSandbox(_Starting):
     hibernate_after_seconds: Timeout | None = None
     network: Network | None = None
     allow_internet_access: bool | None = Field(default=None, validation_alias=INTERNET_ACCESS)
+    disk_size_mb: DiskMib | None = Field(default=None, alias="diskSizeMB")
+    attached_drives: list[AttachedDrive] = Field(default=[], max_length=MAX_DRIVES)
     iam: Any = None
     volume_mounts: Any = None
 
@@ -80,6 +84,8 @@ class NewSandbox(_Starting):
                 raise ValueError(f"{name} is not supported")
         if self.auto_resume and self.auto_resume.enabled and self.auto_pause and not self.auto_pause_memory:
             raise ValueError("autoResume needs the memory that autoPauseMemory: false would drop")
+        if len({drive.wanted().mount_path for drive in self.attached_drives}) < len(self.attached_drives):
+            raise ValueError("two drives have the same mountPath")
         self._hibernate_after_s()
         return self
 
@@ -90,7 +96,9 @@ class NewSandbox(_Starting):
             raise ValueError(f"the metadata's {HIBERNATE_KEY} must be a whole number")
         return int(text)
 
-    def _request(self, template: str, cold: Disks | None) -> CreateRequest:
+    def _request(self, template: str, *, cold: bool) -> CreateRequest:
+        drives = sorted((drive.wanted() for drive in self.attached_drives), key=lambda drive: drive.mount_path)
+        disks = Disks(self.disk_size_mb, tuple(drives)) if self.disk_size_mb or drives else None
         policy = Policy(
             timeout_s=self.timeout,
             on_timeout=("pause" if self.auto_pause_memory else "pause-disk") if self.auto_pause else "kill",
@@ -102,8 +110,7 @@ class NewSandbox(_Starting):
         return CreateRequest(
             template,
             policy,
-            Start(True, self.cpu_count, self.memory_mb) if cold else self.start(),
-            cold=cold,
+            Start(cold or not self.memory, self.cpu_count, self.memory_mb, disks, cold),
             private_ports=not network.allow_public_traffic,
             host_mask=network.mask_request_host,
             metadata=self.metadata or {},
@@ -116,7 +123,21 @@ class Create(NewSandbox):
     template_id: Name = Field(alias="templateID")
 
     def request(self) -> CreateRequest:
-        return self._request(self.template_id, None)
+        return self._request(self.template_id, cold=False)
+
+
+class CreateCold(NewSandbox):
+    image: Name
+    extra_boot_args: str | None = None
+
+    @model_validator(mode="after")
+    def _can_be_honoured(self) -> Self:
+        if self.extra_boot_args:
+            raise ValueError("extraBootArgs is not supported")
+        return self
+
+    def request(self) -> CreateRequest:
+        return self._request(self.image, cold=True)
 
 
 class SetTimeout(Body):

@@ -4,7 +4,6 @@ from dataclasses import dataclass
 
 from agentenv_host.agent.node import Node
 from agentenv_host.api import bodies, queries, replies
-from agentenv_host.api.cold_bodies import CreateCold
 from agentenv_host.api.network_bodies import UpdateNetwork
 from agentenv_host.plugin.errors import AgentenvError
 from agentenv_host.plugin.operations import Call, operation
@@ -25,8 +24,8 @@ class SandboxRoutes:
         return replies.Connection.of(await self.creator.create(body.request()), self.node)
 
     @operation("POST", "/sandboxes-cold", status=201)
-    async def create_cold(self, call: Call, body: CreateCold) -> replies.Connection:
-        """Boot a sandbox from an image, with a disk of any size and extra drives."""
+    async def create_cold(self, call: Call, body: bodies.CreateCold) -> replies.Connection:
+        """Boot a sandbox from any image, or from the root disk of a template or snapshot."""
         return replies.Connection.of(await self.creator.create(body.request()), self.node)
 
     @operation("GET", "/v2/sandboxes", status=200)

@@ -15,6 +15,7 @@ from agentenv_host.plugin.provider import Report
 from agentenv_host.plugin.snapshots import Lease, Snapshot
 from agentenv_host.plugin.storage import Layer
 from agentenv_host.plugin.templates import BASE, DEFAULT_TAG, Template
+from agentenv_host.vm.guest_files import VERSION, VERSION_FILE
 
 
 def is_up_to_date(home: Path, builder: GuestBuilder) -> bool:
@@ -42,6 +43,9 @@ class Setup:
             image = await self._install_base(cache, size, lease, report)
             report(f"Making sure that {BASE} has a snapshot for {self._vmm_name}")
             await self._warm.of(image, size, lease)
+            for wanted in self._config.templates.prepared_sizes:
+                report(f"Making sure of a shared guest with {wanted.cpu_count} vCPU and {wanted.memory_mib} MiB")
+                await self._warm.prepare(image, self._config.sandboxes.size(wanted.cpu_count, wanted.memory_mib), lease)
 
     async def _install_guest(self, cache: Path, lease: Lease, report: Report) -> None:
         installed, digest = await self._guests.find(), self._builder.guest_digest()
@@ -89,5 +93,6 @@ def _copy_in(folder: Path, files: dict[str, Path]) -> None:
     for name, source in files.items():
         shutil.copyfile(source, folder / name)
         (folder / name).chmod(0o444)  # a VMM's user owns nothing
+    (folder / VERSION_FILE).write_text(f"{VERSION}\n")
     for path in (*folder.iterdir(), folder, folder.parent):
         sync(path)

@@ -32,7 +32,7 @@ class Disks:
     """The size of the root disk and the extra drives that a create asks for."""
 
     disk_mib: int | None = None
-    drives: Sequence[WantedDrive] = ()
+    drives: tuple[WantedDrive, ...] = ()
 
 
 class Names(Protocol):
@@ -46,7 +46,9 @@ class Names(Protocol):
 
 
 class Resolver(Protocol):
-    def size(self, cpu_count: int | None = None, memory_mib: int | None = None) -> Size: ...
+    def size(
+        self, cpu_count: int | None = None, memory_mib: int | None = None, *, usual: Size | None = None
+    ) -> Size: ...
     async def manifest_of(self, template: Template) -> Manifest | None: ...
     async def find(self, reference: str, lease: Lease) -> tuple[Template, Snapshot]: ...
     async def disk_of(self, reference: str, lease: Lease) -> Snapshot: ...
@@ -67,6 +69,7 @@ class BuildVms(Protocol):
 class WarmSnapshots(Protocol):
     async def find(self, image: Snapshot, size: Size, lease: Lease) -> Snapshot | None: ...
     async def of(self, image: Snapshot, size: Size, lease: Lease, say: Report) -> Snapshot: ...
+    async def prepare(self, image: Snapshot, size: Size, lease: Lease, say: Report) -> None: ...
 
 
 class JobTable(Protocol):
@@ -106,7 +109,11 @@ class Builder(Provider, ABC):
 
     @abstractmethod
     async def with_disks(self, image: Snapshot, disks: Disks, lease: Lease) -> Snapshot:
-        """The image with those disks. The guest grows each filesystem to fill its disk."""
+        """Its disks with those changes, and without its memory. The guest grows each filesystem to fill its disk."""
+
+    @abstractmethod
+    def note_shared_start(self, image: Snapshot, size: Size) -> None:
+        """A sandbox is starting on the shared guest. If that happens often, its own capture would pay."""
 
     @abstractmethod
     async def start_up(self, vm: BuildVm, startup: Startup, user: str, say: Report) -> None:

@@ -12,7 +12,7 @@ from agentenv_host.plugin.provider import Provider, Report
 class GuestFiles:
     kernel: Path  # ELF
     initramfs: Path  # cpio
-    tools_image: Path  # a raw, sparse disk with envd
+    tools_image: Path  # a raw, sparse disk with envd, which mounts the root disk when it is greeted
 
 
 class GuestBuilder(Provider, ABC):

@@ -1,13 +1,13 @@
 """What a snapshot is made of. This is a stored format. No I/O."""
 
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any, Literal
 
-from pydantic import BaseModel, ConfigDict
+from pydantic import BaseModel, ConfigDict, Field
 
 from agentenv_host.plugin.density import Balloon
 from agentenv_host.plugin.storage import Layer, Layers
-from agentenv_host.plugin.vmm import Machine, VmmIdentity
+from agentenv_host.plugin.vmm import Machine, VmmIdentity, drive_path
 
 
 class _Stored(BaseModel):
@@ -36,14 +36,21 @@ class Platform(_Stored):
     """The digest of the kernel and envd that are running in it."""
     tools: Layers
     drives: tuple[bool, ...] = ()
-    """For each extra drive, whether it is read-only."""
+    """For each extra block device, whether it is read-only."""
+    takes_disks: bool = Field(default=False, exclude_if=lambda takes: not takes)
+    """Whether a restore may have a larger root disk, and drives on the devices that were empty."""
 
-    def machine(self, size: Size) -> Machine:
-        return Machine(size.cpu_count, size.memory_mib, self.balloon, self.drives)
+    def places(self, drives: Sequence["Drive"]) -> list[int]:
+        """The number of each drive's device, from 1: the first free one of its kind. Shorter if some do not fit."""
+        free = {kind: [n for n, each in enumerate(self.drives, 1) if each == kind] for kind in (True, False)}
+        return [free[drive.read_only].pop(0) for drive in drives if free[drive.read_only]]
 
-    def writable_drives(self) -> list[int]:
-        """By number. The root disk is 0."""
-        return [number for number, read_only in enumerate((False, *self.drives)) if not read_only]
+    def has_room_for(self, drives: Sequence["Drive"]) -> bool:
+        return self.takes_disks and len(self.places(drives)) == len(drives)
+
+    def machine(self, size: Size, drives: Sequence["Drive"] = ()) -> Machine:
+        empty = sorted(set(range(1, len(self.drives) + 1)) - set(self.places(drives))) if self.takes_disks else ()
+        return Machine(size.cpu_count, size.memory_mib, self.balloon, self.drives, tuple(map(drive_path, empty)))
 
 
 class Memory(_Stored):
@@ -102,6 +109,10 @@ class Manifest(_Stored):
     @property
     def memory_layers(self) -> Layers:
         return self.memory.layers if self.memory else ()
+
+    def writable_drives(self) -> list[int]:
+        """By number. The root disk is 0."""
+        return [0, *(number for number, drive in enumerate(self.drives, 1) if not drive.read_only)]
 
     def disk_of(self, drive: int) -> Layers:
         return self.drives[drive - 1].disk if drive else self.disk

@@ -40,6 +40,8 @@ class BlockStorage(Provider, ABC):
 
     layer_format: str
     """Providers with the same format can read each other's layers."""
+    allows_truncate = False
+    """Whether a writable disk may be truncated to its own size. It may be set as late as `start`."""
 
     async def prepare_disk(self, slot: int, size_bytes: int) -> Path | None:
         """For a provider whose devices are slow to make: make a blank one, for the slot's root disk to become.

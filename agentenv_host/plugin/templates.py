@@ -10,6 +10,7 @@ from pydantic import Field
 
 from agentenv_host.plugin.errors import InvalidError, NotFoundError
 from agentenv_host.plugin.host import Settings
+from agentenv_host.plugin.manifest import Size
 
 DEFAULT_TAG = "default"
 BASE = "base"
@@ -27,6 +28,10 @@ class TemplateSettings(Settings):
     """The filesystem that images are converted into."""
     aliases: dict[str, str] = Field(default={})
     """From the name of an image or template to the one to use in its place."""
+    prepared_sizes: list[Size] = Field(default=[])
+    """Besides the default size, those for which `agentenv setup` captures a shared guest."""
+    own_capture_after: int = Field(default=8, ge=0)
+    """How many starts on the shared guest earn a template a capture of its own. Zero is never."""
     image_metadata_key: str | None = None
     parallel_transfers: int = Field(default=4, ge=1)
     parallel_builds: int = Field(default=4, ge=1)

@@ -37,6 +37,8 @@ class Machine:
     balloon: Balloon | None
     drives: tuple[bool, ...] = ()
     """For each extra drive, whether it is read-only."""
+    empty: tuple[str, ...] = ()
+    """The paths of drives that have no disk, and so no file. Only a VMM that `changes_disks` is given any."""
 
     def disks(self) -> list[tuple[str, bool]]:
         """Each one's path and whether it is read-only, in the order in which the guest must find them."""
@@ -132,6 +134,10 @@ class Vm(ABC):
     async def resize_balloon(self, size_bytes: int) -> None:
         """Set its target, in whole MiB. The VMM may aim lower, if that many holes would harm it."""
 
+    async def announce_root_size(self) -> None:
+        """Tell a restored guest the size of ROOT_DISK, which is another file than it was captured with."""
+        raise NotImplementedError
+
     async def ended_by_guest(self) -> bool | None:
         """Asked once the VMM has ended by itself. With None, a clean exit is put down to the guest."""
         return None
@@ -147,6 +153,10 @@ class Vmm(Provider, ABC):
     """Then only `Vm.ended_by_guest` can put a clean exit down to the guest."""
     reports_free_pages = False
     """Whether its balloon has free page reporting. It may be set as late as `start`."""
+    changes_disks = False
+    """Whether a restore may have other disks than its capture. It needs `Vm.announce_root_size` and empty drives."""
+    truncates_disks = False
+    """Whether that call truncates the file, to the size that it already has."""
     starts_ahead = False
     """Whether it has `start_ahead` and `load_ahead`."""
 

@@ -36,11 +36,9 @@ class Creator:
             async with reviews.approval(request.proposal(reserved.id)) as proposal, catalog.lease() as lease:
                 request = request.as_amended(proposal)
                 with metrics.phase("template"):
-                    source = await self._resolver.source(
-                        request.template, request.start, lease, request.metadata, request.cold
-                    )
+                    source = await self._resolver.source(request.template, request.start, lease, request.metadata)
                 record = request.record(reserved.id, source)
-                spec = record.vm_spec(source.snapshot, boot=request.start.boot)
+                spec = record.vm_spec(source.snapshot, boot=request.start.boot, memory_from=source.memory_from)
                 async with vms.admit(spec) as claim, self._starting([(reserved, record)]) as (sandbox,):
                     with _logging_the_outcome(record):
                         sandbox.attach(await vms.start(spec, claim), spec)

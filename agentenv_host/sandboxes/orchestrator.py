@@ -141,9 +141,9 @@ class Orchestrator:
         await self._registry.get(sandbox_id)  # before any pull
         async with self._services.catalog.lease() as lease:
             with metrics.phase("template"):
-                source = await self._resolver.source(reference, Start(boot), lease)
+                snapshot = await self._resolver.whole_snapshot(reference, lease, boot=boot)
             async with self._registry.locked(sandbox_id) as sandbox:
-                await sandbox.roll_back(source.snapshot, lease, boot=boot)
+                await sandbox.roll_back(snapshot, lease, boot=boot)
 
     @_uninterrupted
     async def kill(self, sandbox_id: str) -> None:

@@ -77,8 +77,9 @@ class Record(BaseModel):
         given = self.template, self.metadata, self.defaults.environment, timeout_s, self.egress
         return Proposal(action, self.id, (), *given, self.size.cpu_count, self.size.memory_mib)
 
-    def vm_spec(self, snapshot: Snapshot, *, boot: bool) -> VmSpec:
-        return VmSpec(Identity(self.id, self.access_token, self.defaults), snapshot, self.size, self.egress, boot)
+    def vm_spec(self, snapshot: Snapshot, *, boot: bool, memory_from: Snapshot | None = None) -> VmSpec:
+        identity = Identity(self.id, self.access_token, self.defaults)
+        return VmSpec(identity, snapshot, self.size, self.egress, boot, memory_from)
 
     @property
     def state(self) -> State:

@@ -3,7 +3,6 @@
 from collections.abc import Mapping
 from dataclasses import dataclass, field, replace
 
-from agentenv_host.plugin.builder import Disks
 from agentenv_host.plugin.network import EgressPolicy
 from agentenv_host.plugin.proxy import Ingress
 from agentenv_host.plugin.sandboxes import Proposal
@@ -17,8 +16,6 @@ class CreateRequest:
     template: str
     policy: Policy
     start: Start = field(default_factory=Start)
-    cold: Disks | None = None
-    """With it, `template` is any image, and is booted."""
     private_ports: bool = False
     host_mask: str | None = None
     metadata: Mapping[str, str] = field(default_factory=dict)
@@ -34,7 +31,7 @@ class CreateRequest:
             self,
             template=proposal.template,
             policy=self.policy.model_copy(update={"timeout_s": proposal.timeout_s}),
-            start=Start(self.start.boot, proposal.cpu_count, proposal.memory_mib),
+            start=replace(self.start, cpu_count=proposal.cpu_count, memory_mib=proposal.memory_mib),
             metadata=proposal.metadata,
             environment=proposal.environment,
             egress=proposal.egress,

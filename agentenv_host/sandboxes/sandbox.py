@@ -128,7 +128,7 @@ class Sandbox:
             slot=vm.slot.number,
             size=spec.size,
             end_at=self.record.end_at if timeout_s is None else time.time() + timeout_s,
-            memory_snapshot_id=spec.snapshot.id if spec.memory else None,
+            memory_snapshot_id=spec.restored.id if spec.restored else None,
         )
 
     # Capturing.

@@ -65,7 +65,8 @@ class Cache:
         """Evict all but what templates start from."""
         statement = """
             DELETE FROM cached_snapshots
-            WHERE image_id IS NULL AND key NOT IN (SELECT source FROM templates WHERE source IS NOT NULL)
+            WHERE image_id IS NULL AND key NOT GLOB 'guest *'
+                AND key NOT IN (SELECT source FROM templates WHERE source IS NOT NULL)
         """
         await self._database.run(lambda db: db.execute(statement).close())
 

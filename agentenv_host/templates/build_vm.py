@@ -1,26 +1,31 @@
 """VMs that belong to no sandbox, in which templates are built and captured."""
 
+import logging
 from collections.abc import AsyncIterator, Callable
 from contextlib import AbstractAsyncContextManager, asynccontextmanager
 
 from agentenv_host.plugin.envd import Command
-from agentenv_host.plugin.manifest import Size
+from agentenv_host.plugin.manifest import Defaults, Manifest, Size
 from agentenv_host.plugin.network import EgressPolicy
 from agentenv_host.plugin.snapshots import Lease, Snapshot
+from agentenv_host.state import metrics
 from agentenv_host.state.ids import new_id, new_token
+from agentenv_host.templates.single_flight import SingleFlight
 from agentenv_host.vm.capture import Capturer, Lineage
 from agentenv_host.vm.envd_client import Identity
 from agentenv_host.vm.launcher import Launcher
 from agentenv_host.vm.running import RunningVm
 from agentenv_host.vm.spec import VmSpec
 
+log = logging.getLogger(__name__)
+
 
 class BuildVm:
-    def __init__(self, vm: RunningVm, identity: Identity, capturer: Capturer, start: Snapshot, lease: Lease) -> None:
+    def __init__(self, vm: RunningVm, spec: VmSpec, capturer: Capturer, lease: Lease) -> None:
         self._vm = vm
-        self._identity = identity
+        self._identity = spec.identity
         self._capturer = capturer
-        self._lineage = Lineage(start.id, start.id if start.manifest.memory else None)
+        self._lineage = Lineage(spec.snapshot.id, spec.restored.id if spec.restored else None)
         self._lease = lease
 
     async def warm_up(self) -> None:
@@ -52,6 +57,7 @@ class BuildVms:
     def __init__(self, launcher: Launcher, capturer: Capturer) -> None:
         self._launcher = launcher
         self._capturer = capturer
+        self._once = SingleFlight()
 
     def slot_without_vm(self) -> AbstractAsyncContextManager[int]:
         """A slot for the storage provider, for a disk that the host itself writes."""
@@ -59,12 +65,42 @@ class BuildVms:
 
     @asynccontextmanager
     async def vm(self, start: Snapshot, size: Size, lease: Lease, *, online: bool) -> AsyncIterator[BuildVm]:
-        """Restores `start` or, if that has no memory, boots it."""
+        """Restores `start` or, if that has no memory, the shared guest with its disks."""
+        memory_from = None if start.manifest.memory else await self.shared_guest(start, size, lease)
         identity = Identity(new_id(), new_token(), start.manifest.defaults)
-        egress = EgressPolicy() if online else None
-        vm = await self._launcher.admit_and_start(VmSpec(identity, start, size, egress))
+        spec = VmSpec(identity, start, size, EgressPolicy() if online else None, memory_from=memory_from)
+        async with self._running(spec, lease) as vm:
+            yield vm
+
+    async def shared_guest(self, disks: Snapshot, size: Size, lease: Lease) -> Snapshot | None:
+        """The capture of a guest that has booted as far as envd, with no root disk. None if it cannot take those."""
+
+        async def make() -> Snapshot:
+            log.info("booting the shared guest for %d vCPU and %d MiB", size.cpu_count, size.memory_mib)
+            identity = Identity(new_id(), new_token(), Defaults(user="root"))
+            # A VM needs some root disk. This one is never mounted.
+            blank = Manifest(
+                layer_format=disks.manifest.layer_format,
+                size=size,
+                disk_mib=0,
+                defaults=identity.defaults,
+                image=platform.tools,
+            )
+            with metrics.operation("warm_up"):
+                spec = VmSpec(identity, await lease.add(lambda _: blank), size, None, rootless=True)
+                async with self._running(spec, lease) as vm:
+                    await vm.warm_up()
+                    return await vm.capture_memory()
+
+        if not (platform := await self._launcher.boot_platform(disks.manifest.drives)).takes_disks:
+            return None
+        return await self._once.cached(f"guest {size.model_dump_json()} {platform.model_dump_json()}", make, lease)
+
+    @asynccontextmanager
+    async def _running(self, spec: VmSpec, lease: Lease) -> AsyncIterator[BuildVm]:
+        vm = await self._launcher.admit_and_start(spec)
         try:
-            yield BuildVm(vm, identity, self._capturer, start, lease)
+            yield BuildVm(vm, spec, self._capturer, lease)
         finally:
             await self._launcher.stop(vm, "the build has ended")
 

@@ -28,6 +28,9 @@ class Start:
     """From the snapshot's disk, leaving its memory aside."""
     cpu_count: int | None = None
     memory_mib: int | None = None
+    disks: Disks | None = None
+    cold: bool = False
+    """With `boot`: the name may be any image's, and only the root disk of a snapshot is used."""
 
 
 @dataclass(frozen=True)
@@ -36,6 +39,8 @@ class Source:
     """What the sandbox shows as its template."""
     snapshot: Snapshot
     size: Size
+    memory_from: Snapshot | None
+    """The capture to restore, if that is not the snapshot itself."""
 
 
 class StoredTemplates(Protocol):
@@ -56,20 +61,45 @@ class Resolver:
     _builder: Builder
     _store: StoredTemplates | None
 
-    async def source(
-        self, reference: str, start: Start, lease: Lease, metadata: Mapping[str, str] = {}, cold: Disks | None = None
-    ) -> Source:
+    async def source(self, reference: str, start: Start, lease: Lease, metadata: Mapping[str, str] = {}) -> Source:
         """The SDKs send `base` when they are given no template, so only then may the metadata name an image."""
-        if cold:
-            root = await self._builder.with_disks(await self.disk_of(reference, lease), cold, lease)
-            return Source(reference, root, self.size(start.cpu_count, start.memory_mib, usual=root.manifest.size))
         key = self._config.templates.image_metadata_key
         image = metadata.get(key) if key and reference == BASE else None
-        template, snapshot = await self.find(image or reference, lease, any_name=bool(image))
+        if start.cold:
+            template, snapshot = Template(reference, DEFAULT_TAG), await self.disk_of(reference, lease)
+        else:
+            template, snapshot = await self.find(image or reference, lease, any_name=bool(image))
         size = self.size(start.cpu_count, start.memory_mib, usual=snapshot.manifest.size)
+        has_processes = bool(template.sandbox_id or snapshot.manifest.startup)
         if not (template.sandbox_id or start.boot):
-            snapshot = await self._warm.of(snapshot, size, lease)
-        return Source(template.short_reference, snapshot, size)
+            snapshot = await self._own_capture(snapshot, size, lease) or snapshot
+
+        memory_from = None
+        if start.disks:
+            captured, snapshot = snapshot, await self._builder.with_disks(snapshot, start.disks, lease)
+            if (memory := captured.manifest.memory) and not start.boot:
+                if memory.platform.has_room_for(snapshot.manifest.drives):
+                    memory_from = captured
+                elif has_processes:
+                    raise ConflictError(
+                        f"the guest of {template.short_reference!r} is too old or too full to take more disks",
+                        hint='it takes 4 read-only drives and 4 others; send "memory": false to boot from its disk',
+                    )
+        if not (start.boot or memory_from or snapshot.manifest.memory):
+            memory_from = await self._vms.shared_guest(snapshot, size, lease)
+        return Source(template.short_reference, snapshot, size, memory_from)
+
+    async def whole_snapshot(self, reference: str, lease: Lease, *, boot: bool) -> Snapshot:
+        """For a rollback, after which the sandbox may have to be resumed from that snapshot alone."""
+        template, snapshot = await self.find(reference, lease)
+        return snapshot if template.sandbox_id or boot else await self._warm.of(snapshot, snapshot.manifest.size, lease)
+
+    async def _own_capture(self, image: Snapshot, size: Size, lease: Lease) -> Snapshot | None:
+        if await self._warm.is_needed(image):
+            return await self._warm.of(image, size, lease)
+        if not (capture := await self._warm.find(image, size, lease)):
+            self._builder.note_shared_start(image, size)
+        return capture
 
     def size(self, cpu_count: int | None = None, memory_mib: int | None = None, *, usual: Size | None = None) -> Size:
         """What a client asks for, and otherwise `usual` or the default."""

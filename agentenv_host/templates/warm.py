@@ -1,30 +1,21 @@
-"""Captures of booted templates. A template is only a disk, and its memory is a cache.
+"""Templates' own captures. A template is only a disk, and most start on the shared guest.
 
-It is booted once for each platform and size of VM, and every create after that restores the capture.
+One with a start command needs a capture of its own, for each platform and size of VM. One that is started often gains
+by it, since its clones then share the pages of its mounted disk and its shell.
 """
 
-import asyncio
 import logging
-import weakref
-from collections.abc import Callable
 
 from agentenv_host.plugin.builder import Builder
-from agentenv_host.plugin.errors import AgentenvError
 from agentenv_host.plugin.manifest import Size
+from agentenv_host.plugin.provider import Report
 from agentenv_host.plugin.snapshots import Lease, Snapshot
 from agentenv_host.state import metrics
 from agentenv_host.templates.build_vm import BuildVms
+from agentenv_host.templates.single_flight import SingleFlight
 from agentenv_host.vm.launcher import Launcher
 
 log = logging.getLogger(__name__)
-
-
-class _Attempt:
-    """Those who wait for it share its failure, rather than each fail as slowly in turn."""
-
-    def __init__(self) -> None:
-        self.lock = asyncio.Lock()
-        self.failure: AgentenvError | None = None
 
 
 class WarmSnapshots:
@@ -32,39 +23,37 @@ class WarmSnapshots:
         self._launcher = launcher
         self._vms = vms
         self._builder = builder
-        self._attempts = weakref.WeakValueDictionary[str, _Attempt]()
+        self._once = SingleFlight()
 
     async def find(self, image: Snapshot, size: Size, lease: Lease) -> Snapshot | None:
         return await lease.cached(await self._key(image, size))
 
-    async def of(self, image: Snapshot, size: Size, lease: Lease, say: Callable[[str], None] = log.debug) -> Snapshot:
-        """However many ask at once, the image is booted once. `say` gets the output of its start command."""
-        key = await self._key(image, size)
-        if snapshot := await lease.cached(key):
-            return snapshot
-        attempt = self._attempts.setdefault(key, _Attempt())
-        async with attempt.lock:
-            if attempt.failure:
-                raise attempt.failure
-            try:
-                return await lease.cached(key) or await self._make(image, size, key, lease, say)
-            except AgentenvError as error:
-                attempt.failure = error
-                del self._attempts[key]
-                raise
+    async def of(self, image: Snapshot, size: Size, lease: Lease, say: Report = log.debug) -> Snapshot:
+        """Makes it if need be. `say` gets the output of the start command."""
+
+        async def make() -> Snapshot:
+            log.info("starting an image to make its snapshot for %d vCPU and %d MiB", size.cpu_count, size.memory_mib)
+            startup = image.manifest.startup
+            with metrics.operation("warm_up"):
+                async with self._vms.vm(image, size, lease, online=bool(startup and startup.online)) as vm:
+                    await vm.warm_up()
+                    if startup:
+                        await self._builder.start_up(vm, startup, image.manifest.defaults.user, say)
+                    return await vm.capture_memory()
+
+        return await self._once.cached(await self._key(image, size), make, lease, of_image=image)
+
+    async def is_needed(self, image: Snapshot) -> bool:
+        return bool(image.manifest.startup) or not (await self._launcher.boot_platform()).takes_disks
+
+    async def prepare(self, image: Snapshot, size: Size, lease: Lease, say: Report = log.debug) -> None:
+        """Makes whichever capture a create would otherwise wait for."""
+        await (
+            self.of(image, size, lease, say)
+            if await self.is_needed(image)
+            else self._vms.shared_guest(image, size, lease)
+        )
 
     async def _key(self, image: Snapshot, size: Size) -> str:
         platform = await self._launcher.boot_platform()
         return f"memory {image.id} {size.model_dump_json()} {platform.model_dump_json()}"
-
-    async def _make(self, image: Snapshot, size: Size, key: str, lease: Lease, say: Callable[[str], None]) -> Snapshot:
-        log.info("booting an image to make its snapshot for %d vCPU and %d MiB", size.cpu_count, size.memory_mib)
-        startup = image.manifest.startup
-        with metrics.operation("warm_up"):
-            async with self._vms.vm(image, size, lease, online=bool(startup and startup.online)) as vm:
-                await vm.warm_up()
-                if startup:
-                    await self._builder.start_up(vm, startup, image.manifest.defaults.user, say)
-                snapshot = await vm.capture_memory()
-            await lease.cache(key, snapshot, of_image=image)
-        return snapshot

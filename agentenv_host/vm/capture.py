@@ -62,7 +62,7 @@ class Capturer:
         """The block must record the snapshot durably. If anything fails, the block included, the guest runs
         on and its next capture is whole. After a `last` capture it stays frozen, to be stopped.
         """
-        slot, drives = vm.slot.number, vm.slot.platform.writable_drives()
+        slot, drives = vm.slot.number, (await lease.get(lineage.disk)).manifest.writable_drives()
         with phase("flush"):
             if not memory:
                 await vm.envd.sync()

@@ -6,8 +6,8 @@ import json
 import os
 import socket
 import time
-from collections.abc import AsyncIterator, Callable, Sequence
-from contextlib import asynccontextmanager
+from collections.abc import AsyncIterator, Callable, Iterator, Mapping, Sequence
+from contextlib import asynccontextmanager, contextmanager, nullcontext
 from dataclasses import dataclass
 from typing import Annotated, Any, TypeVar
 
@@ -38,6 +38,15 @@ class Identity:
 
 
 @dataclass(frozen=True)
+class NewDisks:
+    """What a guest is to mount. It mounts its root disk too, if it has not yet, and grows that to this size."""
+
+    root_mib: int
+    drives: Mapping[int, Drive]
+    """By the number of each one's device."""
+
+
+@dataclass(frozen=True)
 class Activity:
     commands: int
     connections: int
@@ -65,6 +74,18 @@ ReportT = TypeVar("ReportT")
 
 class _RefusedError(GuestError):
     """The guest blames the request."""
+
+
+@contextmanager
+def _blaming_the_disks() -> Iterator[None]:
+    try:
+        yield
+    except _RefusedError as error:
+        raise InvalidError(error.message, hint="check the image, and the drives' paths against theirs") from None
+
+
+def _mounts(drives: Mapping[int, Drive]) -> list[dict[str, object]]:
+    return [{"number": n, "path": d.mount_path, "readOnly": d.read_only, "folder": d.folder} for n, d in drives.items()]
 
 
 def guest_session(open_socket: Callable[[], socket.socket]) -> aiohttp.ClientSession:
@@ -101,8 +122,8 @@ class EnvdClient:
             return False
         return True
 
-    async def greet(self, identity: Identity) -> None:
-        """The one call that ends every boot and restore: clock, randomness, id, token and environment."""
+    async def greet(self, identity: Identity, disks: NewDisks | None = None) -> None:
+        """The one call that ends every boot and restore: clock, randomness, id, token, environment and disks."""
 
         async def stamped_body() -> AsyncIterator[bytes]:
             # Runs when envd asks for the body, so the time is not stale by however long the guest took to wake.
@@ -113,20 +134,21 @@ class EnvdClient:
                     "envVars": identity.defaults.environment,
                     "defaultUser": identity.defaults.user,
                     "defaultWorkdir": identity.defaults.workdir,
+                    "disks": disks and {"rootMib": disks.root_mib, "drives": _mounts(disks.drives)},
                     "entropy": base64.b64encode(os.urandom(64)).decode(),
                     "timeNs": time.time_ns(),
                 }
             ).encode()
 
-        await self._call("take its identity", CALL_TIMEOUT_S, "POST", "/init", data=stamped_body(), expect100=True)
+        with _blaming_the_disks() if disks else nullcontext():
+            timeout_s = SYNC_TIMEOUT_S if disks else CALL_TIMEOUT_S
+            await self._call("take its identity", timeout_s, "POST", "/init", data=stamped_body(), expect100=True)
 
     async def prepare(self, drives: Sequence[Drive], defaults: Defaults) -> None:
-        mounts = [{"path": d.mount_path, "readOnly": d.read_only, "folder": d.folder} for d in drives]
-        request = {"drives": mounts, "workdir": defaults.workdir}
-        try:
+        """Only for the first release's guest, whose greeting takes no disks."""
+        request = {"drives": _mounts(dict(enumerate(drives, 1))), "workdir": defaults.workdir}
+        with _blaming_the_disks():
             await self._call("set up its disks", SYNC_TIMEOUT_S, "POST", "/prepare", json=request)
-        except _RefusedError as error:
-            raise InvalidError(error.message, hint="check the drives' paths against their images") from None
 
     async def run(self, identity: Identity, command: Command, on_output: Callable[[bytes], None]) -> int:
         """Returns the exit code. Sets no deadline, and cancelling it leaves the command running."""

@@ -8,6 +8,9 @@ from agentenv_host.plugin.errors import HostError
 from agentenv_host.plugin.storage import Layer, Layers
 from agentenv_host.state.database import Database
 
+VERSION_FILE, VERSION = "version", 2
+"""Beside the kernel. The first release wrote none."""
+
 
 @dataclass(frozen=True)
 class Guest:
@@ -15,6 +18,8 @@ class Guest:
     kernel: Path
     initramfs: Path
     tools: Layers
+    takes_disks: bool
+    """Its envd mounts the root disk, when it is greeted. In the first release the init script did."""
 
 
 class GuestStore:
@@ -23,13 +28,16 @@ class GuestStore:
     def __init__(self, home: Path, database: Database) -> None:
         self.folder = home / "guest"
         self._database = database
+        self._guest: Guest | None = None
 
     async def find(self) -> Guest | None:
-        row = await self._database.run(lambda db: db.execute("SELECT * FROM guest").fetchone())
-        if row is None:
-            return None
-        digest, *tools = row
-        return Guest(digest, self.folder / digest / "kernel", self.folder / digest / "initramfs", (Layer(*tools),))
+        if not self._guest and (
+            row := await self._database.run(lambda db: db.execute("SELECT * FROM guest").fetchone())
+        ):
+            digest, *tools = row
+            kernel, initramfs, version = (self.folder / digest / name for name in ("kernel", "initramfs", VERSION_FILE))
+            self._guest = Guest(digest, kernel, initramfs, (Layer(*tools),), version.exists())
+        return self._guest
 
     async def get(self) -> Guest:
         if guest := await self.find():
@@ -42,6 +50,9 @@ class GuestStore:
         def record(db: Connection) -> None:
             db.execute("DELETE FROM guest")
             db.execute("INSERT INTO guest VALUES (?, ?, ?)", (digest, tools.id, tools.stored_bytes))
-            db.execute("DELETE FROM cached_snapshots WHERE image_id IS NOT NULL")  # they run the old guest
+            db.execute(
+                "DELETE FROM cached_snapshots WHERE image_id IS NOT NULL OR key GLOB 'guest *'"
+            )  # the old guest's
 
         await self._database.run(record)
+        self._guest = None

@@ -8,7 +8,15 @@ from dataclasses import dataclass
 
 from agentenv_host.plugin import network, vmm
 from agentenv_host.plugin.density import Density
-from agentenv_host.plugin.errors import AgentenvError, ConflictError, GuestError, HostError, host_failure
+from agentenv_host.plugin.errors import (
+    AgentenvError,
+    ConflictError,
+    GuestError,
+    HostError,
+    InvalidError,
+    SourceError,
+    host_failure,
+)
 from agentenv_host.plugin.manifest import Drive, Manifest, Platform, Size
 from agentenv_host.plugin.proxy import Route
 from agentenv_host.plugin.sandboxes import Ending
@@ -20,7 +28,7 @@ from agentenv_host.vm import host_usage
 from agentenv_host.vm.admission import Admission
 from agentenv_host.vm.backends import Backends
 from agentenv_host.vm.capacity import Claim
-from agentenv_host.vm.envd_client import EnvdClient, guest_session
+from agentenv_host.vm.envd_client import EnvdClient, NewDisks, guest_session
 from agentenv_host.vm.exit_reason import exit_reason
 from agentenv_host.vm.guest_files import GuestStore
 from agentenv_host.vm.pool import Pool, Reservation, SpareProfile
@@ -31,6 +39,9 @@ from agentenv_host.vm.spec import VmSpec
 from agentenv_host.vm.teardown import Teardown
 
 log = logging.getLogger(__name__)
+
+SPARE_DRIVES = (True,) * 4 + (False,) * 4
+"""The block devices that a VM is booted with for drives to come. A device is read-only or not for good."""
 
 
 @dataclass(frozen=True)
@@ -54,7 +65,7 @@ class Launcher:
         self, spec: VmSpec, *, returning: bool = False, replacing: Claim | None = None
     ) -> AsyncIterator[Claim]:
         """Waits for room. The block calls `start`. `returning` marks a VM that its client believes is running."""
-        self.check_can_start(spec.snapshot.manifest, spec.size, boot=spec.boot)
+        self.check_can_start((spec.memory_from or spec.snapshot).manifest, spec.size, boot=spec.boot)
         await self._teardown.ensure_ended(spec.identity.vm_id)  # the new unit needs the old one's name
         claim = Claim(spec.size.memory_mib << 20, spec.snapshot.manifest.disk_mib << 20)
         async with self._admission.starting(claim, returning=returning, replacing=replacing):
@@ -62,10 +73,11 @@ class Launcher:
 
     async def start(self, spec: VmSpec, claim: Claim) -> RunningVm:
         """Restores the snapshot, or boots its disk, and greets the guest. A failure undoes every step."""
-        snapshot, size, memory = spec.snapshot, spec.size, spec.memory
-        platform = memory.platform if memory else await self.boot_platform(snapshot.manifest.drives)
-        restored_id = snapshot.id if memory else None
-        profile = SpareProfile(platform, size, claim.disk, spec.egress, restored_id) if spec.egress else None
+        restored = spec.restored
+        memory = restored.manifest.memory if restored else None
+        platform = memory.platform if memory else await self.boot_platform(spec.snapshot.manifest.drives)
+        loadable_id = spec.snapshot.id if restored is spec.snapshot else None
+        profile = SpareProfile(platform, spec.size, claim.disk, spec.egress, loadable_id) if spec.egress else None
         async with (
             self._pool.resources_for(spec.identity.vm_id, platform, profile) as resources,
             self._quoting_output(resources),
@@ -73,21 +85,40 @@ class Launcher:
         ):
             with host_failure("start the VM"):
                 await self._provisioner.open_egress(resources, spec.egress)
-                booting = None if memory else await self._guests.get()
-                connection, process = await self._provisioner.start_vm(resources, snapshot, size, booting)
-            vm = self._running(resources.slot, size, claim, process, connection)
+                connection, process = await self._provisioner.start_vm(
+                    resources, spec, restored or await self._guests.get()
+                )
+            vm = self._running(resources.slot, spec.size, claim, process, connection)
             undo.push_async_callback(vm.disconnect)
-            if not memory:
-                with phase("boot"):
-                    await vm.while_alive(vm.envd.wait_until_booted())
-                    await vm.while_alive(vm.envd.prepare(snapshot.manifest.drives, spec.identity.defaults))
-            with phase("greeting"):
-                await vm.while_alive(vm.envd.greet(spec.identity))
-            if memory:
+            await vm.while_alive(self._greet(vm, spec))
+            if restored and memory:
                 claim.initial = host_usage.private_bytes(process.pid)
-                self._backends.storage.note_restored(snapshot.id, memory.layers, process.pid)
+                self._backends.storage.note_restored(restored.id, memory.layers, process.pid)
             undo.pop_all()
         return vm
+
+    async def _greet(self, vm: RunningVm, spec: VmSpec) -> None:
+        manifest, mounted = spec.snapshot.manifest, len(spec.memory_from.manifest.drives) if spec.memory_from else 0
+        drives = list(zip(vm.slot.platform.places(manifest.drives), manifest.drives, strict=True))
+        disks = (
+            None
+            if spec.rootless or spec.restored is spec.snapshot
+            else NewDisks(manifest.disk_mib, dict(drives[mounted:]))
+        )
+        if not spec.restored:
+            with phase("boot"):
+                await vm.envd.wait_until_booted()
+                if not (await self._guests.get()).takes_disks:
+                    await vm.envd.prepare(manifest.drives, spec.identity.defaults)
+        try:
+            with phase("greeting"), host_failure("give the VM its disk"):
+                if spec.memory_from:
+                    await asyncio.wait_for(vm.vmm.announce_root_size(), VMM_TIMEOUT_S * self._timeout_scale)
+                await vm.envd.greet(spec.identity, disks)
+        except InvalidError as error:
+            if fault := await self.disk_fault(vm.slot):
+                raise SourceError(f"cannot mount the image: {fault.what}", hint="try again") from error
+            raise
 
     async def admit_and_start(
         self, spec: VmSpec, *, returning: bool = False, replacing: Claim | None = None
@@ -96,15 +127,15 @@ class Launcher:
             return await self.start(spec, claim)
 
     async def boot_platform(self, drives: Sequence[Drive] = ()) -> Platform:
-        """What a VM booted now would run on."""
-        guest = await self._guests.get()
-        return Platform(
-            vmm=self._backends.vmm.identity(),
-            balloon=self._density.balloon(),
-            guest=guest.digest,
-            tools=guest.tools,
-            drives=tuple(drive.read_only for drive in drives),
+        """What a VM booted now would run on: with spare drives if it can be given disks later, and these fit."""
+        guest, provider = await self._guests.get(), self._backends.vmm
+        can_resize = provider.changes_disks and (self._backends.storage.allows_truncate or not provider.truncates_disks)
+        common = Platform(
+            vmm=provider.identity(), balloon=self._density.balloon(), guest=guest.digest, tools=guest.tools
         )
+        roomy = common.model_copy(update={"drives": SPARE_DRIVES, "takes_disks": guest.takes_disks and can_resize})
+        exact = common.model_copy(update={"drives": tuple(drive.read_only for drive in drives)})
+        return roomy if roomy.has_room_for(drives) else exact
 
     @asynccontextmanager
     async def slot_without_vm(self) -> AsyncIterator[int]:

@@ -47,7 +47,7 @@ class SpareProfile:
     disk_bytes: int
     egress: EgressPolicy
     snapshot_id: str | None
-    """None for a boot."""
+    """None for a boot, or for memory and disks from different snapshots."""
 
 
 @dataclass

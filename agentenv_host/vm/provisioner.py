@@ -18,6 +18,7 @@ from agentenv_host.vm.backends import Backends
 from agentenv_host.vm.guest_files import Guest
 from agentenv_host.vm.running import VMM_TIMEOUT_S
 from agentenv_host.vm.slots import Slot, SlotTable
+from agentenv_host.vm.spec import VmSpec
 from agentenv_host.vm.teardown import Teardown
 
 VMM_OWN_BYTES = 256 << 20
@@ -112,18 +113,18 @@ class Provisioner:
             await self._backends.vmm.start_ahead(jail)
 
     async def load_ahead(self, resources: VmResources, snapshot: Snapshot, size: Size) -> None:
-        jail, machine = await self._fill_jail(resources, snapshot, size, None), resources.slot.platform.machine(size)
+        jail = await self._fill_jail(resources, snapshot.manifest, size, snapshot)
+        machine = resources.slot.platform.machine(size, snapshot.manifest.drives)
         async with self._vmm_phase():
             await self._backends.vmm.load_ahead(jail, machine, snapshot.vmm_state or b"")
         resources.loaded_id = snapshot.id
 
-    async def start_vm(
-        self, resources: VmResources, snapshot: Snapshot, size: Size, booting: Guest | None
-    ) -> tuple[vmm.Vm, Process]:
+    async def start_vm(self, resources: VmResources, spec: VmSpec, memory: Snapshot | Guest) -> tuple[vmm.Vm, Process]:
         """Takes the steps that are left. A VMM that has died waiting, or has loaded something else, is replaced."""
-        provider, machine = self._backends.vmm, resources.slot.platform.machine(size)
-        has_wrong_load = resources.loaded_id and (booting or resources.is_stale or resources.loaded_id != snapshot.id)
-        if resources.jail and (has_wrong_load or resources.jail.process.has_ended):
+        provider, disks = self._backends.vmm, spec.snapshot.manifest
+        machine = resources.slot.platform.machine(spec.size, disks.drives)
+        is_loaded = memory is spec.snapshot and resources.loaded_id == spec.snapshot.id and not resources.is_stale
+        if resources.jail and ((resources.loaded_id and not is_loaded) or resources.jail.process.has_ended):
             await self._backends.supervisor.end(resources.slot.unit)
             await resources.jail.remove()
             await self._backends.storage.release(resources.slot.number)
@@ -135,11 +136,11 @@ class Provisioner:
                 await vm.thaw()
                 undo.pop_all()
             return vm, resources.jail.process
-        jail = await self._fill_jail(resources, snapshot, size, booting)
+        jail = await self._fill_jail(resources, disks, spec.size, memory)
         async with self._vmm_phase():
-            if booting:
+            if isinstance(memory, Guest):
                 return await provider.boot(jail, machine, KERNEL_ARGUMENTS), jail.process
-            return await provider.restore(jail, machine, snapshot.vmm_state or b""), jail.process
+            return await provider.restore(jail, machine, memory.vmm_state or b""), jail.process
 
     @asynccontextmanager
     async def _vmm_phase(self) -> AsyncIterator[None]:
@@ -148,16 +149,16 @@ class Provisioner:
                 yield
 
     async def _fill_jail(
-        self, resources: VmResources, snapshot: Snapshot, size: Size, booting: Guest | None
+        self, resources: VmResources, disks: Manifest, size: Size, memory: Snapshot | Guest
     ) -> ManagedJail:
-        """Returns the jail with all in it that the VMM is to open."""
+        """Returns the jail with all in it that the VMM is to open: the disks, and a memory image or a kernel."""
         with phase("disks"):
             jail = resources.jail or self._create_jail(resources, size)
-            if booting:
-                files = [Bind(booting.kernel, vmm.KERNEL, False), Bind(booting.initramfs, vmm.INITRAMFS, False)]
+            if isinstance(memory, Guest):
+                files = [Bind(memory.kernel, vmm.KERNEL, False), Bind(memory.initramfs, vmm.INITRAMFS, False)]
             else:
-                files = [await self._attach_memory(resources.slot.number, snapshot)]
-            await jail.expose_all(files + await self._attach_disks(resources.slot, snapshot.manifest))
+                files = [await self._attach_memory(resources.slot.number, memory)]
+            await jail.expose_all(files + await self._attach_disks(resources.slot, disks))
             await jail.apply_changes(self._limits(size))
         return jail
 
@@ -172,11 +173,12 @@ class Provisioner:
             Bind(await storage.attach_disk(number, 0, manifest.disk), vmm.ROOT_DISK, writable=True),
             Bind(await storage.attach_read_only(number, slot.platform.tools), vmm.TOOLS_DISK, writable=False),
         ]
-        for place, drive in enumerate(manifest.drives, 1):
+        places = slot.platform.places(manifest.drives)
+        for index, (place, drive) in enumerate(zip(places, manifest.drives, strict=True), 1):
             if drive.read_only:
                 path = await storage.attach_read_only(number, drive.disk)
             else:
-                path = await storage.attach_disk(number, place, drive.disk)
+                path = await storage.attach_disk(number, index, drive.disk)
             disks.append(Bind(path, vmm.drive_path(place), writable=not drive.read_only))
         return disks
 

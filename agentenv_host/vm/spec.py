@@ -2,7 +2,7 @@
 
 from dataclasses import dataclass
 
-from agentenv_host.plugin.manifest import Memory, Size
+from agentenv_host.plugin.manifest import Size
 from agentenv_host.plugin.network import EgressPolicy
 from agentenv_host.plugin.snapshots import Snapshot
 from agentenv_host.vm.envd_client import Identity
@@ -17,8 +17,12 @@ class VmSpec:
     """Without it the guest has no way out."""
     boot: bool = False
     """From the snapshot's disk, even if that has memory."""
+    memory_from: Snapshot | None = None
+    """A capture to restore with the snapshot's disks. Its guest is then told of the disks that it lacks."""
+    rootless: bool = False
+    """Boot as far as envd, and mount no disk."""
 
     @property
-    def memory(self) -> Memory | None:
-        """What is restored. None for a boot."""
-        return None if self.boot else self.snapshot.manifest.memory
+    def restored(self) -> Snapshot | None:
+        """The snapshot whose memory it starts with. None for a boot."""
+        return self.memory_from or (self.snapshot if self.snapshot.manifest.memory and not self.boot else None)

@@ -37,7 +37,7 @@ class Control:
         self.sandbox: Sandbox | None = None
 
     async def init(self, exchange: Exchange) -> None:
-        """Give a guest that was just booted or restored its time, randomness and identity."""
+        """Give a guest that was just booted or restored its time, randomness and identity, and any new disks."""
         body = await exchange.read_all()
         arrived_ns = time.monotonic_ns()
 
@@ -51,6 +51,7 @@ class Control:
         )
         host_time_ns = request.required("timeNs", int)
         entropy = request.binary("entropy")
+        disks = _parse_disks(request.message("disks")) if "disks" in request else None
         if not _HOST_NAME.fullmatch(sandbox.id):
             raise InvalidRequest(f"sandboxId {sandbox.id!r} cannot be a host name")
         if not 0 < len(entropy) <= MAX_ENTROPY_BYTES:
@@ -60,22 +61,14 @@ class Control:
         self.sandbox = None
         self._machine.set_clock(host_time_ns + time.monotonic_ns() - arrived_ns)
         self._machine.reseed(entropy)
+        if disks:
+            self._machine.set_up_disks(*disks, sandbox.default_workdir)
         self._machine.set_host_name(sandbox.id)
         self._metrics.start_interval()
         self.sandbox = sandbox
         # Their peers were left behind when the snapshot was taken.
         exchange.connection.reset_others()
         self._loopback.reset_connections()
-        exchange.reply_no_content()
-
-    async def prepare(self, exchange: Exchange) -> None:
-        """Called once after each boot, to set up the disks and the image."""
-        request = Message.parse(await exchange.read_all())
-        drives = [
-            Drive(drive.required("path", str), drive.required("readOnly", bool), drive.optional("folder", str) or "")
-            for drive in map(Message, request.required("drives", list))
-        ]
-        await self._machine.prepare(drives, request.optional("workdir", str))
         exchange.reply_no_content()
 
     async def sync(self, exchange: Exchange) -> None:
@@ -104,3 +97,16 @@ class Control:
         if not 0 < port <= 0xFFFF:
             raise InvalidRequest(f"port must be 1 to 65535, not {port}")
         exchange.reply_json(200, {"port": self._loopback.expose(port, exchange.own_address)})
+
+
+def _parse_disks(disks: Message) -> tuple[int, list[Drive]]:
+    drives = [
+        Drive(
+            number=drive.required("number", int),
+            path=drive.required("path", str),
+            read_only=drive.required("readOnly", bool),
+            folder=drive.optional("folder", str) or "",
+        )
+        for drive in map(Message, disks.required("drives", list))
+    ]
+    return disks.required("rootMib", int), drives

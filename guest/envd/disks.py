@@ -1,58 +1,85 @@
 """The guest's ext4 disks: growing, mounting and checkpointing. Every call blocks."""
 
-import ctypes
 import errno
 import fcntl
 import os
-import string
 import struct
+import time
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
 
-from .errors import explaining
+from . import mounts
+from .errors import InvalidRequest, explaining
+from .switch_root import switch_root
 
 ROOT_DISK = "/dev/vda"
 FIRST_DRIVE = 2
 """After the root disk and the tools drive."""
 MIN_GROWTH_BYTES = 8 << 20
-"""A smaller gap is only rounding by mkfs."""
+"""Less is only what the filesystem's maker rounded off."""
 
-_STAGING = "/dev/.agentenv/mounting"
+_NEW_ROOT, _STAGING = "/sysroot", "/dev/.agentenv/mounting"
+_DEVICES, _DRIVER, _BLOCK_DEVICE = "/sys/bus/virtio/devices", "/sys/bus/virtio/drivers/virtio_blk", b"0x0002"
+_SECTORS_PER_MIB = 2048
 _SUPERBLOCK_AT = 1024
 _SUPERBLOCK = struct.Struct("<4xI16xI308xI")  # the low half of the block count, the block size, the high half
-# From <linux/ext4.h> and <linux/mount.h>.
+# From <linux/ext4.h>.
 _RESIZE_FS, _CHECKPOINT = 0x40086610, 0x4004662B
-_READ_ONLY, _REMOUNT, _BIND = 0x1, 0x20, 0x1000
 # Our disks read as zeros wherever nothing was written. Zeroing inode tables would only fill the upper layer.
 _NO_ZEROING = "noinit_itable"
-
-_libc = ctypes.CDLL(None, use_errno=True)
 
 
 @dataclass(frozen=True, slots=True)
 class Drive:
+    number: int
+    """Which of the machine's extra block devices it is, from 1."""
     path: str
     read_only: bool
     folder: str
-    """The subdirectory of the drive to mount. Empty for all of it."""
+    """The part of it that is shown. Empty for all."""
 
 
-def set_up(drives: Sequence[Drive]) -> None:
-    _fill_device(ROOT_DISK, "/")
-    for letter, drive in zip(string.ascii_lowercase[FIRST_DRIVE:], drives, strict=False):
-        device = f"/dev/vd{letter}"
+class Disks:
+    """Made at boot, while envd is still in the initramfs."""
+
+    def __init__(self) -> None:
+        names = sorted(os.listdir(_DEVICES), key=lambda name: int(name.removeprefix("virtio")))
+        self._devices = [name for name in names if _read(f"{_DEVICES}/{name}/device") == _BLOCK_DEVICE][FIRST_DRIVE:]
+        self.has_root = False
+
+    def set_up(self, root_mib: int, drives: Sequence[Drive]) -> None:
+        """Mounts the root disk unless that has been done, grows it to fill its device, and mounts more drives."""
+        # The kernel learns of a new size by an interrupt, and tells nobody. The host has the deadline.
+        while int(_read("/sys/block/vda/size")) // _SECTORS_PER_MIB != root_mib:
+            time.sleep(0.001)
+        with _blaming("the root disk"):
+            if not self.has_root:
+                os.mkdir(_NEW_ROOT)
+                mounts.mount(ROOT_DISK, _NEW_ROOT, 0, _NO_ZEROING)
+                switch_root(_NEW_ROOT)
+                self.has_root = True
+            _fill_device(ROOT_DISK, "/")
+        for drive in drives:
+            self._mount_drive(drive)
+
+    def _mount_drive(self, drive: Drive) -> None:
+        name = self._devices[drive.number - 1]
+        with open(f"{_DRIVER}/bind", "wb", buffering=0) as bind:
+            bind.write(name.encode())
+        device = f"/dev/{os.listdir(f'{_DEVICES}/{name}/block')[0]}"
         os.makedirs(_STAGING, exist_ok=True)
-        if drive.read_only:
-            # An image is checkpointed, so its journal holds nothing, though it is marked as in use.
-            _mount(device, _STAGING, _READ_ONLY, "noload")
-        else:
-            _mount(device, _STAGING, 0, _NO_ZEROING)
-            _fill_device(device, _STAGING)
+        with _blaming(f"the drive for {drive.path!r}"):
+            if drive.read_only:
+                # An image is checkpointed, so its journal holds nothing, though it is marked as in use.
+                mounts.mount(device, _STAGING, mounts.READ_ONLY, "noload")
+            else:
+                mounts.mount(device, _STAGING, 0, _NO_ZEROING)
+                _fill_device(device, _STAGING)
         with explaining(f"mount the folder {drive.folder or '/'!r} of a drive at", drive.path):
             os.makedirs(drive.path, exist_ok=True)
-            _mount(f"{_STAGING}/{drive.folder}", drive.path, _BIND, "")
-        _check(_libc.umount(_STAGING.encode()), _STAGING)
+            mounts.mount(f"{_STAGING}/{drive.folder}", drive.path, mounts.BIND)
+        mounts.unmount(_STAGING)
 
 
 def sync() -> None:
@@ -62,7 +89,7 @@ def sync() -> None:
         try:
             fcntl.ioctl(root, _CHECKPOINT, bytes(4))
         except OSError as error:
-            if error.errno != errno.ENODEV:  # it has no journal
+            if error.errno not in (errno.ENODEV, errno.ENOTTY):  # it has no journal, or is the initramfs
                 raise
 
 
@@ -73,20 +100,24 @@ def _fill_device(device: str, mount_point: str) -> None:
     if device_bytes - (high << 32 | low) * block_bytes < MIN_GROWTH_BYTES:
         return
     # Unless it may zero the new inode tables later, the kernel does so now.
-    _mount("", mount_point, _REMOUNT, "init_itable")
+    mounts.mount("", mount_point, mounts.REMOUNT, "init_itable")
     with _opened(mount_point) as fd:
         fcntl.ioctl(fd, _RESIZE_FS, struct.pack("Q", device_bytes // block_bytes))
-    _mount("", mount_point, _REMOUNT, _NO_ZEROING)
+    mounts.mount("", mount_point, mounts.REMOUNT, _NO_ZEROING)
 
 
-def _mount(source: str, target: str, flags: int, options: str) -> None:
-    arguments = os.fsencode(source), os.fsencode(target), b"ext4", ctypes.c_ulong(flags), options.encode()
-    _check(_libc.mount(*arguments), source.removeprefix(_STAGING) or target)
+def _read(path: str) -> bytes:
+    with _opened(path) as fd:
+        return os.read(fd, 64).strip()
 
 
-def _check(result: int, path: str) -> None:
-    if result:
-        raise OSError(ctypes.get_errno(), os.strerror(ctypes.get_errno()), path)
+@contextmanager
+def _blaming(disk: str) -> Iterator[None]:
+    """Whatever the kernel's reason, it is the image that is wrong. The host knows if it has failed a read itself."""
+    try:
+        yield
+    except OSError as error:
+        raise InvalidRequest(f"cannot mount {disk} as ext4: {error.strerror or error}") from error
 
 
 @contextmanager

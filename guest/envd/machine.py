@@ -29,7 +29,7 @@ class Machine(Protocol):
     def reseed(self, entropy: bytes) -> None: ...
     def set_host_name(self, name: str) -> None: ...
     def new_process_tree(self) -> ProcessTree: ...
-    async def prepare(self, drives: Sequence[disks.Drive], workdir: str | None) -> None: ...
+    def set_up_disks(self, root_mib: int, drives: Sequence[disks.Drive], workdir: str | None) -> None: ...
     async def sync(self) -> None: ...
     async def drop_cache(self, size_bytes: int) -> None: ...
     def commands_cpu_s(self) -> float | None: ...
@@ -42,7 +42,8 @@ class GuestMachine:
         # Held open, so that a restore does not depend on what the workload has done to /dev.
         self._random = os.open("/dev/urandom", os.O_WRONLY)
         self._cgroups = Cgroups()
-        _update(set_line, "/etc/resolv.conf", f"nameserver {name_server}")
+        self._disks = disks.Disks()
+        self._name_server = name_server
 
     def set_clock(self, unix_ns: int) -> None:
         time.clock_settime_ns(time.CLOCK_REALTIME, unix_ns)
@@ -60,9 +61,13 @@ class GuestMachine:
     def new_process_tree(self) -> ProcessTree:
         return self._cgroups.new_group()
 
-    async def prepare(self, drives: Sequence[disks.Drive], workdir: str | None) -> None:
-        await in_thread(lambda: disks.set_up(drives))
-        await in_thread(lambda: _adapt_image(workdir))
+    def set_up_disks(self, root_mib: int, drives: Sequence[disks.Drive], workdir: str | None) -> None:
+        """On the event loop, which has nothing else to serve until the guest has an identity."""
+        is_new_root = not self._disks.has_root
+        self._disks.set_up(root_mib, drives)
+        if is_new_root:
+            _update(set_line, "/etc/resolv.conf", f"nameserver {self._name_server}")
+            _adapt_image(workdir)
 
     async def sync(self) -> None:
         await in_thread(disks.sync)
@@ -89,7 +94,7 @@ class BorrowedMachine:
     def new_process_tree(self) -> ProcessTree:
         return Session()
 
-    async def prepare(self, drives: Sequence[disks.Drive], workdir: str | None) -> None:
+    def set_up_disks(self, root_mib: int, drives: Sequence[disks.Drive], workdir: str | None) -> None:
         pass
 
     async def sync(self) -> None:

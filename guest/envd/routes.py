@@ -19,7 +19,6 @@ class Router:
         self._control = control
         self._host_routes = {
             ("POST", "/init"): control.init,
-            ("POST", "/prepare"): control.prepare,
             ("POST", "/sync"): control.sync,
             ("GET", "/metrics"): control.metrics,
             ("GET", "/activity"): control.activity,

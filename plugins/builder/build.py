@@ -82,8 +82,8 @@ class Build:
         if recipe.force or not (image := await lease.cached(key)):
             manifest = await self._services.transfers.with_free_disk(manifest, request.free_disk_mib, lease)
             await lease.cache(key, image := await lease.add(lambda _: manifest))
-        self._job.say("Starting the template, to capture its memory")
-        await self._services.core.warm.of(image, request.size, lease, self._job.output)
+        self._job.say("Starting the template, to capture its memory" if startup else "Preparing a guest of its size")
+        await self._services.core.warm.prepare(image, request.size, lease, self._job.output)
         return image
 
     async def _stage(self, number: int) -> _Built:

@@ -138,6 +138,22 @@ def push(name: str, image: str, as_json: bool) -> None:
 
 
 @template.command()
+@click.argument("name", default="base")
+@click.option("--cpu-count", type=int)
+@click.option("--memory-mib", type=int)
+@click.option("--own-capture", is_flag=True, help="Even if the template could start on the shared guest.")
+@json_option
+def prepare(name: str, cpu_count: int | None, memory_mib: int | None, own_capture: bool, as_json: bool) -> None:
+    """Capture a guest of this size now, so that no create waits for its boot.
+
+    It serves every template that has no start command. One that has gets its own.
+    """
+    body = {"templateID": name, "cpuCount": cpu_count, "memoryMB": memory_mib, "ownCapture": own_capture}
+    size = AgentClient().call("POST", "/nodes/self/captures", body)
+    print_result(size, f"Ready for {size['cpuCount']} vCPU and {size['memoryMB']} MiB.", as_json=as_json)
+
+
+@template.command()
 @json_option
 def ls(as_json: bool) -> None:
     """List the templates, newest first."""

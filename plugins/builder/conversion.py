@@ -61,10 +61,11 @@ class Converter:
         return *empty, await self._unpack(empty, tars.items(), lease)
 
     async def grown(self, layers: Layers, disk_mib: int, lease: Lease) -> Layers:
-        """The guest's filesystem fills the room when it next boots."""
+        """The guest's filesystem fills the room when it next mounts the disk, or is told of it."""
         if disk_mib << 20 <= await self._storage.disk_bytes(layers):
             return layers
-        return *layers, await self._unchanged(layers, disk_mib << 20, lease)
+        key = f"grown {layers[-1].id} {disk_mib}"
+        return *layers, await self._once(key, lambda: self._unchanged(layers, disk_mib << 20, lease), lease)
 
     async def _unchanged(self, below: Layers, disk_bytes: int, lease: Lease) -> Layer:
         with host_failure("size a disk"), tempfile.TemporaryFile(dir=self._home) as holes:

@@ -1,10 +1,11 @@
-"""Gives an image the larger root disk and the extra drives that a create asks for."""
+"""Gives an image or a capture the larger root disk and the extra drives that a create asks for."""
 
 from agentenv_host.plugin.builder import Disks, Resolver
 from agentenv_host.plugin.errors import InvalidError
 from agentenv_host.plugin.manifest import Drive, Manifest
-from agentenv_host.plugin.snapshots import Lease, Snapshot
+from agentenv_host.plugin.snapshots import Lease, Lookup, Snapshot
 from agentenv_host.plugin.storage import Layers
+from agentenv_host.plugin.vmm import MAX_DRIVES
 from agentenv_plugins.builder.conversion import Converter
 from agentenv_plugins.builder.transfers import Transfers
 
@@ -16,7 +17,11 @@ class Drives:
         self._converter = converter
 
     async def added_to(self, image: Snapshot, disks: Disks, lease: Lease) -> Snapshot:
-        root, drives = image.manifest, []
+        root, drives = image.manifest, list(image.manifest.drives)
+        if len(drives) + len(disks.drives) > MAX_DRIVES:
+            raise InvalidError(f"a sandbox may have at most {MAX_DRIVES} drives, and the snapshot has {len(drives)}")
+        if taken := {drive.mount_path for drive in drives} & {wanted.mount_path for wanted in disks.drives}:
+            raise InvalidError(f"the snapshot already has a drive at {min(taken)!r}")
         for wanted in disks.drives:
             source = await (
                 self._resolver.disk_of(wanted.image, lease) if wanted.image else self._transfers.empty_disk(lease)
@@ -25,9 +30,15 @@ class Drives:
             drives.append(
                 Drive(mount_path=wanted.mount_path, read_only=wanted.read_only, folder=wanted.folder, image=layers)
             )
-        layers = await self._resized(root, disks.disk_mib, lease)
-        manifest = root.changed(image=layers, disk_mib=disks.disk_mib or root.disk_mib, drives=tuple(drives))
-        return await lease.add(lambda _: manifest)
+        added = (await self._resized(root, disks.disk_mib, lease))[len(root.disk) :]
+
+        def build(lookup: Lookup) -> Manifest:
+            latest = lookup(image.id)  # which may have been compacted meanwhile
+            grown = {"changes": latest.changes + added} if latest.changes else {"image": latest.image + added}
+            all_drives = (*latest.drives, *drives[len(root.drives) :])
+            return latest.changed(**grown, disk_mib=disks.disk_mib or root.disk_mib, drives=all_drives, memory=None)
+
+        return await lease.add(build)
 
     async def _resized(self, image: Manifest, disk_mib: int | None, lease: Lease) -> Layers:
         if disk_mib and disk_mib < image.disk_mib:

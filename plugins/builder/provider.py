@@ -6,7 +6,7 @@ from contextlib import asynccontextmanager
 
 from agentenv_host.plugin.builder import Builder, BuilderServices, BuildVm, Disks
 from agentenv_host.plugin.host import Host
-from agentenv_host.plugin.manifest import Startup
+from agentenv_host.plugin.manifest import Size, Startup
 from agentenv_host.plugin.operations import Operation, operations_of
 from agentenv_host.plugin.provider import Report
 from agentenv_host.plugin.snapshots import Lease, Snapshot
@@ -18,6 +18,8 @@ from agentenv_plugins.builder.build_routes import BuildRoutes
 from agentenv_plugins.builder.conversion import Converter
 from agentenv_plugins.builder.drives import Drives
 from agentenv_plugins.builder.jobs import Jobs
+from agentenv_plugins.builder.popular_templates import PopularTemplates
+from agentenv_plugins.builder.prepare_routes import PrepareRoutes
 from agentenv_plugins.builder.pushes import Pushes
 from agentenv_plugins.builder.template_routes import TemplateRoutes
 from agentenv_plugins.builder.transfer_routes import TransferRoutes
@@ -40,17 +42,20 @@ class TemplateBuilder(Builder):
         self._drives = Drives(services.resolver, self._transfers, converter)
         self._uploads = Uploads(host.home / "uploads", 2 * disk_bytes)  # an archive also holds what its layers replace
         builds = BuildRequests(BuildServices(host, services, self._transfers, converter, self._uploads), jobs)
-        sweeping = asyncio.create_task(self._uploads.sweep_forever())
+        self._popular = PopularTemplates(host, services)
+        tasks = [asyncio.create_task(work) for work in (self._uploads.sweep_forever(), self._popular.capture_forever())]
         try:
             yield operations_of(
                 TemplateRoutes(services.names, services.resolver),
+                PrepareRoutes(services),
                 TransferRoutes(self._transfers, Pushes(host, services, jobs, self._transfers), self._uploads),
                 BuildRoutes(services, builds, jobs, self._uploads),
             )
         finally:
-            sweeping.cancel()
+            for task in tasks:
+                task.cancel()
             await jobs.close()
-            await asyncio.wait([sweeping])
+            await asyncio.wait(tasks)
 
     async def pull(self, reference: str, lease: Lease) -> Snapshot:
         return await self._transfers.pulled(reference, lease)
@@ -60,6 +65,9 @@ class TemplateBuilder(Builder):
 
     async def with_disks(self, image: Snapshot, disks: Disks, lease: Lease) -> Snapshot:
         return await self._drives.added_to(image, disks, lease)
+
+    def note_shared_start(self, image: Snapshot, size: Size) -> None:
+        self._popular.count_start(image.id, size)
 
     async def start_up(self, vm: BuildVm, startup: Startup, user: str, say: Report) -> None:
         timeout_s = self._host.settings(TemplateSettings).ready_timeout_s * self._host.timeout_scale

@@ -25,6 +25,7 @@ class Firecracker(Vmm):
     name = "firecracker"
     rank = 10
     starts_ahead = True
+    changes_disks = True
 
     def __init__(self, settings: release.FirecrackerSettings, home: Path) -> None:
         self._settings = settings
@@ -68,6 +69,7 @@ class Firecracker(Vmm):
         (await jail.connect(api.SOCKET)).close()
 
     async def boot(self, jail: Jail, machine: Machine, kernel_arguments: Sequence[str]) -> Vm:
+        _fill_empty_drives(jail, machine)
         await self._run(jail)
         for path, body in self._configuration(machine, kernel_arguments):
             await api.call(jail, "PUT", path, body)
@@ -75,16 +77,17 @@ class Firecracker(Vmm):
         return await self.attach(jail, machine)
 
     async def restore(self, jail: Jail, machine: Machine, state: bytes) -> Vm:
-        await self._load(jail, state, resume=True)
+        await self._load(jail, machine, state, resume=True)
         return await self.attach(jail, machine)
 
     async def load_ahead(self, jail: Jail, machine: Machine, state: bytes) -> None:
-        await self._load(jail, state, resume=False)
+        await self._load(jail, machine, state, resume=False)
 
     async def attach(self, jail: Jail, machine: Machine) -> Vm:
         return _FirecrackerVm(jail, diffs=self._features.diffs_are_sound(machine.memory_mib))
 
-    async def _load(self, jail: Jail, state: bytes, *, resume: bool) -> None:
+    async def _load(self, jail: Jail, machine: Machine, state: bytes, *, resume: bool) -> None:
+        _fill_empty_drives(jail, machine)
         jail.put(_STATE, state)
         await self._run(jail)
         load: dict[str, object] = {
@@ -164,8 +167,18 @@ class _FirecrackerVm(Vm):
         await api.call(self._jail, "PATCH", "/balloon", {"amount_mib": wanted_mib})
         self._balloon_mib = wanted_mib
 
+    async def announce_root_size(self) -> None:
+        name = Path(vmm.ROOT_DISK).stem
+        await api.call(self._jail, "PATCH", f"/drives/{name}", {"drive_id": name, "path_on_host": vmm.ROOT_DISK})
+
     async def disconnect(self) -> None:
         """No connection is kept between calls."""
+
+
+def _fill_empty_drives(jail: Jail, machine: Machine) -> None:
+    """Firecracker opens a file for every drive. The guest binds no driver to these."""
+    for path in machine.empty:
+        jail.expose(Path("/dev/null"), path, writable=True)
 
 
 def _safe_growth_mib(pid: int) -> int:

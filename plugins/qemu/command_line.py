@@ -52,10 +52,8 @@ def _hardware(machine: vmm.Machine, *, kvm: bool) -> list[str]:
         *("-device", f"virtio-net-device,netdev=net,mac={network.GUEST_MAC},guest_announce=off"),
     ]
     for number, (path, read_only) in enumerate(machine.disks()):
-        arguments += [
-            "-drive",
-            f"id=disk{number},file={path},{'readonly=on' if read_only else 'discard=unmap'},{drive}",
-        ]
+        backend = "if=none,driver=null-co,size=0" if path in machine.empty else f"file={path},{drive}"
+        arguments += ["-drive", f"id=disk{number},{'readonly=on' if read_only else 'discard=unmap'},{backend}"]
         arguments += ["-device", f"virtio-blk-device,drive=disk{number}"]
     if balloon := machine.balloon:
         options = f"free-page-reporting={_on(balloon.free_page_reporting)},deflate-on-oom={_on(balloon.deflate_on_oom)}"

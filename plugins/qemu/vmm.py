@@ -34,6 +34,7 @@ class Qemu(Vmm):
     opens_memory_for_writing = True
     exits_cleanly_on_a_signal = True
     reports_free_pages = True
+    changes_disks = truncates_disks = True
 
     def __init__(self, settings: QemuSettings) -> None:
         self._settings = settings
@@ -115,6 +116,13 @@ class _QemuVm(Vm):
 
     async def resize_balloon(self, size_bytes: int) -> None:
         await self._monitor.execute("balloon", {"value": self._memory_bytes - size_bytes})
+
+    async def announce_root_size(self) -> None:
+        """QEMU has found the new size by itself, but interrupts the guest only for a resize."""
+        (root,) = (each for each in await self._monitor.execute("query-block") if each["device"] == "disk0")
+        await self._monitor.execute(
+            "block_resize", {"device": "disk0", "size": root["inserted"]["image"]["virtual-size"]}
+        )
 
     async def _memory_address(self) -> int:
         answer = await self._monitor.execute("human-monitor-command", {"command-line": "gpa2hva 0"})

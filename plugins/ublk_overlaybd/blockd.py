@@ -78,6 +78,7 @@ def main(home: Path, timeout_scale: float) -> None:
     except BlockingIOError:
         sys.exit(f"a block server is already running for {home}")
 
+    places.socket.with_name(protocol.ALLOWS_TRUNCATE).touch()
     # Listening first makes calls wait for the recovery rather than fail.
     places.socket.unlink(missing_ok=True)
     with _Server(str(places.socket), _Call) as server:

@@ -13,6 +13,8 @@ from typing import Any
 from agentenv_host.plugin.errors import AgentenvError, CapacityError, HostError
 
 VERSION = 1
+ALLOWS_TRUNCATE = "allows-truncate"
+"""A file that a server makes beside its socket, if its FUSE disks can be truncated to their own size."""
 UBLK_CONTROL = Path("/dev/ublk-control")
 
 

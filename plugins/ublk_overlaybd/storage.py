@@ -20,7 +20,7 @@ from agentenv_plugins.ublk_overlaybd import layer_blobs, limits
 from agentenv_plugins.ublk_overlaybd.client import BlockServer
 from agentenv_plugins.ublk_overlaybd.faults import Fault
 from agentenv_plugins.ublk_overlaybd.layer_store import LayerStore
-from agentenv_plugins.ublk_overlaybd.protocol import UBLK_CONTROL, Kind, Places
+from agentenv_plugins.ublk_overlaybd.protocol import ALLOWS_TRUNCATE, UBLK_CONTROL, Kind, Places
 from agentenv_plugins.ublk_overlaybd.working_sets import WorkingSets
 
 ResultT = TypeVar("ResultT")
@@ -69,6 +69,7 @@ class FuseStorage(BlockStorage):
     async def start(self) -> None:
         self._store = LayerStore(self._places.layers, self._places.live_maps, self._reserve_bytes)
         await self.detached_layers()  # starts the server now, rather than under the first create
+        self.allows_truncate = self.uses_ublk or self._places.socket.with_name(ALLOWS_TRUNCATE).exists()
 
     async def stop(self) -> None:
         await self._server.stop_if_unused()

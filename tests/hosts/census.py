@@ -33,7 +33,7 @@ def running_vms(host):
 
 
 class Baseline:
-    """A host with no sandbox. Its template has been used, so the devices that all clones share exist."""
+    """A host with no sandbox. Its template and the shared guest have been used, so what all clones share exists."""
 
     def __init__(self, host):
         self._host = host
@@ -41,6 +41,8 @@ class Baseline:
 
     def renew(self):
         self._host.create().kill()
+        with self.template_of_its_own() as name:
+            self._host.create(name).kill()
         self._host.wait_for_collection()
         self._census = take_census(self._host)
 

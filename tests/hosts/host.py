@@ -70,7 +70,7 @@ def config_text(home, *, scale, production, registry, memory_mib=512, firecracke
             "plain_http": [registry],
             "retries": 1,
         },
-        "templates": {"image_metadata_key": "image", "aliases": {"e2bdev/base": "base"}},
+        "templates": {"own_capture_after": 0, "image_metadata_key": "image", "aliases": {"e2bdev/base": "base"}},
     }
     return "".join(
         f"[{name}]\n" + "".join(f"{key} = {_toml(value)}\n" for key, value in (table | more.get(name, {})).items())
@@ -251,11 +251,13 @@ class Host(ABC):
         return allocated_bytes(self, self.home / "layers", self.home / "chunks")
 
     def clear(self):
-        """Delete all but the base template."""
+        """Delete all but the base template, and the shared guest of its size."""
         for sandbox in self.api("GET", "/v2/sandboxes?limit=1000").json():
             self.api("DELETE", f"/sandboxes/{sandbox['sandboxID']}")
         for snapshot in self.api("GET", "/snapshots?limit=1000").json():
             self.api("DELETE", f"/templates/{snapshot['snapshotID']}")
         for name in self.templates().keys() - {"base"}:
             self.api("DELETE", f"/templates/{name if ':' in name.rpartition('/')[2] else f'{name}:default'}")
+        usual = json.dumps({"cpu_count": 1, "memory_mib": self.memory_mib}, separators=(",", ":"))
+        self.sql("DELETE FROM cached_snapshots WHERE key GLOB 'guest *' AND key NOT GLOB ?", f"guest {usual} *")
         self.api("POST", "/nodes/self/gc")

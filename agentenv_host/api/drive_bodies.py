@@ -1,21 +1,19 @@
-"""The body of a cold start, in AgentENV's spelling."""
+"""The extra drives of a create, in AgentENV's spelling."""
 
 import posixpath
 from typing import Self
 
 from pydantic import Field, model_validator
 
-from agentenv_host.api.bodies import NewSandbox
-from agentenv_host.plugin.builder import Disks, WantedDrive
+from agentenv_host.plugin.builder import WantedDrive
 from agentenv_host.plugin.operations import Body, DiskMib, Name, Text
-from agentenv_host.plugin.vmm import MAX_DRIVES
-from agentenv_host.sandboxes.requests import CreateRequest
 
 _RESERVED = ("/.agentenv", "/dev", "/proc", "/sys")
 
 
 class DriveSource(Body):
     image: Name
+    """Or a template, or a snapshot."""
 
 
 class AttachedDrive(Body):
@@ -41,22 +39,3 @@ class AttachedDrive(Body):
         path = posixpath.normpath(self.mount_path or f"/mnt/{self.drive_id}").replace("//", "/")
         image = self.source.image if self.source else None
         return WantedDrive(image, path, self.read_only, self.sub_path, self.disk_size_mb)
-
-
-class CreateCold(NewSandbox):
-    image: Name
-    disk_size_mb: DiskMib | None = Field(default=None, alias="diskSizeMB")
-    attached_drives: list[AttachedDrive] = Field(default=[], max_length=MAX_DRIVES)
-    extra_boot_args: str | None = None
-
-    @model_validator(mode="after")
-    def _can_be_honoured(self) -> Self:
-        if self.extra_boot_args:
-            raise ValueError("extraBootArgs is not supported")
-        if len({drive.wanted().mount_path for drive in self.attached_drives}) < len(self.attached_drives):
-            raise ValueError("two drives have the same mountPath")
-        return self
-
-    def request(self) -> CreateRequest:
-        drives = sorted((drive.wanted() for drive in self.attached_drives), key=lambda drive: drive.mount_path)
-        return self._request(self.image, Disks(self.disk_size_mb, drives))
