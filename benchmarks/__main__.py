@@ -14,9 +14,21 @@ from agentenv_host.plugin.commands import print_table
 from agentenv_host.state.config import PoolSettings
 from tests.hosts import STACKS, can_run_production, open_host
 
-ON_A_HOST = ("create", "burst", "resume", "snapshot", "fork", "block", "proxy", "scale", "density")
+ON_A_HOST = (
+    "create",
+    "burst",
+    "resume",
+    "snapshot",
+    "fork",
+    "block",
+    "proxy",
+    "scale",
+    "density",
+    "images",
+    "image_density",
+)
 WITHOUT_A_HOST = ("cluster",)
-TOO_LARGE_FOR_THE_LAB = ("proxy", "scale", "density")
+TOO_LARGE_FOR_THE_LAB = ("proxy", "scale", "density", "image_density")
 LAB_POOL = {"slots": 4, "vmms": 3, "loaded": 2}
 
 

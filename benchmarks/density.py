@@ -28,13 +28,13 @@ def _row(name, ours, baseline, **more):
     return Row(name, ours / MIB, baseline / MIB, unit="MiB", **more)
 
 
-def _create(host):
-    body = {"templateID": "base", "memoryMB": SIZE_MIB, "timeout": 7200}
+def create(host, template="base"):
+    body = {"templateID": template, "memoryMB": SIZE_MIB, "timeout": 7200}
     sandbox_id = host.api("POST", "/sandboxes", body).raise_for_status().json()["sandboxID"]
     return Sandbox.connect(sandbox_id, timeout=7200, **host.sdk_options())
 
 
-def _work_and_wait(host, sandboxes):
+def work_and_wait(host, sandboxes):
     """Every reading taken within the time, by when it ended. Each also has the cache of a file that nobody uses."""
     at_once(lambda sandbox: run(sandbox, WORK), sandboxes)
     idle_at, readings = time.monotonic(), {}
@@ -54,11 +54,11 @@ def _work_and_wait(host, sandboxes):
 
 
 def _with_reclaim(host):
-    promised, sandboxes = COUNT * SIZE_MIB * MIB, [_create(host) for _ in range(COUNT)]
+    promised, sandboxes = COUNT * SIZE_MIB * MIB, [create(host) for _ in range(COUNT)]
     time.sleep(60)
     fresh = max(vmm["guest"] for vmm in Memory.of(host).vmms)
 
-    readings = _work_and_wait(host, sandboxes)
+    readings = work_and_wait(host, sandboxes)
     last, emulator = readings[max(readings)], readings[max(readings)].in_vmms("emulator")
     rows = [
         _row("promised, over host memory", promised, last.total, target=TARGET, higher_is_better=True),
@@ -83,7 +83,7 @@ def _cost_of_resuming(host):
         memory = Memory.of(host)
         return (memory.in_vmms("guest") + memory.cache["memory images"]) / RESUMED
 
-    sandboxes = [_create(host) for _ in range(RESUMED)]
+    sandboxes = [create(host) for _ in range(RESUMED)]
     as_clones = held_after_a_command()
     for sandbox in sandboxes:
         sandbox.pause()
@@ -95,7 +95,7 @@ def _cost_of_resuming(host):
 
 def _without_reclaim(host):
     with host.configured(balloon={"enabled": False}):
-        readings = _work_and_wait(host, [_create(host) for _ in range(COUNT)])
+        readings = work_and_wait(host, [create(host) for _ in range(COUNT)])
         host.clear()
     last = readings[max(readings)]
     return [_row("promised, over host memory, with no balloon", COUNT * SIZE_MIB * MIB, last.total)]
@@ -103,6 +103,7 @@ def _without_reclaim(host):
 
 def measure(host):
     rows = []
+    host.agentenv("template", "prepare", "--own-capture", "--memory-mib", str(SIZE_MIB))
     for part in (_with_reclaim, _cost_of_resuming, _without_reclaim):
         rows += part(host)
         host.clear()

@@ -111,7 +111,10 @@ def test_a_firecracker_is_confined_as_its_jailer_would(host, sandbox):
     for kind in ("mnt", "net", "ipc"):
         assert len(set(host.run("readlink", *(f"/proc/{pid}/ns/{kind}" for pid in (1, ours, theirs))).split())) == 3
     devices = host.run("find", f"/proc/{ours}/root/", "(", "-type", "b", "-o", "-type", "c", ")", "-printf", "%P\n")
-    assert set(devices.split()) == {"dev/kvm", "dev/net/tun", "dev/urandom", "vm/root.disk", "vm/tools.disk"}
+    empty_drives = [f"vm/drive{number}.disk" for number in range(1, 9)]
+    needed = "dev/kvm", "dev/net/tun", "dev/urandom", "vm/root.disk", "vm/tools.disk"
+    assert sorted(devices.split()) == sorted([*needed, *empty_drives])
+    assert host.run("stat", "-c", "%t:%T", *(f"/proc/{ours}/root/{path}" for path in empty_drives)) == "1:3\n" * 8
     beyond = ["-perm", "-o+w", "-o", "-path", "*/root/sys/*", "-o", "-path", "*/root/proc/*"]
     assert host.run("find", f"/proc/{ours}/root/", *beyond) == ""
 
