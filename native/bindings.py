@@ -46,4 +46,9 @@ def engine() -> FFI:
 
 
 def ext4() -> FFI:
-    return extension("agentenv_plugins.ext4._ext4", bound=["ext4_image"], libraries=["ext2fs", "com_err"])
+    return extension(
+        "agentenv_plugins.ext4._ext4",
+        bound=["ext4_image"],
+        private=["ext4_cache", "file_io"],
+        libraries=["ext2fs", "com_err"],
+    )

@@ -1,5 +1,7 @@
 #include "ext4_image.h"
 
+#include "ext4_cache.h"
+
 #include <errno.h>
 #include <stdbool.h>
 #include <stdlib.h>
@@ -57,7 +59,7 @@ const char *ext4_strerror(long code)
 long ext4_open(const char *path, struct ext4_image **image)
 {
     ext2_filsys fs;
-    TRY(ext2fs_open(path, EXT2_FLAG_RW | EXT2_FLAG_64BITS, 0, 0, unix_io_manager, &fs));
+    TRY(ext2fs_open(path, EXT2_FLAG_RW | EXT2_FLAG_64BITS, 0, 0, &ext4_cache_manager, &fs));
 
     errcode_t error;
     if (fs->blocksize != BLOCK_BYTES || EXT2_INODE_SIZE(fs->super) < sizeof(struct ext2_inode_large))
@@ -78,7 +80,11 @@ long ext4_open(const char *path, struct ext4_image **image)
 
 long ext4_close(struct ext4_image *image)
 {
-    errcode_t error = ext2fs_close_free(&image->fs);
+    /* libext2fs itself flushes only if the superblock has changed, and ignores an error in closing. */
+    io_channel channel = image->fs->io;
+    io_channel_bumpcount(channel);
+    errcode_t error = ext2fs_close_free(&image->fs) ?: io_channel_flush(channel);
+    io_channel_close(channel);
     ext2fs_free_mem(&image);
     return error;
 }
