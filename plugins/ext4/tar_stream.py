@@ -5,7 +5,7 @@ import tarfile
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, field
 from decimal import Decimal
-from typing import IO, Self
+from typing import IO, Self, cast
 
 from agentenv_host.plugin.errors import InvalidError
 
@@ -51,13 +51,38 @@ class Entry:
 
 def read_entries(stream: IO[bytes]) -> Iterator[Entry]:
     """The entries of an uncompressed tar, up to its end marker."""
+    source = cast(IO[bytes], _ForwardOnly(stream))
     try:
-        with tarfile.open(fileobj=stream, mode="r|", tarinfo=_StrictHeader, encoding="utf-8") as archive:
+        with tarfile.open(fileobj=source, mode="r:", tarinfo=_StrictHeader, encoding="utf-8") as archive:
             while header := archive.next():
                 yield _entry(archive, header)
                 archive.members.clear()  # type: ignore[attr-defined]  # or it would keep every header
     except (tarfile.TarError, ValueError, ArithmeticError, RecursionError) as error:
         raise InvalidError(f"cannot read the tar: {error}", hint=HINT) from error
+
+
+class _ForwardOnly:
+    """A stream as the file that tarfile reads. Its own mode for streams copies all data several times over."""
+
+    def __init__(self, stream: IO[bytes]) -> None:
+        self._stream = stream
+        self._offset = 0
+
+    def read(self, length: int) -> bytes:
+        data = self._stream.read(length)
+        while len(data) < length and (more := self._stream.read(length - len(data))):
+            data += more
+        self._offset += len(data)
+        return data
+
+    def tell(self) -> int:
+        return self._offset
+
+    def seek(self, offset: int) -> None:
+        if offset < self._offset:
+            raise tarfile.StreamError("seeking backwards is not allowed")
+        while offset > self._offset and self.read(min(offset - self._offset, CHUNK_BYTES)):
+            pass
 
 
 class _StrictHeader(tarfile.TarInfo):
@@ -108,9 +133,13 @@ def _name(text: str) -> bytes:
 
 
 def _chunks(archive: tarfile.TarFile, header: tarfile.TarInfo) -> Iterator[bytes]:
-    content = archive.extractfile(header) if header.isreg() else None
+    # Any other file's bytes come next in the stream, and a reader for each would cost more than reading most of them.
+    content = archive.extractfile(header) if header.issparse() else archive.fileobj
     try:
-        while content and (chunk := content.read(CHUNK_BYTES)):
+        for offset in range(0, header.size if header.isreg() else 0, CHUNK_BYTES):
+            length = min(header.size - offset, CHUNK_BYTES)
+            if not content or len(chunk := content.read(length)) < length:
+                raise tarfile.ReadError("unexpected end of data")
             yield chunk
     except tarfile.TarError as error:
         raise InvalidError(f"cannot read the tar: {error} in {header.name!r}", hint=HINT) from error

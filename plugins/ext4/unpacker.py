@@ -1,5 +1,6 @@
 """Applies the tar on standard input to an ext4 disk. It is a process of its own, so that a hostile or huge
-image can neither crash the agent nor keep it waiting for the GIL.
+image can neither crash the agent nor keep it waiting for the GIL. One thread decompresses and hashes the tar while
+another writes its files.
 
 It prints one JSON object: the digest of the uncompressed tar, or an error.
 """
@@ -9,17 +10,22 @@ import gzip
 import hashlib
 import io
 import json
+import os
 import sys
-import zlib
+from collections.abc import Callable, Iterator
 from pathlib import Path
-from typing import IO, Any
+from typing import Any
 
 import zstandard
+from zlib_ng import gzip_ng, zlib_ng
 
 from agentenv_host.plugin.compression import decompressed
 from agentenv_host.plugin.errors import AgentenvError, InvalidError
 from agentenv_plugins.ext4 import writer
+from agentenv_plugins.ext4.read_ahead import ReadAhead
 from agentenv_plugins.ext4.tar_stream import CHUNK_BYTES, HINT
+
+GZIP_MAGIC = b"\x1f\x8b"
 
 
 class _Filled(io.RawIOBase):
@@ -32,28 +38,21 @@ class _Filled(io.RawIOBase):
         return sys.stdin.buffer.readinto(buffer)  # type: ignore[union-attr, no-any-return]
 
 
-class _Measured(io.RawIOBase):
-    def __init__(self, stream: IO[bytes] | gzip.GzipFile, algorithm: str, limit_bytes: int) -> None:
-        self._stream = stream
-        self._limit_bytes = limit_bytes
-        self._total_bytes = 0
-        self.digest = hashlib.new(algorithm)
-
-    def readable(self) -> bool:
-        return True
-
-    def readinto(self, buffer: Any) -> int:
-        try:
-            data = self._stream.read(len(buffer))
-        except (EOFError, gzip.BadGzipFile, zlib.error, zstandard.ZstdError) as error:
-            raise InvalidError(f"cannot decompress it: {error}", hint=HINT) from error
-        self._total_bytes += len(data)
-        if self._total_bytes > self._limit_bytes:
-            message = f"it unpacks to more than its disk holds, {self._limit_bytes >> 20} MiB"
-            raise InvalidError(message, hint="raise templates.disk_gib if it really is that large")
-        self.digest.update(data)
-        buffer[: len(data)] = data
-        return len(data)
+def _tar_chunks(limit_bytes: int, update_digest: Callable[[bytes], None]) -> Iterator[bytes]:
+    stdin: io.BufferedReader = io.BufferedReader(_Filled(), CHUNK_BYTES)
+    is_gzip = stdin.peek().startswith(GZIP_MAGIC)
+    # zlib-ng is faster than the standard library's gzip, and needs the GIL far less often.
+    source = gzip_ng.open(stdin) if is_gzip else decompressed(stdin)  # type: ignore[no-untyped-call]
+    total_bytes = 0
+    try:
+        while chunk := source.read(CHUNK_BYTES):
+            if (total_bytes := total_bytes + len(chunk)) > limit_bytes:
+                message = f"it unpacks to more than its disk holds, {limit_bytes >> 20} MiB"
+                raise InvalidError(message, hint="raise templates.disk_gib if it really is that large")
+            update_digest(chunk)
+            yield chunk
+    except (EOFError, gzip.BadGzipFile, zlib_ng.error, zstandard.ZstdError) as error:  # type: ignore[misc]
+        raise InvalidError(f"cannot decompress it: {error}", hint=HINT) from error
 
 
 def main() -> None:
@@ -63,18 +62,19 @@ def main() -> None:
     parser.add_argument("--algorithm", choices=("sha256", "sha512"), default="sha256")
     parser.add_argument("--folder", help="where a plain tar goes; without it, the tar is a layer")
     options = parser.parse_args()
+    digest = hashlib.new(options.algorithm)
     try:
-        source = decompressed(io.BufferedReader(_Filled(), CHUNK_BYTES))
-        measured = _Measured(source, options.algorithm, options.limit)
-        tar = io.BufferedReader(measured, CHUNK_BYTES)
+        tar = io.BufferedReader(ReadAhead(_tar_chunks(options.limit, digest.update)), CHUNK_BYTES)
         if tar.peek(1):  # an empty file is an empty layer
             writer.apply_tar(options.disk, tar, whiteouts=not options.folder, folder=(options.folder or "").encode())
         while tar.read(CHUNK_BYTES):  # the digest covers the padding too
             pass
-        print(json.dumps({"digest": f"{options.algorithm}:{measured.digest.hexdigest()}"}))
+        print(json.dumps({"digest": f"{options.algorithm}:{digest.hexdigest()}"}))
     except AgentenvError as error:
         print(json.dumps({"error": error.message, "hint": error.hint, "invalid": isinstance(error, InvalidError)}))
 
 
 if __name__ == "__main__":
     main()
+    sys.stdout.flush()
+    os._exit(0)  # after an error the other thread may be reading standard input, and Python would abort over that

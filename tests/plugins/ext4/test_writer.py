@@ -84,6 +84,28 @@ def test_runs_of_zeros_become_holes(image: Image) -> None:
     assert f"Blockcount: {MIB // 512} " in image.show("stat /file")
 
 
+@pytest.mark.parametrize("tar_format", ["gnu", "pax"])
+def test_a_sparse_member_is_expanded(image: Image, tmp_path: Path, tar_format: str) -> None:
+    with (tmp_path / "sparse").open("wb") as file:
+        file.seek(2 * MIB + 5)
+        file.write(b"middle")
+        file.truncate(4 * MIB)
+    (tmp_path / "next").write_bytes(b"next")
+    packed = subprocess.check_output(["tar", "-cSH", tar_format, "sparse", "next"], cwd=tmp_path)
+    assert len(packed) < MIB
+    apply_tar(image.path, io.BytesIO(packed))
+    assert (image.read("cat /sparse"), image.read("cat /next")) == ((tmp_path / "sparse").read_bytes(), b"next")
+
+
+def test_a_stream_may_give_less_than_is_asked_for(image: Image) -> None:
+    class Trickle(io.BytesIO):
+        def read(self, length):
+            return super().read(min(length, 100))
+
+    apply_tar(image.path, Trickle(tar(member("file", content := random.randbytes(5000)))))
+    assert image.read("cat /file") == content
+
+
 def test_owner_and_mode_survive(image: Image) -> None:
     image.apply(member("su", b"x", uid=2_000_000_001, gid=70_000, mode=0o6751), directory(".", mode=0o1777))
     assert "User: 2000000001 Group: 70000" in image.show("stat /su")
