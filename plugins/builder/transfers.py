@@ -6,7 +6,6 @@ from collections.abc import Iterator
 from contextlib import ExitStack
 from typing import BinaryIO
 
-from agentenv_host.plugin.blobs import Blob
 from agentenv_host.plugin.builder import BuilderServices
 from agentenv_host.plugin.errors import AgentenvError, InvalidError
 from agentenv_host.plugin.host import Host
@@ -22,6 +21,7 @@ from agentenv_host.plugin.templates import (
 )
 from agentenv_host.plugin.threads import in_own_thread
 from agentenv_plugins.builder.conversion import Converter
+from agentenv_plugins.builder.downloads import Downloads
 from agentenv_plugins.builder.jobs import Job, Jobs, Publish
 
 FREE_DISK_MIB = 10 << 10
@@ -69,7 +69,7 @@ class Transfers:
     async def empty_disk(self, lease: Lease) -> Snapshot:
         if not (snapshot := await lease.cached("scratch")):
             await lease.cache(
-                "scratch", snapshot := await self._store(Image(ImageConfig(), (), None), self._jobs.new(""), lease)
+                "scratch", snapshot := await self.store(Image(ImageConfig(), (), None), self._jobs.new(""), lease)
             )
         return snapshot
 
@@ -118,7 +118,7 @@ class Transfers:
             image = await in_own_thread(lambda: self._source.fetch(reference, credentials))
             assert image.pinned
             if not (snapshot := await lease.cached(image.pinned)):
-                await lease.cache(image.pinned, snapshot := await self._store(image, job, lease))
+                await lease.cache(image.pinned, snapshot := await self.store(image, job, lease))
             job.say(f"It is {image.pinned}")
             return snapshot
 
@@ -135,7 +135,7 @@ class Transfers:
         job = self._jobs.new(split_reference(name)[0])
 
         async def work(lease: Lease) -> Snapshot:
-            return await self._store(await in_own_thread(lambda: self._source.read_archive(archive)), job, lease)
+            return await self.store(await in_own_thread(lambda: self._source.read_archive(archive)), job, lease)
 
         async def publish(snapshot: Snapshot) -> None:
             await self._names.assign(Template(*split_reference(name), snapshot.id, build_id=job.report.id))
@@ -147,18 +147,9 @@ class Transfers:
         job.outcome.add_done_callback(lambda _: archive.close())
         return job
 
-    async def _store(self, image: Image, job: Job, lease: Lease) -> Snapshot:
-        if len(formats := {layer.format for layer in image.layers}) > 1:
-            raise InvalidError(f"the image mixes layers of the formats {' and '.join(sorted(formats))}")
-        layers: Layers = await self._converter.empty_disk(lease) if formats <= {TAR} else ()
-        for number, layer in enumerate(image.layers, 1):
-            label = f"Layer {number} of {len(image.layers)}"
-            job.say(f"{label}: {layer.blob.digest[:19]}, {layer.blob.size / 2**20:.1f} MiB")
-            try:
-                layers = await self._converter.add(layers, layer, _reported(layer.blob, label, job), lease)
-            except AgentenvError as error:
-                raise type(error)(f"layer {number}, {layer.blob.digest}: {error.message}", hint=error.hint) from error
-
+    async def store(self, image: Image, job: Job, lease: Lease) -> Snapshot:
+        """Converts the layers that are not here yet. Only the lease keeps the result."""
+        layers = await self._layers_of(image, job, lease)
         config = image.config
         commands = config.labels.get(START_LABEL), config.labels.get(READY_LABEL)
         manifest = Manifest(
@@ -173,6 +164,24 @@ class Transfers:
         manifest = await self.with_free_disk(manifest, FREE_DISK_MIB, lease)
         return await lease.add(lambda _: manifest)
 
+    async def _layers_of(self, image: Image, job: Job, lease: Lease) -> Layers:
+        if len(formats := {layer.format for layer in image.layers}) > 1:
+            raise InvalidError(f"the image mixes layers of the formats {' and '.join(sorted(formats))}")
+        layers: Layers = await self._converter.empty_disk(lease) if formats <= {TAR} else ()
+        downloads = Downloads([layer.blob for layer in image.layers], self._host.home)
+        try:
+            for number, layer in enumerate(image.layers, 1):
+                blob, label = layer.blob, f"Layer {number} of {len(image.layers)}"
+                job.say(f"{label}: {blob.digest[:19]}, {blob.size / 2**20:.1f} MiB")
+                chunks = downloads.chunks(number - 1) if image.pinned else blob.chunks()  # an archive is here already
+                try:
+                    layers = await self._converter.add(layers, layer, _reported(chunks, blob.size, label, job), lease)
+                except AgentenvError as error:
+                    raise type(error)(f"layer {number}, {blob.digest}: {error.message}", hint=error.hint) from error
+        finally:
+            await in_own_thread(downloads.close)
+        return layers
+
     async def with_free_disk(self, manifest: Manifest, free_mib: int, lease: Lease) -> Manifest:
         """What its layers store is never less than what its files take. ext4 keeps 2% for itself."""
         needed_mib = int(((sum(layer.stored_bytes for layer in manifest.image) >> 20) + free_mib) * 1.03)
@@ -182,17 +191,17 @@ class Transfers:
         return manifest.changed(image=await self._converter.grown(manifest.image, disk_mib, lease), disk_mib=disk_mib)
 
 
-def _reported(blob: Blob, label: str, job: Job) -> Iterator[bytes]:
+def _reported(source: Iterator[bytes], size_bytes: int, label: str, job: Job) -> Iterator[bytes]:
     """For another thread to read."""
     loop = asyncio.get_running_loop()
 
     def chunks() -> Iterator[bytes]:
         done, reported_at = 0, time.monotonic()
-        for chunk in blob.chunks():
+        for chunk in source:
             done += len(chunk)
             if time.monotonic() - reported_at > PROGRESS_INTERVAL_S:
                 reported_at = time.monotonic()
-                loop.call_soon_threadsafe(job.output, f"{label}: {done / blob.size:.0%}")
+                loop.call_soon_threadsafe(job.output, f"{label}: {done / size_bytes:.0%}")
             yield chunk
 
     return chunks()

@@ -77,9 +77,9 @@ def test_a_registry_that_dies_halfway(host, registry):
     name, dead = registry.publish("dying:1", Image((GOOD, WHOLE))), []
 
     def die(exchange):
-        if dead:
-            raise ConnectionResetError
-        if exchange.gives_blob and exchange.body == WHOLE.blob:
+        if exchange.path.endswith(digest_of(WHOLE.blob)):  # the other layer may be asked for before it or after
+            if dead:
+                raise ConnectionResetError
             exchange.cut_after = len(WHOLE.blob) // 2
             dead.append(True)
 

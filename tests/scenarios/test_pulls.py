@@ -38,6 +38,44 @@ def test_an_image_is_pulled_once_however_many_ask_and_however_they_name_it(host,
     assert registry.passed == []
 
 
+def test_later_layers_download_beside_the_first_unless_they_are_converted_already(host, registry):
+    image = Image(tuple(layer(member(f"overlapping {number}")) for number in range(3)))
+    digests, overlapped = [digest_of(each.blob) for each in image.layers], []
+
+    def hold_the_first(exchange):
+        if exchange.path.endswith(digests[0]):
+            overlapped.append(host.wait(lambda: all(map(registry.downloads_of, digests[1:]))))
+
+    registry.interfere = hold_the_first
+    host.agentenv("template", "pull", registry.publish("overlapping:1", image))
+    assert overlapped
+    more = image.plus(layer(member("overlapping more")))
+    host.agentenv("template", "pull", registry.publish("overlapping:2", more))
+    assert [registry.downloads_of(digest_of(each.blob)) for each in more.layers] == [1, 1, 1, 1]
+
+
+def test_a_failed_pull_waits_for_no_later_download_and_keeps_no_file_for_it(host, registry, baseline):
+    bad, later = layer(member("../outside")), layer(member("never comes"))
+    asked, release = threading.Event(), threading.Event()
+
+    def hold_the_later(exchange):
+        if exchange.path.endswith(digest_of(later.blob)):
+            asked.set()
+            release.wait()
+        elif exchange.path.endswith(digest_of(bad.blob)):
+            asked.wait(20 * host.scale)
+
+    registry.interfere = hold_the_later
+    try:
+        refusal = host.refusal("template", "pull", registry.publish("hanging:1", Image((bad, later))))
+        assert refusal.startswith(f"layer 1, {digest_of(bad.blob)}: '../outside' leads out")
+        assert asked.is_set()
+        baseline.wait_for_return()
+    finally:
+        host.restart_agent()  # or its retry could reach the next test's registry
+        release.set()
+
+
 def test_a_mistyped_template_is_not_looked_for_in_a_registry(host, registry):
     registry.publish("hub/library/bse:latest", tiny("a stranger's"))
     with pytest.raises(SandboxException, match=r"template 'bse' not found.*give its tag"):
