@@ -135,6 +135,11 @@ class Push(Body):
     image: Name
 
 
+class LazyCopy(Body):
+    image: Name
+    destination: Name
+
+
 class LogPage(BaseModel):
     logs_offset: int = Field(default=0, ge=0, alias="logsOffset")
     limit: int = Field(default=100, ge=0, le=MAX_PAGE)

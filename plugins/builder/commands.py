@@ -2,8 +2,9 @@
 
 import sys
 import tempfile
+from collections.abc import Callable, Sequence
 from pathlib import Path
-from typing import Any
+from typing import Any, TypeVar
 from urllib.parse import urlencode, urlsplit
 
 import click
@@ -21,15 +22,47 @@ from agentenv_host.plugin.commands import (
 )
 from agentenv_host.plugin.errors import AgentenvError, host_failure
 from agentenv_host.plugin.text import printable, read_text
+from agentenv_plugins.builder import image_lists
 from agentenv_plugins.builder.job_client import follow, when_there_is_room
 
 _FILE = click.Path(exists=True, dir_okay=False, path_type=Path)
+_parallel_option = click.option(
+    "--parallel", type=click.IntRange(1), default=8, show_default=True, help="With --from-file."
+)
+
+ItemT = TypeVar("ItemT")
+Outcome = dict[str, str | None]
 
 
 def _run(client: AgentClient, path: str, body: object, prefix: str = "") -> Any:
     job = when_there_is_room(lambda: client.call("POST", path, body), say)
     follow(client, job, lambda line: say(prefix + line))
     return job
+
+
+def _tried(client: AgentClient, path: str, body: object, image: str) -> Outcome:
+    """Runs the job for one image of a list. Empty if it succeeds."""
+    try:
+        _run(client, path, body, f"{image}: ")
+    except AgentenvError as error:
+        return _failure(image, str(error))
+    return {}
+
+
+def _failure(image: str, error: str) -> Outcome:
+    say(f"Error: {image}: {error}")
+    return {"error": error}
+
+
+def _do_all(do: Callable[[ItemT], Outcome], items: Sequence[ItemT], parallel: int, done: str, *, as_json: bool) -> None:
+    from multiprocessing.pool import ThreadPool
+
+    with ThreadPool(parallel) as pool:  # unlike an executor, it does not hold an interrupt until its jobs are done
+        outcomes = pool.map(do, items, chunksize=1)
+    failures = sum("error" in outcome for outcome in outcomes)
+    say(f"{len(outcomes) - failures} of {len(outcomes)} images {done}")
+    print_result(outcomes, as_json=as_json)
+    sys.exit(1 if failures else 0)
 
 
 @click.group()
@@ -41,12 +74,10 @@ def template() -> None:
 @click.argument("image", required=False)
 @click.option("--name", help="Call the template this, not as the image is called.")
 @click.option("--from-file", type=_FILE, help="Pull each image listed there, one a line, unless it is here already.")
-@click.option("--parallel", type=click.IntRange(1), default=8, show_default=True, help="With --from-file.")
+@_parallel_option
 @json_option
 def pull(image: str | None, name: str | None, from_file: Path | None, parallel: int, as_json: bool) -> None:
     """Make a template from an image in a registry."""
-    from multiprocessing.pool import ThreadPool
-
     client = AgentClient()
     if bool(image) == bool(from_file) or (from_file and name):
         raise click.UsageError("give either an IMAGE, perhaps with --name, or --from-file")
@@ -54,21 +85,10 @@ def pull(image: str | None, name: str | None, from_file: Path | None, parallel: 
         print_result(_run(client, "/templates/pulls", {"image": image, "name": name}), as_json=as_json)
         return
 
-    def pulled(image: str) -> dict[str, str]:
-        try:
-            _run(client, "/templates/pulls", {"image": image, "ifMissing": True}, f"{image}: ")
-        except AgentenvError as error:
-            say(f"Error: {image}: {error}")
-            return {"target": image, "error": str(error)}
-        return {"target": image}
+    def pulled(image: str) -> Outcome:
+        return {"target": image} | _tried(client, "/templates/pulls", {"image": image, "ifMissing": True}, image)
 
-    lines = (line.partition("#")[0].strip() for line in read_text(from_file).splitlines())
-    with ThreadPool(parallel) as pool:  # unlike an executor, it does not hold an interrupt until its pulls are done
-        outcomes = pool.map(pulled, dict.fromkeys(filter(None, lines)), chunksize=1)
-    failures = sum("error" in outcome for outcome in outcomes)
-    say(f"{len(outcomes) - failures} of {len(outcomes)} images are here")
-    print_result(outcomes, as_json=as_json)
-    sys.exit(1 if failures else 0)
+    _do_all(pulled, image_lists.entries(read_text(from_file)), parallel, "are here", as_json=as_json)
 
 
 @template.command("import")
@@ -129,12 +149,34 @@ def build(folder: Path, name: str, dockerfile: Path | None, arguments: tuple[str
 
 
 @template.command()
-@click.argument("name")
-@click.argument("image")
+@click.argument("name", required=False)
+@click.argument("image", required=False)
+@click.option("--from-file", type=_FILE, help="Convert and push the images listed there: SOURCE [DESTINATION] a line.")
+@click.option("--to", "prefix", metavar="PREFIX", help="For lines with no destination: replaces the source's registry.")
+@_parallel_option
 @json_option
-def push(name: str, image: str, as_json: bool) -> None:
-    """Send the disk of a template or snapshot to a registry, as an overlaybd image that starts lazily."""
-    print_result(_run(AgentClient(), "/templates/pushes", {"template": name, "image": image}), as_json=as_json)
+def push(
+    name: str | None, image: str | None, from_file: Path | None, prefix: str | None, parallel: int, as_json: bool
+) -> None:
+    """Send the disk of a template or snapshot to a registry, as an overlaybd image that starts lazily.
+
+    With --from-file, do so for images in registries. That makes no templates, and skips the images that are done.
+    """
+    if (from_file and name) or (not from_file and (prefix or not image)):
+        raise click.UsageError("give either NAME and IMAGE, or --from-file, perhaps with --to")
+    client = AgentClient()
+    if not from_file:
+        print_result(_run(client, "/templates/pushes", {"template": name, "image": image}), as_json=as_json)
+        return
+
+    def pushed(copy: image_lists.Copy) -> Outcome:
+        outcome = {"target": copy.source, "destination": copy.destination}
+        if copy.problem:
+            return outcome | _failure(copy.source, copy.problem)
+        body = {"image": copy.source, "destination": copy.destination}
+        return outcome | _tried(client, "/templates/copies", body, copy.source)
+
+    _do_all(pushed, image_lists.copies(read_text(from_file), prefix), parallel, "are pushed", as_json=as_json)
 
 
 @template.command()

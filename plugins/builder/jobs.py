@@ -21,6 +21,8 @@ _INTERRUPTED = "the agent stopped before it was done"
 
 Status = Literal["waiting", "building", "ready", "error"]
 Level = Literal["debug", "info", "warn", "error"]
+Outcome = Snapshot | AgentenvError | None
+"""None for a job that succeeds and leaves nothing here."""
 
 
 class Entry(BaseModel):
@@ -46,7 +48,7 @@ class Report(BaseModel):
 class Job:
     def __init__(self, job_id: str, template: str) -> None:
         self.report = Report(id=job_id, template=template)
-        self.outcome: asyncio.Future[Snapshot | AgentenvError] = asyncio.get_running_loop().create_future()
+        self.outcome: asyncio.Future[Outcome] = asyncio.get_running_loop().create_future()
         self.leases: list[Lease] = []
         """Of those who wait for the snapshot. Each gets it before the job's own lease ends."""
         self.followers: list[Job] = []
@@ -66,13 +68,18 @@ class Job:
                 self.say("The log is full, so further output is left out", "warn")
 
     async def snapshot(self, lease: Lease) -> Snapshot:
+        snapshot = await self.result(lease)
+        assert snapshot
+        return snapshot
+
+    async def result(self, lease: Lease) -> Snapshot | None:
         self.leases.append(lease)
         if isinstance(outcome := await asyncio.shield(self.outcome), AgentenvError):
             raise outcome
         return outcome
 
 
-Work = Callable[[Lease], Awaitable[Snapshot]]
+Work = Callable[[Lease], Awaitable[Snapshot | None]]
 Publish = Callable[[Snapshot], Awaitable[None]]
 
 
@@ -107,16 +114,17 @@ class Jobs:
     ) -> Job:
         """Of jobs with the same key at one time, only the first does the work. Each publishes the result."""
 
-        async def queued(lease: Lease) -> Snapshot:
+        async def queued(lease: Lease) -> Snapshot | None:
             if queue.locked():
                 job.say("Waiting for its turn")
             async with queue:
                 return await work(lease)
 
-        async def follow(lease: Lease) -> Snapshot:
+        async def follow(lease: Lease) -> Snapshot | None:
             assert leader
             try:
-                return await lease.get((await leader.snapshot(lease)).id)
+                snapshot = await leader.result(lease)
+                return await lease.get(snapshot.id) if snapshot else None
             finally:
                 job.report.step = leader.report.step
 
@@ -154,16 +162,16 @@ class Jobs:
 
     async def _run(self, job: Job, work: Work, publish: Publish | None) -> None:
         report, snapshot = job.report, None
-        outcome: Snapshot | AgentenvError
+        outcome: Outcome
         try:
             async with self._lease() as lease:
                 with self._table.timing():
                     await self._save(report.model_copy(update={"status": "error", "error": _INTERRUPTED}), None)
                     outcome = snapshot = await work(lease)
-                    if publish:
+                    if snapshot and publish:
                         await publish(snapshot)
                 self._stop_leading(job)
-                while job.leases:
+                while snapshot and job.leases:
                     await job.leases.pop().get(snapshot.id)
         except AgentenvError as error:
             outcome = error

@@ -18,6 +18,7 @@ from agentenv_plugins.builder.build_routes import BuildRoutes
 from agentenv_plugins.builder.conversion import Converter
 from agentenv_plugins.builder.drives import Drives
 from agentenv_plugins.builder.jobs import Jobs
+from agentenv_plugins.builder.lazy_copies import LazyCopies
 from agentenv_plugins.builder.popular_templates import PopularTemplates
 from agentenv_plugins.builder.prepare_routes import PrepareRoutes
 from agentenv_plugins.builder.pushes import Pushes
@@ -42,13 +43,14 @@ class TemplateBuilder(Builder):
         self._drives = Drives(services.resolver, self._transfers, converter)
         self._uploads = Uploads(host.home / "uploads", 2 * disk_bytes)  # an archive also holds what its layers replace
         builds = BuildRequests(BuildServices(host, services, self._transfers, converter, self._uploads), jobs)
-        self._popular = PopularTemplates(host, services)
+        pushes, self._popular = Pushes(host, services, jobs, self._transfers), PopularTemplates(host, services)
+        copies = LazyCopies(services.images, jobs, self._transfers, pushes)
         tasks = [asyncio.create_task(work) for work in (self._uploads.sweep_forever(), self._popular.capture_forever())]
         try:
             yield operations_of(
                 TemplateRoutes(services.names, services.resolver),
                 PrepareRoutes(services),
-                TransferRoutes(self._transfers, Pushes(host, services, jobs, self._transfers), self._uploads),
+                TransferRoutes(self._transfers, pushes, copies, self._uploads),
                 BuildRoutes(services, builds, jobs, self._uploads),
             )
         finally:

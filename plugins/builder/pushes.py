@@ -3,6 +3,7 @@
 import asyncio
 import functools
 import tempfile
+from collections.abc import Mapping
 
 from agentenv_host.plugin.builder import BuilderServices
 from agentenv_host.plugin.errors import host_failure
@@ -31,12 +32,12 @@ class Pushes:
         async def work(lease: Lease) -> Snapshot:
             image = await self._transfers.disk_of_template(name, lease)  # before its turn, since it may need a pull's
             async with self._transfers.queue:
-                await self._push(image.manifest, reference, job)
+                await self.send(image.manifest, reference, job)
             return image
 
         return self._jobs.start(job, asyncio.Semaphore(), work)
 
-    async def _push(self, manifest: Manifest, reference: str, job: Job) -> None:
+    async def send(self, manifest: Manifest, reference: str, job: Job, more_labels: Mapping[str, str] = {}) -> None:
         pushed = []
         for number, layer in enumerate(manifest.disk, 1):
             job.say(f"Layer {number} of {len(manifest.disk)}")
@@ -47,5 +48,5 @@ class Pushes:
             pushed.append(Pushed(manifest.layer_format, blob.digest, blob.size))
         defaults, startup = manifest.defaults, manifest.startup or Startup()
         labels = {key: text for key, text in ((START_LABEL, startup.start), (READY_LABEL, startup.ready)) if text}
-        config = ImageConfig(defaults.user, defaults.workdir, defaults.environment, labels)
+        config = ImageConfig(defaults.user, defaults.workdir, defaults.environment, {**labels, **more_labels})
         job.say(f"It is {await in_own_thread(lambda: self._source.push_image(reference, config, pushed))}")

@@ -1,10 +1,11 @@
-"""The routes that start pulls, imports and pushes."""
+"""The routes that start pulls, imports, pushes and copies."""
 
 from dataclasses import dataclass
 
 from agentenv_host.plugin.operations import Call, operation
 from agentenv_plugins.builder import bodies
 from agentenv_plugins.builder import job_replies as replies
+from agentenv_plugins.builder.lazy_copies import LazyCopies
 from agentenv_plugins.builder.pushes import Pushes
 from agentenv_plugins.builder.transfers import Transfers
 from agentenv_plugins.builder.uploads import Uploads
@@ -14,6 +15,7 @@ from agentenv_plugins.builder.uploads import Uploads
 class TransferRoutes:
     transfers: Transfers
     pushes: Pushes
+    copies: LazyCopies
     uploads: Uploads
 
     @operation("POST", "/templates/pulls", status=202)
@@ -34,3 +36,8 @@ class TransferRoutes:
     async def push(self, call: Call, body: bodies.Push) -> replies.Started:
         """Start to send the disk of a template or snapshot to a registry, as an overlaybd image."""
         return replies.Started.of((await self.pushes.push(body.template, body.image)).report)
+
+    @operation("POST", "/templates/copies", status=202)
+    async def copy(self, call: Call, body: bodies.LazyCopy) -> replies.Started:
+        """Start to push an image from a registry as an overlaybd image, unless that is done. It makes no template."""
+        return replies.Started.of(self.copies.start(body.image, body.destination).report)

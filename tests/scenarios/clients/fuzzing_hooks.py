@@ -33,7 +33,11 @@ def before_call(context, case, kwargs):
         body.update({key: value for key, value in {"status": "ready", "all": False}.items() if key in body})
     if body.get("count") in range(3, 101):
         body["count"] = 2
-    for name in body.keys() & {"image", "templateID"}:  # so that it names no registry but the tests' mirror
+    for name in body.keys() & {
+        "image",
+        "destination",
+        "templateID",
+    }:  # so that it names no registry but the tests' mirror
         body[name] = body[name].replace("/", "-") if isinstance(body[name], str) else body[name]
     # It learns the names of real templates from the replies. The base must stay as it is, in its one size.
     for name in ("memory", "cpuCount", "memoryMB", "autoPauseMemory"):
