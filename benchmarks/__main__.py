@@ -15,17 +15,8 @@ from agentenv_host.state.config import PoolSettings
 from tests.hosts import STACKS, can_run_production, open_host
 
 ON_A_HOST = (
-    "create",
-    "burst",
-    "resume",
-    "snapshot",
-    "fork",
-    "block",
-    "proxy",
-    "scale",
-    "density",
-    "images",
-    "image_density",
+    *("create", "burst", "resume", "snapshot", "fork", "images", "pull"),
+    *("block", "proxy", "scale", "density", "image_density"),
 )
 WITHOUT_A_HOST = ("cluster",)
 TOO_LARGE_FOR_THE_LAB = ("proxy", "scale", "density", "image_density")

@@ -98,6 +98,9 @@ class _Relay(BaseHTTPRequestHandler):
         self.wfile.write(body)
         self.close_connection = exchange.cut_after is not None
 
+    def log_message(self, *_):
+        """Nothing, or a client that tries TLS first would fill the terminal with its handshake."""
+
     do_GET = do_HEAD = do_POST = do_PUT = _relay
 
 
