@@ -1,0 +1,67 @@
+"""What sandboxes and snapshots hold, read from their guests or else from their layers."""
+
+from typing import NamedTuple
+
+from agentenv_host.plugin.templates import BASE
+from tests.orchestration.in_memory.vmm import BOOTED_MEMORY, PAGES
+
+
+class Contents(NamedTuple):
+    memory: tuple[int, ...] | None
+    disk: tuple[int, ...]
+
+    def captured(self, *, memory):
+        return self if memory else Contents(None, self.disk)
+
+    def started(self, *, boot=False):
+        return Contents(BOOTED_MEMORY if boot or not self.memory else self.memory, self.disk)
+
+
+class Seen(NamedTuple):
+    state: str
+    contents: Contents | None
+
+
+GONE = Seen("gone", None)
+
+
+class View(NamedTuple):
+    sandboxes: dict[str, Seen]
+    templates: dict[str, Contents]
+
+
+def write(sim, sandbox_id, page=None):
+    """Has a running guest write a value that none has written before. Returns what it then holds."""
+    guest, value = sim.vmm_of(sandbox_id).guest, next(sim.host.numbers)
+    guest.write(value % PAGES if page is None else page, value)
+    return contents_of(sim, sandbox_id)
+
+
+def contents_of(sim, sandbox_id):
+    """Of its running guest."""
+    guest = sim.vmm_of(sandbox_id).guest
+    return Contents(tuple(guest.memory), guest.disk.read().values())
+
+
+def view(sim):
+    async def stored(snapshot_id):
+        manifest = await sim.agent.catalog.peek(snapshot_id)
+        memory = manifest.memory and sim.storage.image_of(manifest.memory_layers).values()
+        return Contents(memory, sim.storage.image_of(manifest.disk).values())
+
+    async def seen(record):
+        has_vm = record.slot is not None
+        return Seen(str(record.state), contents_of(sim, record.id) if has_vm else await stored(record.snapshot_id))
+
+    async def look():
+        templates = sim.database.execute("SELECT name, snapshot_id FROM templates ORDER BY name").fetchall()
+        return View(
+            {record.id: await seen(record) for record in sim.records().values()},
+            {name: await stored(snapshot_id) for name, snapshot_id in templates},
+        )
+
+    return sim.run(look)
+
+
+def snapshot_names(sim):
+    return [name for (name,) in sim.database.execute("SELECT name FROM templates ORDER BY name") if name != BASE]

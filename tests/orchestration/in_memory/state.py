@@ -1,0 +1,60 @@
+"""All that a host holds outside the agent's process and its database."""
+
+import itertools
+
+from agentenv_host.vm.host_usage import HostReading
+from tests.orchestration.in_memory.calls import Calls
+
+GIB = 1 << 30
+MEMORY_BYTES = 100 * GIB
+VMM_PRIVATE_BYTES = 16 << 20
+
+
+class MisuseError(AssertionError):
+    """The agent has broken a rule of a provider's interface."""
+
+
+class HostState:
+    def __init__(self):
+        self.calls = Calls()
+        self.numbers = itertools.count(1)
+        self.units = {}
+        """Processes by name. One that has ended keeps its name until the supervisor is told to end it."""
+        self.layers = {}
+        # By slot.
+        self.jails = {}
+        self.networks = {}
+        self.devices = {}
+        self.disk_faults = {}
+        self.handles = set()
+        """What the agent's process has open: connections to VMMs and to envds, and the pages of captures."""
+        self.other_bytes = 0
+        """Memory that is used by something other than VMMs."""
+        self.disk_free = 1000 * GIB
+        self.misuses = []
+
+    def require(self, condition, misuse):
+        """The misuse is also kept, since the agent may catch the error."""
+        if not condition:
+            self.misuses.append(misuse)
+            raise MisuseError(misuse)
+
+    def live_vmms(self):
+        return [process for process in self.units.values() if not process.has_ended]
+
+    def vmm_in(self, slot):
+        return next((process for process in self.live_vmms() if process.slot == slot), None)
+
+    def reading(self):
+        available = MEMORY_BYTES - self.other_bytes - VMM_PRIVATE_BYTES * len(self.live_vmms())
+        return HostReading(MEMORY_BYTES, available, 1000 * GIB, self.disk_free)
+
+    def private_bytes(self, pid):
+        return VMM_PRIVATE_BYTES if any(process.pid == pid for process in self.live_vmms()) else 0
+
+    def power_off(self):
+        """Only the layers last."""
+        for device in {device for devices in self.devices.values() for device in devices}:
+            device.close()
+        for table in (self.units, self.jails, self.networks, self.devices, self.disk_faults, self.handles):
+            table.clear()

@@ -1,0 +1,86 @@
+"""A supervisor whose processes are objects."""
+
+import asyncio
+
+from agentenv_host.plugin.errors import HostError
+from agentenv_host.plugin.supervisor import Exit, Line, Process, Supervisor
+from tests.orchestration.in_memory.calls import call_of
+
+FIRST_UID = 100_000
+LAST_OUTPUT = "the last line of the console"
+
+
+class InMemoryProcess(Process):
+    def __init__(self, pid, confinement):
+        self.pid = pid
+        self.slot = confinement.uid - FIRST_UID
+        self.confinement = confinement
+        self.guest = None
+        self.exit = None
+        self._waiters = []
+
+    @property
+    def has_ended(self):
+        return self.exit is not None
+
+    async def wait(self):
+        """Not on an Event, which belongs to the event loop of one agent."""
+        if not self.has_ended:
+            self._waiters.append(waiter := asyncio.get_running_loop().create_future())
+            try:
+                await waiter
+            finally:
+                self._waiters.remove(waiter)
+
+    def die(self, exit):
+        self.exit = self.exit or exit
+        for waiter in self._waiters:
+            if not waiter.done():
+                waiter.set_result(None)
+
+
+class InMemorySupervisor(Supervisor):
+    name = "in-memory"
+
+    def __init__(self, host):
+        self._host = host
+
+    @call_of("supervisor")
+    def run(self, program):
+        host, process = self._host, InMemoryProcess(next(self._host.numbers), program.confinement)
+        host.require(program.name not in host.units, f"the name {program.name} is in use")
+        host.require(not host.vmm_in(process.slot), f"slot {process.slot} has a VMM already")
+        host.units[program.name] = process
+        return process
+
+    @call_of("supervisor")
+    def amend(self, name, confinement):
+        if not (process := self._live(name)):
+            raise HostError(f"{name} has ended")
+        process.confinement = confinement
+
+    @call_of("supervisor")
+    def find(self, name):
+        return self._live(name)
+
+    @call_of("supervisor")
+    def is_wanted(self, name):
+        return bool(self._live(name))
+
+    @call_of("supervisor")
+    def output(self, name):
+        return [Line(0, LAST_OUTPUT)] if name in self._host.units else []
+
+    @call_of("supervisor")
+    def exit_of(self, name):
+        self._host.require(not self._live(name), f"{name} still runs, so it has no exit")
+        return self._host.units[name].exit if name in self._host.units else Exit("unknown")
+
+    @call_of("supervisor")
+    def end(self, name):
+        if process := self._host.units.pop(name, None):
+            process.die(Exit("stopped"))
+
+    def _live(self, name):
+        process = self._host.units.get(name)
+        return process if process and not process.has_ended else None

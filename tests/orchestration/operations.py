@@ -1,0 +1,193 @@
+"""What clients ask of the agent, and a model of what each request does to its sandbox."""
+
+import itertools
+from dataclasses import dataclass, field
+
+from agentenv_host.plugin.network import EgressPolicy
+from agentenv_host.plugin.templates import BASE
+from agentenv_host.sandboxes.records import Policy
+from agentenv_host.sandboxes.requests import CreateRequest
+from agentenv_host.templates.resolver import Start
+from tests.orchestration.contents import GONE, Seen
+from tests.orchestration.in_memory.plugin import VETOED
+
+LONG_S = 1_000_000
+_timeouts_s = itertools.count(LONG_S)
+
+
+def _own_timeout():
+    """A sandbox's timeout tells which request made it, even if that got no reply."""
+    return field(default_factory=lambda: next(_timeouts_s), repr=False)
+
+
+class Operation:
+    """Each also has a `sandbox_id`, which is None if it is for no sandbox that exists."""
+
+    template = None
+    ends_vmm = False
+
+    def whole(self, seen, templates):
+        """The sandbox after a success, or None if the request must be refused."""
+        raise NotImplementedError
+
+    def despite_failure(self, seen, templates):
+        """What a failure may leave, besides the sandbox as it was. A VMM is ended only after the record has changed."""
+        return {self.whole(seen, templates)} if self.ends_vmm else set()
+
+
+def _awake(seen):
+    return Seen("running", seen.contents.started()) if seen.state == "hibernated" else seen
+
+
+@dataclass
+class Create(Operation):
+    sandbox_id = None
+    template: str = BASE
+    boot: bool = False
+    online: bool = True
+    vetoed: bool = False
+    policy: dict = field(default_factory=dict)
+    timeout_s: int = _own_timeout()
+
+    async def run(self, agent):
+        policy, egress = Policy(timeout_s=self.timeout_s, **self.policy), EgressPolicy(internet_access=self.online)
+        metadata = VETOED if self.vetoed else {}
+        request = CreateRequest(self.template, policy, Start(self.boot), metadata=metadata, egress=egress)
+        return (await agent.creator.create(request)).id
+
+
+@dataclass
+class Fork(Operation):
+    sandbox_id: str
+    count: int = 2
+    timeout_s: int = _own_timeout()
+
+    async def run(self, agent):
+        """Gives each child's id, or its error."""
+        children, _ = await agent.creator.fork(self.sandbox_id, self.count, self.timeout_s)
+        return [child if isinstance(child, Exception) else child.id for child in children]
+
+    def whole(self, seen, templates):
+        return seen
+
+
+@dataclass
+class Pause(Operation):
+    sandbox_id: str
+    memory: bool = True
+    ends_vmm = True
+
+    async def run(self, agent):
+        await agent.orchestrator.pause(self.sandbox_id, memory=self.memory, require_healthy=False)
+
+    def whole(self, seen, templates):
+        return None if seen.state == "paused" else Seen("paused", seen.contents.captured(memory=self.memory))
+
+    def despite_failure(self, seen, templates):
+        return {self.whole(seen, templates), seen if self.memory else _awake(seen)}
+
+
+@dataclass
+class Resume(Operation):
+    sandbox_id: str
+    boot: bool = False
+
+    async def run(self, agent):
+        await agent.orchestrator.resume(self.sandbox_id, LONG_S, Start(self.boot))
+
+    def whole(self, seen, templates):
+        return Seen("running", seen.contents.started(boot=self.boot)) if seen.state == "paused" else None
+
+
+@dataclass
+class Snapshot(Operation):
+    sandbox_id: str
+    template: str = "saved"
+    memory: bool = True
+
+    async def run(self, agent):
+        await agent.orchestrator.snapshot(self.sandbox_id, self.template, memory=self.memory)
+
+    def whole(self, seen, templates):
+        if self.memory:
+            return seen
+        return None if seen.state == "paused" and seen.contents.memory else _awake(seen)
+
+    def despite_failure(self, seen, templates):
+        return {self.whole(seen, templates)}
+
+
+@dataclass
+class DeleteSnapshot(Operation):
+    sandbox_id = None
+    template: str = "saved"
+
+    async def run(self, agent):
+        await agent.node.registry.shielded(agent.names.delete(self.template))
+
+
+@dataclass
+class RollBack(Operation):
+    sandbox_id: str
+    template: str = "saved"
+    boot: bool = False
+
+    async def run(self, agent):
+        await agent.orchestrator.roll_back(self.sandbox_id, self.template, boot=self.boot)
+
+    def whole(self, seen, templates):
+        if not (contents := templates.get(self.template)):
+            return None
+        if seen.state == "paused":
+            return None if self.boot and contents.memory else Seen("paused", contents)
+        return Seen("running", contents.started(boot=self.boot))
+
+    def despite_failure(self, seen, templates):
+        """It is at the snapshot, without a VM."""
+        if seen.state == "paused" or not (contents := templates.get(self.template)):
+            return set()
+        return {Seen(state, contents.captured(memory=not self.boot)) for state in ("paused", "hibernated")}
+
+
+@dataclass
+class Hibernate(Operation):
+    """As the memory monitor does it, once it has chosen the sandbox."""
+
+    sandbox_id: str
+    ends_vmm = True
+
+    async def run(self, agent):
+        async def hibernate():
+            async with agent.node.registry.locked(self.sandbox_id) as sandbox:
+                await sandbox.hibernate("a test chose it")
+
+        await agent.node.registry.run_operation("hibernate", hibernate())
+
+    def whole(self, seen, templates):
+        return Seen("hibernated", seen.contents) if seen.state == "running" else None
+
+
+@dataclass
+class Request(Operation):
+    """A request for the guest, which wakes it if need be."""
+
+    sandbox_id: str
+
+    async def run(self, agent):
+        async with agent.router.route(self.sandbox_id) as route:
+            return route
+
+    def whole(self, seen, templates):
+        return None if seen.state == "paused" else _awake(seen)
+
+
+@dataclass
+class Kill(Operation):
+    sandbox_id: str
+    ends_vmm = True
+
+    async def run(self, agent):
+        await agent.orchestrator.kill(self.sandbox_id)
+
+    def whole(self, seen, templates):
+        return GONE

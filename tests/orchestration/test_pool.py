@@ -1,0 +1,208 @@
+"""Spares: their stages, which create gets which, and what a create that is refused does to them."""
+
+import pytest
+
+from agentenv_host.plugin.errors import CapacityError, DeniedError, NotFoundError
+from agentenv_host.plugin.supervisor import Exit
+from agentenv_host.vm.pool import LOADED_FOR_S
+from tests.orchestration.census import assert_all_accounted_for
+from tests.orchestration.contents import contents_of, write
+from tests.orchestration.operations import Create, DeleteSnapshot, Fork, Kill, Pause, Resume, Snapshot
+
+STEPS = "network.attach", "supervisor.run", "vmm.restore"
+
+
+@pytest.fixture
+def saved(sim, sandbox):
+    """What the snapshot `saved` holds. The pool is empty until the next start."""
+    sim.do(Snapshot(sandbox))
+    sim.run(sim.agent.node.pool.empty)
+    sim.configure("pool", slots=2, vmms=1, loaded=1)
+    return contents_of(sim, sandbox)
+
+
+def spares(sim):
+    sim.settle()
+    return sim.agent.node.pool.counts
+
+
+def create(sim, template="saved", **options):
+    """Its id, and which of STEPS it had to take."""
+    sim.settle()
+    sim.calls.made.clear()
+    sandbox_id = sim.do(Create(template, **options))
+    return sandbox_id, tuple(step for step in STEPS if step in sim.calls.names("create"))
+
+
+def waiting_id(sim):
+    sim.settle()
+    (vm_id,) = {each for each in sim.slots().values() if sim.vmm_of(each)} - sim.records().keys()
+    return vm_id
+
+
+def loaded_id(sim):
+    for _ in range(2):
+        create(sim)
+    assert spares(sim) == (2, 1, 1)
+    return waiting_id(sim)
+
+
+def test_each_stage_of_a_spare_saves_a_create_a_step(sim, saved):
+    assert spares(sim) == (0, 0, 0)
+    sim.configure("pool", vmms=0)
+    assert (create(sim)[1], spares(sim)) == (STEPS, (2, 0, 0))
+    sim.configure("pool", vmms=1, loaded=0)
+    assert (create(sim)[1], spares(sim)) == (STEPS[1:], (2, 1, 0))
+    sim.configure("pool", loaded=1)
+    promised = waiting_id(sim)
+    assert (create(sim), spares(sim)) == ((promised, STEPS[2:]), (2, 1, 1))
+    promised = waiting_id(sim)
+    assert (create(sim), spares(sim)) == ((promised, ()), (2, 1, 1))
+    assert {contents_of(sim, each) for each in sim.records()} == {saved}
+
+
+def test_a_snapshot_is_loaded_ahead_only_after_two_creates_in_a_row_have_used_it(sim, saved):
+    for template in ("saved", "base", "saved", "base"):
+        create(sim, template)
+        assert spares(sim) == (2, 1, 0)
+    create(sim, "base")
+    assert spares(sim) == (2, 1, 1)
+
+
+def test_a_create_of_another_template_leaves_a_loaded_vmm_alone(sim, saved):
+    promised = loaded_id(sim)
+    assert create(sim, "base")[0] != promised
+    assert create(sim) == (promised, ())
+
+
+def test_a_resume_takes_a_spare_slot_but_not_a_vmm_which_has_an_id_of_its_own(sim, sandbox, saved):
+    sim.do(Pause(sandbox))
+    create(sim)
+    promised = waiting_id(sim)
+    sim.calls.made.clear()
+    sim.do(Resume(sandbox))
+    assert [step for step in STEPS if step in sim.calls.names("resume")] == list(STEPS[1:])
+    assert (waiting_id(sim), contents_of(sim, sandbox)) == (promised, saved)
+
+
+def test_a_sandbox_has_its_own_policy_whatever_its_spare_was_made_with(sim, saved):
+    for online in (True, False, False, True):
+        sandbox_id, _ = create(sim, online=online)
+        assert sim.host.networks[sim.vmm_of(sandbox_id).slot].internet_access is online
+
+
+def test_a_loaded_vmm_is_replaced_once_its_name_means_another_snapshot(sim, sandbox, saved):
+    promised, newer = loaded_id(sim), write(sim, sandbox)
+    sim.do(Snapshot(sandbox))
+    assert create(sim) == (promised, STEPS[1:])
+    assert contents_of(sim, promised) == newer != saved
+
+
+def test_a_loaded_vmm_is_given_up_before_its_guest_could_mind_the_wait(sim, saved):
+    stale = loaded_id(sim)
+    sim.wait(LOADED_FOR_S - 1)
+    assert spares(sim) == (2, 1, 1)
+    sim.wait(2)
+    assert (spares(sim), sim.vmm_of(stale)) == ((2, 1, 0), None)
+
+
+def test_a_load_that_goes_stale_while_its_create_waits_for_room_is_not_run(sim, sandbox, saved):
+    promised = loaded_id(sim)
+    stale = sim.vmm_of(promised)
+    sim.configure("capacity", max_vms=3, max_wait_s=60)
+    creating = sim.begin(Create("saved").run, sim.agent)
+    sim.wait(LOADED_FOR_S + 1)
+    sim.do(Kill(sandbox))
+    assert sim.finish(creating) == promised
+    assert (stale.has_ended, stale.guest.is_frozen, contents_of(sim, promised)) == (True, True, saved)
+
+
+def test_nor_is_it_put_back_if_that_create_is_refused(sim, saved):
+    stale = loaded_id(sim)
+    sim.configure("capacity", max_vms=3, max_wait_s=LOADED_FOR_S + 1)
+    with pytest.raises(CapacityError):
+        create(sim)
+    assert (spares(sim), sim.vmm_of(stale)) == ((2, 1, 0), None)
+
+
+@pytest.mark.parametrize("creates", [1, 2], ids=["waiting", "loaded"])
+def test_a_vmm_that_has_died_in_the_pool_is_replaced(sim, saved, creates):
+    for _ in range(creates):
+        create(sim)
+    sim.vmm_of(promised := waiting_id(sim)).die(Exit("signal", 9))
+    assert create(sim) == (promised, STEPS[1:])
+    assert contents_of(sim, promised) == saved
+
+
+def test_a_snapshot_that_is_deleted_before_it_is_loaded_costs_no_spare(sim, sandbox, saved):
+    sim.do(Kill(sandbox))
+    sim.do(Kill(create(sim)[0]))
+    sim.settle()
+    sim.calls.slow_s["vmm.start_ahead"] = 5
+    sim.do(Kill(create(sim)[0]))
+    sim.do(DeleteSnapshot())
+    assert spares(sim) == (2, 1, 0)
+    assert "vmm.load_ahead" not in sim.calls.names("prepare")
+
+
+def test_a_burst_outgrows_the_pool_and_no_two_get_one_spare(sim, saved):
+    promised = loaded_id(sim)
+    ids = [sim.finish(task) for task in [sim.begin(Create("saved").run, sim.agent) for _ in range(6)]]
+    assert (len(set(ids)), ids[0], spares(sim)) == (6, promised, (2, 1, 1))
+    assert_all_accounted_for(sim)
+
+
+def test_a_pool_that_cannot_be_filled_is_tried_again_at_the_next_start(sim, saved):
+    sim.calls.failing.add("storage.prepare_disk")
+    create(sim)
+    assert spares(sim) == (0, 0, 0)
+    sim.calls.failing.clear()
+    create(sim)
+    assert spares(sim) == (2, 1, 1)
+
+
+def vetoed(sim):
+    return Create("saved", vetoed=True), DeniedError
+
+
+def of_an_unknown_template(sim):
+    return Create("absent"), NotFoundError
+
+
+def on_a_full_host(sim):
+    sim.configure("capacity", max_vms=1, max_wait_s=0)
+    return Create("saved"), CapacityError
+
+
+def on_a_drained_host(sim):
+    """A drain refuses creates from its beginning, and empties the pool only at its end."""
+    sim.agent.node.admission.set_drained(True)
+    return Create("saved"), CapacityError
+
+
+@pytest.mark.parametrize("creates", [1, 2], ids=["waiting", "loaded"])
+@pytest.mark.parametrize("refused", [vetoed, of_an_unknown_template, on_a_full_host, on_a_drained_host])
+def test_a_create_that_is_refused_leaves_the_spares_as_they_were(sim, saved, refused, creates):
+    for _ in range(creates):
+        create(sim)
+    promised, before = waiting_id(sim), (spares(sim), sim.slots(), dict(sim.host.units))
+    operation, error = refused(sim)
+    sim.calls.made.clear()
+    with pytest.raises(error):
+        sim.do(operation)
+    assert ((spares(sim), sim.slots(), sim.host.units), sim.calls.made) == (before, [])
+
+    sim.configure("capacity", max_vms=10)
+    sim.agent.node.admission.set_drained(False)
+    assert create(sim) == (promised, STEPS[2:] if creates == 1 else ())
+
+
+def test_the_id_of_a_fork_that_was_published_and_then_refused_is_not_given_out_again(sim, sandbox, saved):
+    create(sim)
+    promised = waiting_id(sim)
+    sim.configure("capacity", max_vms=2, max_wait_s=0)
+    assert [type(child) for child in sim.do(Fork(sandbox, 1))] == [CapacityError]
+    assert sim.transitions()[-1].sandbox.sandbox_id == promised
+    sim.configure("capacity", max_vms=10)
+    assert create(sim)[0] != promised
+    assert promised not in sim.slots().values()
