@@ -91,7 +91,7 @@ class Admission:
             yield
             succeeded = True
         finally:
-            if claim in self._claims:
+            if turn.done() and not turn.cancelled() and not turn.exception():  # the block may have released the claim
                 self._free_starts += 1
             elif waiter in queue:
                 queue.remove(waiter)

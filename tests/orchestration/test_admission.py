@@ -2,9 +2,10 @@
 
 import pytest
 
-from agentenv_host.plugin.errors import CapacityError, InvalidError
+from agentenv_host.plugin.errors import CapacityError, HostError, InvalidError
 from tests.orchestration.atomicity import perform
 from tests.orchestration.census import assert_all_accounted_for
+from tests.orchestration.in_memory.calls import Fault, Kind
 from tests.orchestration.in_memory.state import MEMORY_BYTES
 from tests.orchestration.operations import Create, Fork, Hibernate, Kill, Pause, Request, Resume, RollBack, Snapshot
 from tests.orchestration.simulation import PARALLEL_STARTS
@@ -47,6 +48,16 @@ def test_no_more_start_at_once_than_parallel_starts(sim, sandbox):
     tasks = [begin(sim, Create()) for _ in range(PARALLEL_STARTS + 2)]
     assert (len(sim.host.units), sim.agent.node.admission.waiting_count) == (1 + PARALLEL_STARTS, 2)
     assert {sandbox, *map(sim.finish, tasks)} == sim.states().keys()
+
+
+@pytest.mark.parametrize("call", ["vmm.restore", "database.save_records"])
+def test_a_create_that_fails_gives_back_its_turn(sim, sandbox, call):
+    for _ in range(PARALLEL_STARTS):
+        sim.calls.armed.append(Fault(Kind.FAIL, call))
+        with pytest.raises(HostError):
+            sim.do(Create())
+    assert not sim.agent.node.admission.is_saturated
+    assert sim.do(Create()) in sim.states()
 
 
 def test_a_wake_goes_ahead_of_a_create_that_came_first(sim, sandbox):

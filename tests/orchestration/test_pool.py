@@ -2,11 +2,12 @@
 
 import pytest
 
-from agentenv_host.plugin.errors import CapacityError, DeniedError, NotFoundError
+from agentenv_host.plugin.errors import CapacityError, DeniedError, HostError, NotFoundError
 from agentenv_host.plugin.supervisor import Exit
 from agentenv_host.vm.pool import LOADED_FOR_S
 from tests.orchestration.census import assert_all_accounted_for
 from tests.orchestration.contents import contents_of, write
+from tests.orchestration.in_memory.calls import Fault, Kind
 from tests.orchestration.operations import Create, DeleteSnapshot, Fork, Kill, Pause, Resume, Snapshot
 
 STEPS = "network.attach", "supervisor.run", "vmm.restore"
@@ -204,5 +205,15 @@ def test_the_id_of_a_fork_that_was_published_and_then_refused_is_not_given_out_a
     assert [type(child) for child in sim.do(Fork(sandbox, 1))] == [CapacityError]
     assert sim.transitions()[-1].sandbox.sandbox_id == promised
     sim.configure("capacity", max_vms=10)
+    assert create(sim)[0] != promised
+    assert promised not in sim.slots().values()
+
+
+def test_nor_is_the_id_of_a_create_that_has_failed(sim, saved):
+    promised = loaded_id(sim)
+    sim.calls.armed.append(Fault(Kind.FAIL, "database.save_records"))
+    with pytest.raises(HostError):
+        create(sim)
+    assert sim.transitions()[-1].sandbox.sandbox_id == promised
     assert create(sim)[0] != promised
     assert promised not in sim.slots().values()
