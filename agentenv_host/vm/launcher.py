@@ -232,16 +232,15 @@ class Launcher:
     async def stop(self, vm: RunningVm, message: str, *, keep_claim: bool = False) -> None:
         """Returns once the VMM has ended, or raises. Its open streams end with `message`."""
         vm.route.ended.set_result(message)
-        try:
-            with phase("teardown"):
-                await self._teardown.stop(vm.slot, vm.claim)
-        except BaseException:
-            keep_claim = False
-            raise
-        finally:
-            if not keep_claim:
-                self.release_claim(vm.claim)
-            await vm.disconnect()
+        async with AsyncExitStack() as undo:
+            undo.callback(self.release_claim, vm.claim)
+            try:
+                with phase("teardown"):
+                    await self._teardown.stop(vm.slot, vm.claim)
+            finally:
+                await vm.disconnect()
+            if keep_claim:
+                undo.pop_all()
 
     async def ensure_ended(self, vm_id: str) -> None:
         await self._teardown.ensure_ended(vm_id)

@@ -82,6 +82,14 @@ def test_a_rollback_keeps_its_place_on_a_full_host(sim, sandbox):
     assert sim.states() == {sandbox: "running"}
 
 
+@pytest.mark.parametrize("call", ["supervisor.end", "vmm.disconnect", "vmm.restore"])
+def test_a_rollback_that_fails_gives_up_that_place(sim, sandbox, call):
+    sim.do(Snapshot(sandbox))
+    sim.calls.armed.append(Fault(Kind.FAIL, call))
+    (attempt,) = perform(sim, RollBack(sandbox))
+    assert (type(attempt.error), sim.agent.node.admission.capacity().vm_count) == (HostError, 0)
+
+
 def test_a_fork_starts_as_many_children_as_fit(sim, sandbox):
     sim.configure("capacity", max_vms=3)
     assert [type(child) for child in sim.do(Fork(sandbox, 4))] == [str, str, CapacityError, CapacityError]
