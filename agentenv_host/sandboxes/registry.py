@@ -69,8 +69,8 @@ class Registry:
 
     @asynccontextmanager
     async def locked(self, sandbox_id: str) -> AsyncIterator[Sandbox]:
-        """Waits for the transitions that were asked for earlier."""
-        sandbox = await self.get(sandbox_id)
+        """Waits for the transitions that were asked for earlier, and so for a kill that is still ending the VMM."""
+        sandbox = self._sandboxes.get(sandbox_id) or await self.get(sandbox_id)
         with metrics.phase("turn"):
             await sandbox.lock.acquire()
         try:

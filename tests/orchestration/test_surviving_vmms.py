@@ -40,6 +40,18 @@ def test_a_repeated_kill_finds_no_sandbox_once_it_has_ended_the_vmm(sim, sandbox
     assert not sim.vmm_of(sandbox)
 
 
+def test_a_kill_or_a_drain_that_comes_while_a_kill_is_ending_the_vmm_waits_for_that(sim, sandbox):
+    sim.calls.slow_s[END] = 10
+    first = sim.begin(Kill(sandbox).run, sim.agent)
+    sim.wait(1)
+    second, drain = sim.begin(Kill(sandbox).run, sim.agent), sim.begin(sim.agent.node.drain)
+    sim.wait(1)
+    assert (bool(sim.vmm_of(sandbox)), second.done(), drain.done()) == (True, False, False)
+    sim.finish(first)
+    sim.finish(drain)
+    assert isinstance(second.exception(), NotFoundError)
+
+
 @pytest.mark.parametrize(("stop", "start"), [(Pause, Resume), (Hibernate, Request)])
 def test_no_new_vmm_starts_until_the_old_unit_has_gone(sim, sandbox, stop, start):
     contents, old = contents_of(sim, sandbox), sim.vmm_of(sandbox)
