@@ -139,6 +139,11 @@ class Capturer:
             log.warning("the disk of slot %d keeps its sealed layers open: %s", slot, error)
 
 
+def _above_known(sealed: Layers, known: set[str]) -> Layers:
+    """After a failed rebase a seal repeats old layers. Those under a known one are in the parent, perhaps merged."""
+    return sealed[max((count for count, layer in enumerate(sealed, 1) if layer.id in known), default=0) :]
+
+
 def _manifest(
     lookup: Lookup,
     lineage: Lineage,
@@ -150,7 +155,7 @@ def _manifest(
 ) -> Manifest:
     parent = lookup(lineage.disk)
     known = parent.layer_ids()
-    new = {drive: tuple(layer for layer in layers if layer.id not in known) for drive, layers in sealed.items()}
+    new = {drive: _above_known(layers, known) for drive, layers in sealed.items()}
     drives = tuple(
         drive.model_copy(update={"changes": drive.changes + new.get(number, ())})
         for number, drive in enumerate(parent.drives, 1)

@@ -142,6 +142,19 @@ def test_a_long_chain_of_captures_is_compacted_under_a_running_sandbox(sim, sand
     assert contents_of(sim, sandbox) == last
 
 
+def test_a_disk_that_could_not_be_rebased_is_captured_whole_after_a_compaction(sim, sandbox):
+    """It reports its old layers again, and those that have been merged must not go on top of newer ones."""
+    sim.calls.failing.add("storage.rebase_disk")
+    sim.calls.slow_s["storage.merge_layers"] = 5
+    for number in range(MAX_DEPTH + 2):
+        write(sim, sandbox, page=0)
+        sim.do(Snapshot(sandbox, f"saved{number}"))
+    sim.wait(30)
+    last = write(sim, sandbox, page=1)
+    sim.do(Pause(sandbox))
+    assert view(sim).sandboxes[sandbox] == ("paused", last)
+
+
 def ending_of(sim, sandbox_id):
     with pytest.raises(EndedError) as raised:
         sim.run(sim.agent.orchestrator.get, sandbox_id)
