@@ -1,4 +1,5 @@
 import asyncio
+from concurrent.futures import Future, ThreadPoolExecutor
 from unittest.mock import AsyncMock, Mock
 
 import pytest
@@ -35,3 +36,24 @@ async def test_reclaim_waits_for_a_burst_unless_memory_is_short(tmp_path, monkey
         task.cancel()
 
     assert [call.kwargs["under_pressure"] for call in providers.density.observe.call_args_list] == told
+
+
+async def test_memory_is_measured_while_the_default_thread_pool_is_full(tmp_path, monkeypatch):
+    class FullPool(ThreadPoolExecutor):
+        def submit(self, *_):
+            outcomes.put_nowait("queued behind slow work")
+            return Future()
+
+    readings = (host_usage.HostReading(100 * GIB, free_gib * GIB, 100 * GIB, 100 * GIB) for free_gib in (50, 40))
+    monkeypatch.setattr(host_usage, "read_host", lambda _: next(readings))
+    (tmp_path / "config.toml").touch()
+    admission = Admission(load_config([], {"AGENTENV_CONFIG": f"{tmp_path}/config.toml", "AGENTENV_HOME": "/"}))
+    outcomes, providers = asyncio.Queue(), Mock(storage=AsyncMock())
+    hibernation = Mock(hibernate_idle=lambda: outcomes.put_nowait(admission.capacity().free))
+    monitor = memory_pressure.MemoryMonitor(providers, providers.density, Mock(with_vms=list), admission, hibernation)
+
+    asyncio.get_running_loop().set_default_executor(FullPool())
+    task = asyncio.create_task(monitor.run_forever())
+    outcome = await outcomes.get()
+    task.cancel()
+    assert outcome == 40 * GIB
