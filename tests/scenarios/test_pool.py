@@ -98,7 +98,7 @@ def test_a_vmm_that_was_started_ahead_gets_its_sandboxs_limits(host, sandbox):
 
 @pytest.mark.production
 @pytest.mark.full
-def test_a_vmm_that_died_waiting_is_replaced_and_the_id_of_a_failed_create_is_not_used_again(host, sandbox):
+def test_a_vmm_that_died_waiting_is_replaced_and_a_refused_create_leaves_the_next_one_waiting(host, sandbox):
     doomed = waiting_vmm(host)
     host.run("systemctl", "kill", "--signal=KILL", f"agentenv-vm-{doomed}")
     host.wait(lambda: not host.pid_of(f"agentenv-vm-{doomed}"))
@@ -106,9 +106,9 @@ def test_a_vmm_that_died_waiting_is_replaced_and_the_id_of_a_failed_create_is_no
 
     host.empty_pool()
     host.create()
-    wasted = waiting_vmm(host)
+    promised = waiting_vmm(host)
     assert host.api("POST", "/sandboxes", {"templateID": "absent"}).status_code == 404
-    assert waiting_vmm(host) != wasted
+    assert waiting_vmm(host) == promised
 
 
 @pytest.mark.production
