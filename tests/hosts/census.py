@@ -11,6 +11,8 @@ ps -eo uid=,comm= | awk -v first="$first_uid" '$1 >= first && $1 < first + 65536
 find /dev -maxdepth 1 -name 'ublk[bc]*' -printf 'ublk device\n'
 find "$runtime/blockd/fuse" -mindepth 1 -printf 'FUSE file\n'
 find "$runtime/blockd/exports" -mindepth 1 -printf 'export\n'
+grep -lE '"kind": "memory.*"layers": \["[^"]*"\].*"slots": \[\]' "$runtime"/blockd/exports/*.json |
+    sed 's/.*/idle guest/'
 awk -v runtime="$runtime" 'index($2, runtime) == 1 {print "mount", $2}' /proc/mounts
 ip -oneline link | cut -d: -f2 | sed 's/^/link/'
 nft --terse --stateless list ruleset | sed 's/^/firewall /'
@@ -25,6 +27,9 @@ def take_census(host):
     done = host.execute(["bash", "-c", _SCRIPT, "bash", str(host.home), str(host.runtime), str(host.agent_pid())])
     census = Counter(done.stdout.splitlines())
     assert census[f"mount {host.runtime}"] == 1, f"the census failed: {done.stderr}"
+    # The shared guest's memory image, the one that has a single layer, stays for the next clone once it has been used.
+    if census.pop("idle guest", 0):
+        census -= Counter(["export", "FUSE file"])
     return census
 
 
@@ -33,7 +38,7 @@ def running_vms(host):
 
 
 class Baseline:
-    """A host with no sandbox. Its template and the shared guest have been used, so what all clones share exists."""
+    """A host with no sandbox. Its template has been used, so the devices that all clones share exist."""
 
     def __init__(self, host):
         self._host = host
@@ -41,8 +46,6 @@ class Baseline:
 
     def renew(self):
         self._host.create().kill()
-        with self.template_of_its_own() as name:
-            self._host.create(name).kill()
         self._host.wait_for_collection()
         self._census = take_census(self._host)
 
