@@ -25,7 +25,8 @@ from agentenv_host.state.ids import new_id
 
 
 class _Lease(Lease):
-    def __init__(self, database: Database, number: int) -> None:
+    def __init__(self, catalog: "Catalog", database: Database, number: int) -> None:
+        self._catalog = catalog
         self._database = database
         self._number = number
 
@@ -50,7 +51,7 @@ class _Lease(Lease):
     async def cache(self, key: str, snapshot: Snapshot, *, of_image: Snapshot | None = None) -> None:
         def insert(db: Connection) -> None:
             row = key, snapshot.id, of_image and of_image.id, (now := time.time())
-            db.execute("REPLACE INTO cached_snapshots VALUES (?, ?, ?, ?)", row)
+            db.execute("REPLACE INTO cached_snapshots VALUES (?, ?, ?, ?, 0)", row)
             db.execute("UPDATE cached_snapshots SET used_at = ? WHERE snapshot_id = ?", (now, row[2]))
 
         await self._database.run(insert)
@@ -84,7 +85,12 @@ class _Lease(Lease):
             self._keep(db, [snapshot_id, *manifest.layer_ids()])
             return Snapshot(snapshot_id, manifest, vmm_state)
 
-        return await self._database.run(insert, durable=False)
+        snapshot = await self._database.run(insert, durable=False)
+        if snapshot.manifest.layer_ids() & self._catalog.last_garbage:
+            # A failed capture's layer has come back. Storage spares it only as long as its slot has it.
+            async with self._catalog.freeing:
+                pass
+        return snapshot
 
     def _get(self, db: Connection, snapshot_id: str) -> Snapshot:
         manifest = _manifest_of(db, snapshot_id)
@@ -102,6 +108,9 @@ class Catalog:
         self._lease_numbers = itertools.count()
         self.changed = asyncio.Event()
         """Set whenever something may have become collectable or too deep."""
+        self.freeing = asyncio.Lock()
+        """Held from a call of `unreferenced` until storage has deleted what that found, which is `last_garbage`."""
+        self.last_garbage: set[str] = set()
 
     async def start(self) -> None:
         await self._database.run(lambda db: db.execute("CREATE TEMP TABLE leases (number INTEGER, id TEXT)").close())
@@ -110,7 +119,7 @@ class Catalog:
     async def lease(self) -> AsyncIterator[Lease]:
         number = next(self._lease_numbers)
         try:
-            yield _Lease(self._database, number)
+            yield _Lease(self, self._database, number)
         finally:
             await self._database.run(lambda db: db.execute("DELETE FROM leases WHERE number = ?", (number,)).close())
             self.changed.set()
@@ -138,28 +147,38 @@ class Catalog:
         return await self._database.run(count)
 
     async def drop_unreferenced(self, *, after: str = "", limit: int = -1) -> str:
-        """Looks at `limit` snapshots, in the order of their ids. Returns the `after` of the next call, or nothing.
+        """Drops `limit` snapshots, in the order of their ids. Returns the `after` of the next call, or nothing.
 
-        Durably, because their layers are deleted next.
+        Durably, because their layers are deleted next. Dropping an image lets go of its memory, which goes too.
         """
+        query = "SELECT id FROM unreferenced_snapshots WHERE id > ? EXCEPT SELECT id FROM leases ORDER BY id LIMIT ?"
 
         def drop(db: Connection) -> str:
-            rows = db.execute("SELECT id FROM snapshots WHERE id > ? ORDER BY id LIMIT ?", (after, limit))
-            suspects = batch = [snapshot_id for (snapshot_id,) in rows]
-            while unreferenced := _among(db, suspects, _UNREFERENCED_SNAPSHOTS):
-                suspects = _among(db, unreferenced, _WARM_SNAPSHOTS)
-                db.executemany("DELETE FROM snapshots WHERE id = ?", [(snapshot_id,) for snapshot_id in unreferenced])
-            return batch[-1] if len(batch) == limit else ""
+            while batch := db.execute(query, (after, limit)).fetchall():
+                db.executemany("DELETE FROM snapshots WHERE id = ?", batch)
+                if len(batch) == limit:
+                    return str(batch[-1][0])
+            return ""
 
         return await self._database.run(drop)
+
+    async def has_more_than(self, snapshot_count: int) -> bool:
+        query = "SELECT 1 FROM snapshots LIMIT 1 OFFSET ?"
+        return bool(await self._database.run(lambda db: db.execute(query, (snapshot_count,)).fetchone()))
+
+    async def loose_layers(self) -> list[str]:
+        """Those that have left their last snapshot, or are known and have not joined one."""
+        return await self._database.run(lambda db: [each for (each,) in db.execute("SELECT id FROM loose_layers")])
 
     async def unreferenced(self, layer_ids: Iterable[str]) -> set[str]:
         """Those of the layers that nothing in the catalog refers to, and from now on nothing can find."""
 
         def forget(db: Connection) -> set[str]:
-            garbage = _among(db, layer_ids, _UNREFERENCED_LAYERS)
-            db.executemany("DELETE FROM known_layers WHERE layer_id = ?", [(layer_id,) for layer_id in garbage])
-            return set(garbage)
+            garbage = db.execute(_UNREFERENCED_LAYERS, (json.dumps(list(layer_ids)),)).fetchall()
+            db.executemany("DELETE FROM known_layers WHERE layer_id = ?", garbage)
+            db.executemany("DELETE FROM loose_layers WHERE id = ?", garbage)
+            self.last_garbage = {layer_id for (layer_id,) in garbage}
+            return self.last_garbage
 
         return await self._database.run(forget)
 
@@ -188,26 +207,11 @@ _OWNERS = {
         UNION SELECT memory_snapshot_id FROM sandboxes WHERE memory_snapshot_id IS NOT NULL
     """,
 }
-_UNREFERENCED_SNAPSHOTS = """
-    SELECT value FROM json_each(?)
-    WHERE NOT EXISTS (SELECT 1 FROM sandboxes WHERE snapshot_id = value)
-    AND NOT EXISTS (SELECT 1 FROM sandboxes WHERE memory_snapshot_id = value)
-    AND NOT EXISTS (SELECT 1 FROM templates WHERE snapshot_id = value)
-    AND NOT EXISTS (SELECT 1 FROM cached_snapshots WHERE snapshot_id = value)
-    AND value NOT IN (SELECT id FROM leases)
-"""
-_WARM_SNAPSHOTS = "SELECT snapshot_id FROM cached_snapshots WHERE image_id IN (SELECT value FROM json_each(?))"
-"""Dropping an image lets go of these."""
 _UNREFERENCED_LAYERS = """
     SELECT value FROM json_each(?)
     WHERE NOT EXISTS (SELECT 1 FROM snapshot_layers WHERE layer_id = value)
     AND value NOT IN (SELECT id FROM leases UNION SELECT tools_layer_id FROM guest)
 """
-
-
-def _among(db: Connection, ids: Iterable[str], query: str) -> list[str]:
-    """The query gets them as a JSON array."""
-    return [found for (found,) in db.execute(query, (json.dumps(list(ids)),))]
 
 
 def _manifest_of(db: Connection, snapshot_id: str) -> Manifest:
@@ -222,4 +226,4 @@ def _set_manifest(db: Connection, snapshot_id: str, manifest: Manifest) -> None:
     db.execute("UPDATE snapshots SET manifest = ?, depth = ? WHERE id = ?", values)
     db.execute("DELETE FROM snapshot_layers WHERE snapshot_id = ?", (snapshot_id,))
     rows = [(snapshot_id, *astuple(layer)) for layer in manifest.layers()]
-    db.executemany("INSERT INTO snapshot_layers VALUES (?, ?, ?, ?)", rows)
+    db.executemany("INSERT INTO snapshot_layers VALUES (?, ?, ?, ?, 0)", rows)

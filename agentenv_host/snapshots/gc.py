@@ -2,20 +2,22 @@
 
 import asyncio
 import logging
-from collections.abc import AsyncIterator, Callable
+import time
+from collections.abc import Callable
 
 from agentenv_host.plugin.errors import AgentenvError
 from agentenv_host.plugin.storage import BlockStorage
 from agentenv_host.snapshots import compaction
-from agentenv_host.snapshots.cache import Cache
+from agentenv_host.snapshots.cache import STEP_SIZE, Cache
 from agentenv_host.snapshots.catalog import Catalog
 
 log = logging.getLogger(__name__)
 
-STEP_SIZE = 1000
-"""The snapshots or layers that a sweep looks at before it rests. So a large catalog makes sweeps longer, not harder."""
 REST_S = 0.5
-"""Also before a sweep, so that one serves all the changes of this long."""
+"""Before a sweep, so that one serves all the changes of this long."""
+SMALL_CATALOG = 1000
+LISTING_INTERVAL_S = 300
+"""Only a listing of storage finds what a crash or a slot has left. Above SMALL_CATALOG snapshots it is this rare."""
 RETRY_S = 30
 
 
@@ -25,14 +27,12 @@ class GarbageCollector:
         self._catalog = catalog
         self._cache = cache
         self._storage = storage
-        self._freeing = asyncio.Lock()
+        self._listed_at = time.monotonic()
 
     async def run_forever(self) -> None:
         while True:
             try:
-                async for _ in self._sweep():
-                    await self._compact()
-                    await asyncio.sleep(REST_S)
+                await self._sweep(listing=time.monotonic() >= self._listed_at + LISTING_INTERVAL_S)
                 await self._compact()
             except Exception as error:
                 log.error("garbage collection failed: %s", error, exc_info=not isinstance(error, AgentenvError))
@@ -43,34 +43,31 @@ class GarbageCollector:
             self._catalog.changed.clear()
 
     async def collect(self, *, emptying_cache: bool = False) -> None:
-        """Evicts all that no template starts from, and sweeps without resting."""
+        """Evicts all that no template starts from, and looks at every stored layer."""
         await self._cache.prune()
         if emptying_cache:
             await self._trim(limit_bytes=0)
-        async for _ in self._sweep():
-            pass
+        await self._sweep(listing=True)
 
-    async def _sweep(self) -> AsyncIterator[None]:
-        """Yields between its steps."""
+    async def _sweep(self, *, listing: bool) -> None:
         await self._trim()
-        last_id = ""
-        while last_id := await self._catalog.drop_unreferenced(after=last_id, limit=STEP_SIZE):
-            self._after_step()
-            yield
-        # Storage is asked first. A layer leaves its slot only after joining the catalog, so none that is
-        # wanted can be missing from both answers.
-        detached = sorted(await self._storage.detached_layers())
-        for start in range(0, len(detached), STEP_SIZE):
-            if start:
-                self._after_step()
-                yield
-            async with self._freeing:
-                if garbage := await self._catalog.unreferenced(detached[start : start + STEP_SIZE]):
+        while await self._catalog.drop_unreferenced(limit=STEP_SIZE):
+            pass
+        if listing or not await self._catalog.has_more_than(SMALL_CATALOG):
+            # Storage is asked first. A layer leaves its slot only after joining the catalog, so none that is
+            # wanted can be missing from both answers.
+            suspects = list(await self._storage.detached_layers())
+            self._listed_at = time.monotonic()
+        else:
+            suspects = await self._catalog.loose_layers()
+        for start in range(0, len(suspects), STEP_SIZE):
+            async with self._catalog.freeing:
+                if garbage := await self._catalog.unreferenced(suspects[start : start + STEP_SIZE]):
                     await self._storage.delete_layers(garbage)
         self._after_step()
 
     async def _trim(self, limit_bytes: int | None = None) -> None:
-        async with self._freeing:
+        async with self._catalog.freeing:
             await self._storage.limit_fetched(await self._cache.trim(limit_bytes))
 
     async def _compact(self) -> None:

@@ -24,9 +24,9 @@ class TemplateNames:
     async def find(self, reference: str) -> Template | None:
         """The id of a build that made it will do for the tag."""
         query = """
-            SELECT * FROM templates WHERE name = ?1
-                AND (?2 IN (tag, build_id) OR snapshot_id = (SELECT snapshot_id FROM jobs WHERE id = ?2))
-            ORDER BY tag = ?2 DESC LIMIT 1
+            SELECT * FROM templates WHERE +name = ?1  -- the plus keeps SQLite from walking all the name's tags
+            AND (name = ?1 AND tag = ?2 OR build_id = ?2 OR snapshot_id = (SELECT snapshot_id FROM jobs WHERE id = ?2))
+            ORDER BY tag = ?2 DESC, tag LIMIT 1
         """
         return next(iter(await self._select(query, split_reference(reference))), None)
 
@@ -37,6 +37,9 @@ class TemplateNames:
 
     async def tags(self, name: str) -> list[Template]:
         return await self._select("SELECT * FROM templates WHERE name = ? ORDER BY tag", (name,))
+
+    async def is_all_pulled(self, name: str) -> bool:
+        return not await self._select("SELECT * FROM templates WHERE name = ? AND image IS NULL LIMIT 1", (name,))
 
     async def check_free_for_snapshot(self, reference: str) -> None:
         """An earlier snapshot gives its name up, as in E2B. An image does not."""
@@ -100,7 +103,7 @@ class TemplateNames:
             """Should the agent die now, the name may still come back from the cluster."""
             check(db)
             named = [(each.snapshot_id, time.time()) for each in changes.values() if each and each.snapshot_id]
-            db.executemany("REPLACE INTO cached_snapshots VALUES ('naming ' || ?1, ?1, NULL, ?2)", named)
+            db.executemany("REPLACE INTO cached_snapshots VALUES ('naming ' || ?1, ?1, NULL, ?2, 0)", named)
 
         if self._share and not is_own:
             await self._database.run(check_and_keep)
@@ -119,14 +122,15 @@ class TemplateNames:
         reference: str | None = None,
     ) -> list[Template]:
         """Snapshots or else images, newest first. `after` is the time and reference of the last one seen."""
-        query = """
+        name, tag = split_reference(reference or "", default_tag="")
+        indexed = "name = ?3" if name else "sandbox_id = ?2" if sandbox_id else "(sandbox_id IS NOT NULL) = ?1"
+        query = f"""
             SELECT * FROM templates
-            WHERE (sandbox_id IS NOT NULL) = ?1 AND (?2 IS NULL OR sandbox_id = ?2)
-                AND ?3 IN ('', name) AND ?4 IN ('', tag) AND (?5 IS NULL OR (created_at, name || ':' || tag) < (?5, ?6))
+            WHERE {indexed} AND (sandbox_id IS NULL) != ?1 AND (?2 IS NULL OR sandbox_id = ?2) AND ?4 IN ('', tag)
+                AND (created_at, name || ':' || tag) < (?5, ?6)
             ORDER BY created_at DESC, name || ':' || tag DESC LIMIT ?7
         """
-        name_and_tag = split_reference(reference or "", default_tag="")
-        return await self._select(query, (of_sandboxes, sandbox_id, *name_and_tag, *(after or (None, None)), limit))
+        return await self._select(query, (of_sandboxes, sandbox_id, name, tag, *(after or (float("inf"), "")), limit))
 
     async def _select(self, query: str, values: Sequence[object]) -> list[Template]:
         return await self._database.run(lambda db: [Template(*row) for row in db.execute(query, values)])

@@ -167,7 +167,10 @@ class Host(ABC):
         return int(self.run("cat", self.runtime / "processes" / name).split()[0])
 
     def wait_for_collection(self):
-        """Until a pass of the collector that looked at the layers after this call is deleting what it found."""
+        """Until a pass of the collector that looked at the layers after this call is deleting what it found.
+
+        Only for a small catalog, where every pass lists the layers.
+        """
         litter = self.home / f"layers/{uuid.uuid4()}.lsmt"
         self.run("touch", litter)
         self.api("POST", "/sandboxes", {"templateID": "absent"})  # any use of the catalog wakes it

@@ -36,6 +36,7 @@ from agentenv_plugins.ublk_overlaybd.chunk_cache import ChunkCache
 from agentenv_plugins.ublk_overlaybd.client import BlockServer
 from agentenv_plugins.ublk_overlaybd.engine import Disk
 from agentenv_plugins.ublk_overlaybd.layer_store import LayerStore
+from tests.snapshots.recount import Recount
 
 build_once = cached
 
@@ -128,6 +129,9 @@ class Tables:
     async def pins(self, names):
         rows = await self._rows("SELECT name, key, doomed FROM pins")
         return {name: {"key": key, "doomed": bool(doomed)} for name, key, doomed in rows}
+
+    async def check_bookkeeping(self):
+        await self._database.run(lambda db: Recount(db).check())
 
     async def collect_in_store(self):
         await self._remote.pins.collect()

@@ -37,6 +37,10 @@ async def test_each_table_has_every_value(tables, table):
     assert_whole(await getattr(tables, table)(list(expected)), expected)
 
 
+async def test_the_upgrade_counts_what_the_release_stored(tables):
+    await tables.check_bookkeeping()
+
+
 def test_the_small_files_have_their_values(home):
     assert_whole(internals.read_small_files(home), EXPECTED["small_files"])
 

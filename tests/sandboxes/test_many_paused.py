@@ -1,6 +1,5 @@
 """Routine work does not grow with the paused sandboxes. Work is counted in SQLite's instructions, not timed."""
 
-import asyncio
 import itertools
 import random
 from contextlib import AsyncExitStack
@@ -45,7 +44,6 @@ class Storage:
 async def home_with(tmp_path, monkeypatch):
     """Each sandbox has a snapshot and a layer of its own. The first runs, and the rest are paused."""
     monkeypatch.setattr(gc, "STEP_SIZE", 20)
-    monkeypatch.setattr(gc, "REST_S", 0)
     monkeypatch.setattr(records, "COMMON_LABEL", 20)
 
     async def fill(count):
@@ -124,12 +122,16 @@ async def test_a_sweep_finds_all_the_garbage_in_steps_of_the_same_cost(home_with
         for sandbox_id in doomed:
             await home.store.delete(sandbox_id)
         kept, ticks, readings = home.storage.layer_ids - doomed - {"warm"}, await instruction_counter(home), [0]
+        run = home.database.run
+
+        async def counted(work, **options):
+            result = await run(work, **options)
+            readings.append(next(ticks))
+            return result
+
+        home.database.run = counted
         cache = Cache(home.database, limit_bytes=1)
-        keeper = gc.GarbageCollector(home.catalog, cache, home.storage, lambda: readings.append(next(ticks)))
-        task = asyncio.create_task(keeper.run_forever())
-        while len(readings) <= 2 * home.count // gc.STEP_SIZE + 1:
-            await asyncio.sleep(0.01)
-        task.cancel()
+        await gc.GarbageCollector(home.catalog, cache, home.storage, lambda: None).collect(emptying_cache=True)
         assert home.storage.layer_ids == kept
         return max(after - before for before, after in itertools.pairwise(readings))
 
