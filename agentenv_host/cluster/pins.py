@@ -15,7 +15,7 @@ from collections.abc import Collection
 from functools import partial
 from sqlite3 import Connection
 
-from agentenv_host.cluster.layout import LAYERS, MANIFESTS, PINS, SWEEPS, Sweep
+from agentenv_host.cluster.layout import MANIFESTS, PINS, SWEEPS, Sweep
 from agentenv_host.plugin.errors import UnavailableError
 from agentenv_host.plugin.snapshots import Lease
 from agentenv_host.plugin.store import SnapshotStore
@@ -30,12 +30,7 @@ ABANDONED_AFTER_S = 300
 PINS_AT_ONCE = 100
 POLL_S = 0.1
 
-_DOOM = f"""
-    UPDATE pins SET doomed = TRUE WHERE NOT doomed AND key NOT IN (
-        SELECT key FROM stored_objects UNION SELECT id FROM leases
-        UNION SELECT key FROM known_layers WHERE key GLOB '{LAYERS}/*'
-    )
-"""
+_DOOM = "UPDATE pins SET doomed = TRUE WHERE key IN (SELECT id FROM unused_objects EXCEPT SELECT id FROM leases)"
 _DOOMED = f"SELECT name, key FROM pins WHERE doomed ORDER BY key GLOB '{MANIFESTS}/*' DESC LIMIT {PINS_AT_ONCE}"
 
 

@@ -17,12 +17,7 @@ log = logging.getLogger(__name__)
 PARALLEL_SNAPSHOTS = 4
 RETRY_S = 2
 LONGEST_RETRY_S = 60
-
-_UNSENT = """
-    SELECT snapshot_id FROM templates WHERE snapshot_id IS NOT NULL AND recipe IS NULL
-    UNION SELECT snapshot_id FROM sandboxes WHERE record ->> 'paused'
-    EXCEPT SELECT snapshot_id FROM stored_objects
-"""
+_UNSENT = "SELECT id FROM unsent_snapshots"
 
 
 class Uploader:

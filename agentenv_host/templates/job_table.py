@@ -27,10 +27,8 @@ class JobTable:
             db.execute(
                 "REPLACE INTO jobs VALUES (?, ?, ?, ?, ?)", (job_id, template, created_at, made and made.id, report)
             )
-            old = "SELECT id FROM jobs ORDER BY created_at DESC LIMIT -1 OFFSET ?"
-            db.execute(
-                f"DELETE FROM jobs WHERE id IN ({old}) AND id NOT IN (SELECT build_id FROM templates)", (MAX_REPORTS,)
-            )
+            old = "SELECT id FROM unused_jobs ORDER BY created_at DESC LIMIT -1 OFFSET ?"
+            db.execute(f"DELETE FROM jobs WHERE id IN ({old})", (MAX_REPORTS,))
 
         await self._database.run(replace, durable=False)
 
