@@ -142,7 +142,7 @@ class Resolver:
     async def _names_an_image(self, reference: str) -> bool:
         """A mistyped or deleted template must not start some stranger's image."""
         name, tag = split_reference(reference)
-        if any(not template.image for template in await self._names.tags(name)) or _BUILD_ID.fullmatch(tag):
+        if not await self._names.is_all_pulled(name) or _BUILD_ID.fullmatch(tag):
             return False
         try:
             self._images.check_reference(reference)
