@@ -16,7 +16,7 @@ from tests.hosts import STACKS, can_run_production, open_host
 
 ON_A_HOST = (
     *("create", "burst", "resume", "snapshot", "fork", "images", "pull"),
-    *("block", "proxy", "scale", "density", "image_density"),
+    *("block", "proxy", "scale", "catalog", "density", "image_density"),
 )
 WITHOUT_A_HOST = ("cluster",)
 TOO_LARGE_FOR_THE_LAB = ("proxy", "scale", "density", "image_density")
