@@ -68,7 +68,7 @@ class FuseStorage(BlockStorage):
 
     async def start(self) -> None:
         self._store = LayerStore(self._places.layers, self._places.live_maps, self._reserve_bytes)
-        await self.detached_layers()  # starts the server now, rather than under the first create
+        await self.faults()  # starts the server now, rather than under the first create
         self.allows_truncate = self.uses_ublk or self._places.socket.with_name(ALLOWS_TRUNCATE).exists()
 
     async def stop(self) -> None:

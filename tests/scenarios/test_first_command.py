@@ -118,5 +118,6 @@ def test_the_vmm_has_a_user_of_its_own_and_sees_only_its_own_files(host):
             $(test -e /proc/$pid/root$2 || echo no-home)
     done"""
     first, second = host.sh(script, host.runtime, Path(host.home, "state.db")).splitlines()
-    pattern = r"Uid: (\d{10})( \1){3} CapEff: 0+ NoNewPrivs: 1 memory root.disk tools.disk no-home"
+    empty_drives = "".join(f"drive{number}.disk " for number in range(1, 9)) if host.production else ""  # /dev/null
+    pattern = rf"Uid: (\d{{10}})( \1){{3}} CapEff: 0+ NoNewPrivs: 1 {empty_drives}memory root.disk tools.disk no-home"
     assert re.fullmatch(pattern, first)[1] != re.fullmatch(pattern, second)[1]
