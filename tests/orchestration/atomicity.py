@@ -92,8 +92,10 @@ def _check_needless_refusal(sim, attempt, before):
     operation = attempt.operation
     if operation.sandbox_id:
         is_allowed = operation.whole(before.sandboxes[operation.sandbox_id], before.templates)
+    elif isinstance(operation, Create):
+        is_allowed = operation.begins_with(before.templates)
     else:
-        is_allowed = operation.template in before.templates and not (isinstance(operation, Create) and operation.vetoed)
+        is_allowed = operation.template in before.templates
     is_full = sim.agent.node.admission.capacity().vm_count >= sim.config.capacity.max_vms
     if is_allowed and not (is_full and isinstance(attempt.error, CapacityError)):
         assert attempt.succeeded, f"{operation} was refused: {attempt.error!r}"
@@ -155,7 +157,7 @@ def _check_new_sandboxes(attempt, made, templates, held):
         assert made.keys() == {each for each in told if isinstance(each, str)}, f"the sandboxes of {attempt}"
     for seen in made.values():
         if isinstance(operation, Create):
-            assert seen == ("running", templates[operation.template].started(boot=operation.boot))
+            assert seen == ("running", operation.begins_with(templates))
         else:
             assert seen in {("running", contents.started()) for contents in held[operation.sandbox_id]}
 

@@ -41,6 +41,7 @@ def assert_all_accounted_for(sim):
         guest = host.vmm_in(number).guest
         assert (guest.identity.vm_id, guest.identity.access_token) == (record.id, record.access_token)
         assert (guest.is_frozen, host.networks[number]) == (False, record.egress)
+        assert (guest.has_all_its_disks, guest.root_mib) == (True, record.disk_mib)
 
 
 def assert_nothing_is_left(sim):
@@ -50,5 +51,7 @@ def assert_nothing_is_left(sim):
     sim.run(sim.agent.node.collect_garbage, emptying_cache=True)
     assert_all_accounted_for(sim)
     assert (sim.records(), sim.slots()) == ({}, {})
-    (base,) = sim.database.execute("SELECT snapshot_id FROM templates").fetchone()
-    assert sim.host.layers.keys() == {"tools", *sim.run(sim.agent.catalog.peek, base).layer_ids()}, "layers"
+    kept = """
+        SELECT layer_id FROM templates JOIN snapshot_layers USING (snapshot_id) UNION SELECT tools_layer_id FROM guest
+    """
+    assert sim.host.layers.keys() == {layer_id for (layer_id,) in sim.database.execute(kept)}, "layers"

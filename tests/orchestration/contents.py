@@ -2,19 +2,22 @@
 
 from typing import NamedTuple
 
-from agentenv_host.plugin.templates import BASE
-from tests.orchestration.in_memory.vmm import BOOTED_MEMORY, PAGES
+from tests.orchestration.in_memory.blocks import PAGES
+from tests.orchestration.in_memory.guest import BOOTED_MEMORY
 
 
 class Contents(NamedTuple):
     memory: tuple[int, ...] | None
     disk: tuple[int, ...]
+    disk_mib: int
+    drives: tuple[tuple[str, bool, tuple[int, ...]], ...]
+    """The path of each, whether it is read-only, and what it holds."""
 
     def captured(self, *, memory):
-        return self if memory else Contents(None, self.disk)
+        return self if memory else self._replace(memory=None)
 
     def started(self, *, boot=False):
-        return Contents(BOOTED_MEMORY if boot or not self.memory else self.memory, self.disk)
+        return self._replace(memory=BOOTED_MEMORY) if boot or not self.memory else self
 
 
 class Seen(NamedTuple):
@@ -40,14 +43,18 @@ def write(sim, sandbox_id, page=None):
 def contents_of(sim, sandbox_id):
     """Of its running guest."""
     guest = sim.vmm_of(sandbox_id).guest
-    return Contents(tuple(guest.memory), guest.disk.read().values())
+    (_, _, root), *drives = guest.mounted()
+    return Contents(tuple(guest.memory), root, guest.root_mib, tuple(drives))
 
 
 def view(sim):
+    image_of = sim.storage.image_of
+
     async def stored(snapshot_id):
         manifest = await sim.agent.catalog.peek(snapshot_id)
-        memory = manifest.memory and sim.storage.image_of(manifest.memory_layers).values()
-        return Contents(memory, sim.storage.image_of(manifest.disk).values())
+        memory, root = manifest.memory and image_of(manifest.memory_layers).values(), image_of(manifest.disk)
+        drives = tuple((each.mount_path, each.read_only, image_of(each.disk).values()) for each in manifest.drives)
+        return Contents(memory, root.values(), root.mib, drives)
 
     async def seen(record):
         has_vm = record.slot is not None
@@ -64,4 +71,4 @@ def view(sim):
 
 
 def snapshot_names(sim):
-    return [name for (name,) in sim.database.execute("SELECT name FROM templates ORDER BY name") if name != BASE]
+    return [name for (name,) in sim.database.execute("SELECT name FROM templates WHERE recipe IS NULL ORDER BY name")]

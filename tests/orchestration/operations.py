@@ -3,12 +3,14 @@
 import itertools
 from dataclasses import dataclass, field
 
+from agentenv_host.plugin.builder import Disks, WantedDrive
 from agentenv_host.plugin.network import EgressPolicy
 from agentenv_host.plugin.templates import BASE
 from agentenv_host.sandboxes.records import Policy
 from agentenv_host.sandboxes.requests import CreateRequest
 from agentenv_host.templates.resolver import Start
 from tests.orchestration.contents import GONE, Seen
+from tests.orchestration.in_memory.blocks import PAGES
 from tests.orchestration.in_memory.plugin import VETOED
 
 LONG_S = 1_000_000
@@ -39,6 +41,11 @@ def _awake(seen):
     return Seen("running", seen.contents.started()) if seen.state == "hibernated" else seen
 
 
+def drive(mount_path, source=BASE, *, read_only=False):
+    """Without a source it is empty."""
+    return WantedDrive(source, mount_path, read_only, "", None)
+
+
 @dataclass
 class Create(Operation):
     sandbox_id = None
@@ -46,14 +53,32 @@ class Create(Operation):
     boot: bool = False
     online: bool = True
     vetoed: bool = False
+    disk_mib: int | None = None
+    drives: tuple[WantedDrive, ...] = ()
+    memory_mib: int | None = None
     policy: dict = field(default_factory=dict)
     timeout_s: int = _own_timeout()
 
     async def run(self, agent):
         policy, egress = Policy(timeout_s=self.timeout_s, **self.policy), EgressPolicy(internet_access=self.online)
         metadata = VETOED if self.vetoed else {}
-        request = CreateRequest(self.template, policy, Start(self.boot), metadata=metadata, egress=egress)
+        disks = Disks(self.disk_mib, self.drives) if self.disk_mib or self.drives else None
+        start = Start(self.boot, memory_mib=self.memory_mib, disks=disks)
+        request = CreateRequest(self.template, policy, start, metadata=metadata, egress=egress)
         return (await agent.creator.create(request)).id
+
+    def begins_with(self, templates):
+        """None if it must be refused. The model knows of no start commands, and no limit to the number of drives."""
+        if self.vetoed or not (first := templates.get(self.template)):
+            return None
+        disk_mib, taken = self.disk_mib or first.disk_mib, {path for path, _, _ in first.drives}
+        if disk_mib < first.disk_mib or any(each.mount_path in taken for each in self.drives):
+            return None
+        added = tuple(
+            (each.mount_path, each.read_only, templates[each.image].disk if each.image else (0,) * PAGES)
+            for each in self.drives
+        )
+        return first.started(boot=self.boot)._replace(disk_mib=disk_mib, drives=first.drives + added)
 
 
 @dataclass

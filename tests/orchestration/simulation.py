@@ -19,18 +19,19 @@ from agentenv_host.plugin.manifest import Defaults, Manifest
 from agentenv_host.plugin.templates import BASE, DEFAULT_TAG, Template
 from agentenv_host.sandboxes.records import Record
 from agentenv_host.state.config import load_config
+from agentenv_host.vm.guest_files import VERSION_FILE
 from agentenv_host.vm.slots import unit_of
-from tests.orchestration.in_memory.blocks import Image
+from tests.orchestration.in_memory.blocks import BLOCKS_PER_MIB, Image
+from tests.orchestration.in_memory.guest import FIRST_KERNEL, KERNEL
 from tests.orchestration.in_memory.plugin import InMemoryPlugin
 from tests.orchestration.in_memory.state import HostState
 from tests.orchestration.in_memory.storage import InMemoryStorage
-from tests.orchestration.in_memory.vmm import PAGES
 from tests.orchestration.seams import redirect_core
 from tests.orchestration.virtual_time import Clock, VirtualLoop, use_virtual_time
 
 PARALLEL_STARTS = 2
 PATIENCE_S = 600
-CONFIG = f"sandboxes.parallel_starts = {PARALLEL_STARTS}\npool.slots = 0\n"
+CONFIG = f"sandboxes.parallel_starts = {PARALLEL_STARTS}\npool.slots = 0\ntemplates.own_capture_after = 0\n"
 
 
 class CrashedError(Exception):
@@ -39,7 +40,10 @@ class CrashedError(Exception):
 
 @contextmanager
 def simulation():
-    """A host with the template `base`, no pool, and a running agent. Its home is on a tmpfs, where fsync is free."""
+    """A host with the template `base`, a running agent, and no pool, captures or captures in the background.
+
+    Its home is on a tmpfs, where fsync is free.
+    """
     with ExitStack() as stack:
         folder = Path(stack.enter_context(tempfile.TemporaryDirectory(dir="/dev/shm")))
         sim = Simulation(folder, stack.enter_context(pytest.MonkeyPatch.context()))
@@ -49,7 +53,8 @@ def simulation():
         stack.callback(sim.crash)
         sim.start()
         sim.database = stack.enter_context(closing(sqlite3.connect(folder / "home/state.db")))
-        sim.run(sim.install_base)
+        sim.install_guest(KERNEL)
+        sim.add_image(BASE)
         yield sim
 
 
@@ -82,14 +87,43 @@ class Simulation:
     def configure(self, table, **settings):
         self.config.tables[table] = self.config.tables[table].model_copy(update=settings)
 
-    async def install_base(self):
-        tools = self.storage.store("tools", Image(1, {}))
-        await self.agent.guests.replace("guest", tools)
-        async with self.agent.catalog.lease() as lease:
-            layer = self.storage.store(await lease.new_layer_id(), Image.of_values(PAGES, {0: 1 << 40}))
-            given = {"size": self.config.sandboxes.size(), "disk_mib": 1, "defaults": Defaults(user="user")}
-            image = await lease.add(lambda _: Manifest(layer_format=self.storage.layer_format, image=(layer,), **given))
-            await self.agent.names.assign(Template(BASE, DEFAULT_TAG, image.id, recipe="base"))
+    def install_guest(self, kernel):
+        digest = "first" if kernel == FIRST_KERNEL else "latest"
+        (folder := self.agent.guests.folder / digest).mkdir(parents=True)
+        (folder / "kernel").write_text(kernel)
+        if kernel != FIRST_KERNEL:
+            (folder / VERSION_FILE).touch()
+        self.run(self.agent.guests.replace, digest, self.storage.store(f"{digest} tools", Image(1, {})))
+
+    def add_image(self, name, first_value=None, **fields):
+        """A template of 1 MiB. By default its disk begins with a value that no other has."""
+
+        async def add():
+            async with self.agent.catalog.lease() as lease:
+                disk = Image.of_values(BLOCKS_PER_MIB, {0: first_value or next(self.host.numbers) << 40})
+                manifest = Manifest(
+                    layer_format=self.storage.layer_format,
+                    size=self.config.sandboxes.size(),
+                    disk_mib=disk.mib,
+                    defaults=Defaults(user="user"),
+                    image=(self.storage.store(await lease.new_layer_id(), disk),),
+                )
+                image = await lease.add(lambda _: manifest.changed(**fields))
+                await self.agent.names.assign(Template(name, DEFAULT_TAG, image.id, recipe=name))
+
+        self.run(add)
+
+    def prepare(self, name=BASE, *, own_capture=False):
+        """As `agentenv template prepare`."""
+
+        async def prepare():
+            async with self.agent.catalog.lease() as lease:
+                _, image = await self.agent.resolver.find(name, lease)
+                await (self.agent.warm.of if own_capture else self.agent.warm.prepare)(
+                    image, image.manifest.size, lease
+                )
+
+        self.run(prepare)
 
     # The agent's life.
 
@@ -204,6 +238,11 @@ class Simulation:
     def slots(self):
         """From each one's number to its VM's id."""
         return dict(self.database.execute("SELECT number, sandbox_id FROM slots").fetchall())
+
+    def captures(self):
+        """How many shared guests and how many templates' own captures are in the cache."""
+        kinds = [key.split()[0] for (key,) in self.database.execute("SELECT key FROM cached_snapshots")]
+        return kinds.count("guest"), kinds.count("memory")
 
     def vmm_of(self, vm_id):
         process = self.host.units.get(unit_of(vm_id))

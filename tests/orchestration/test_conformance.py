@@ -2,14 +2,18 @@
 
 import pytest
 
+from agentenv_host.plugin.manifest import Drive
 from agentenv_host.plugin.storage import Layer
 from agentenv_host.testing.density import DensitySuite
 from agentenv_host.testing.provider import ProviderSuite
 from agentenv_host.testing.storage import StorageSuite
+from agentenv_host.vm.envd_client import NewDisks
 from agentenv_host.vm.slots import unit_of
 from tests.orchestration.in_memory.plugin import PROVIDERS
 from tests.orchestration.in_memory.state import HostState, MisuseError
 from tests.orchestration.operations import Create
+
+DRIVE = Drive(mount_path="/data", read_only=True, image=())
 
 
 class OnOneHost:
@@ -68,6 +72,9 @@ MISUSES = {
     "jail of slot 0 is removed under": lambda providers, vm: providers.jailer.jail_of(0, "", "").remove(),
     "are missing": lambda providers, vm: providers.storage.attach_disk(1, 0, (Layer("absent", 0),)),
     "captured while it runs": lambda providers, vm: vm.vmm.capture(previous_lost=False),
+    "root size that it is never told": lambda providers, vm: vm.envd.greet(None, NewDisks(2, {})),
+    "device 1 is empty": lambda providers, vm: vm.envd.greet(None, NewDisks(1, {1: DRIVE})),
+    "has /prepare": lambda providers, vm: vm.envd.prepare((), None),
     "switched while its guest runs": lambda providers, vm: providers.storage.switch_disk(0, 0),
 }
 

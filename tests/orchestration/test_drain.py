@@ -14,6 +14,7 @@ def drain(sim):
 
 def test_it_pauses_all_and_empties_the_pool_and_they_resume_once_it_is_undone(sim):
     sim.configure("pool", slots=2, vmms=1, loaded=1)
+    sim.prepare(own_capture=True)  # for the pool to load
     contents = {}
     for operation in (Request, Pause, Hibernate, Request):
         sandbox_id = sim.do(Create())

@@ -8,23 +8,39 @@ from tests.orchestration.atomicity import perform
 from tests.orchestration.census import assert_nothing_is_left
 from tests.orchestration.contents import write
 from tests.orchestration.in_memory.calls import Fault, Kind, can_happen
-from tests.orchestration.operations import Create, Fork, Hibernate, Kill, Pause, Request, Resume, RollBack, Snapshot
+from tests.orchestration.operations import (
+    Create,
+    Fork,
+    Hibernate,
+    Kill,
+    Pause,
+    Request,
+    Resume,
+    RollBack,
+    Snapshot,
+    drive,
+)
 
 
-def running(sim):
-    """Booted, which is quicker here than warming the template again."""
-    write(sim, sandbox_id := sim.do(Create(boot=True)))
+def running(sim, **options):
+    """Booted, which is quicker here than capturing the shared guest again."""
+    write(sim, sandbox_id := sim.do(Create(boot=True, **options)))
     return sandbox_id
 
 
-def after(sim, operation):
-    sim.do(operation(sandbox_id := running(sim)))
+def after(sim, operation, **options):
+    sim.do(operation(sandbox_id := running(sim, **options)))
     return sandbox_id
 
 
-def changed_since_a_snapshot(sim):
-    write(sim, sandbox_id := after(sim, Snapshot))
+def changed_since_a_snapshot(sim, **options):
+    write(sim, sandbox_id := after(sim, Snapshot, **options))
     return sandbox_id
+
+
+def create_on_the_shared_guest(sim):
+    sim.prepare()
+    return Create(disk_mib=2, drives=(drive("/read", read_only=True), drive("/write")))
 
 
 def create_from_a_snapshot(sim, *stages):
@@ -47,7 +63,8 @@ def create_from_a_wrong_load(sim):
 
 
 CASES = {
-    "first create of a template": lambda sim: Create(),
+    "create that boots the shared guest": lambda sim: Create(),
+    "create on the shared guest, with more disks": create_on_the_shared_guest,
     "create": create_from_a_snapshot,
     "create from a spare slot": lambda sim: create_from_a_snapshot(sim, "slots"),
     "create from a waiting VMM": lambda sim: create_from_a_snapshot(sim, "slots", "vmms"),
@@ -57,7 +74,7 @@ CASES = {
     "pause": lambda sim: Pause(changed_since_a_snapshot(sim)),
     "pause without memory": lambda sim: Pause(running(sim), memory=False),
     "resume": lambda sim: Resume(after(sim, Pause)),
-    "snapshot": lambda sim: Snapshot(changed_since_a_snapshot(sim)),
+    "snapshot": lambda sim: Snapshot(changed_since_a_snapshot(sim, drives=(drive("/write"),))),
     "rollback": lambda sim: RollBack(changed_since_a_snapshot(sim)),
     "hibernate": lambda sim: Hibernate(running(sim)),
     "wake": lambda sim: Request(after(sim, Hibernate)),

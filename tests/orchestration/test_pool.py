@@ -6,9 +6,9 @@ from agentenv_host.plugin.errors import CapacityError, DeniedError, HostError, N
 from agentenv_host.plugin.supervisor import Exit
 from agentenv_host.vm.pool import LOADED_FOR_S
 from tests.orchestration.census import assert_all_accounted_for
-from tests.orchestration.contents import contents_of, write
+from tests.orchestration.contents import contents_of, view, write
 from tests.orchestration.in_memory.calls import Fault, Kind
-from tests.orchestration.operations import Create, DeleteSnapshot, Fork, Kill, Pause, Resume, Snapshot
+from tests.orchestration.operations import Create, DeleteSnapshot, Fork, Kill, Pause, Resume, Snapshot, drive
 
 STEPS = "network.attach", "supervisor.run", "vmm.restore"
 
@@ -63,11 +63,27 @@ def test_each_stage_of_a_spare_saves_a_create_a_step(sim, saved):
 
 
 def test_a_snapshot_is_loaded_ahead_only_after_two_creates_in_a_row_have_used_it(sim, saved):
+    sim.prepare(own_capture=True)
     for template in ("saved", "base", "saved", "base"):
         create(sim, template)
         assert spares(sim) == (2, 1, 0)
     create(sim, "base")
     assert spares(sim) == (2, 1, 1)
+
+
+def test_a_waiting_vmm_serves_any_image_on_the_shared_guest_and_none_is_loaded_for_that(sim, saved):
+    sim.add_image("other")
+    create(sim, "base")
+    for template in ("base", "base", "other"):
+        promised = waiting_id(sim)
+        assert (create(sim, template), spares(sim)) == ((promised, STEPS[2:]), (2, 1, 0))
+        assert contents_of(sim, promised) == view(sim).templates[template].started()
+
+
+def test_a_create_with_drives_leaves_the_loaded_vmm_of_its_snapshot_alone(sim, saved):
+    promised = loaded_id(sim)
+    assert create(sim, drives=(drive("/data"),))[0] != promised
+    assert (create(sim), contents_of(sim, promised)) == ((promised, ()), saved)
 
 
 def test_a_create_of_another_template_leaves_a_loaded_vmm_alone(sim, saved):

@@ -19,6 +19,7 @@ from tests.orchestration.simulation import CrashedError
 def populate(sim):
     """A running, a paused and a hibernated sandbox, a snapshot of each, and a spare at each stage."""
     sim.configure("pool", slots=3, vmms=2, loaded=1)
+    sim.prepare(own_capture=True)
     ids = [sim.do(Create()) for _ in range(3)]
     for number, (sandbox_id, operation) in enumerate(zip(ids, (Request, Pause, Hibernate), strict=True)):
         write(sim, sandbox_id)

@@ -28,6 +28,7 @@ from tests.orchestration.operations import (
     Resume,
     RollBack,
     Snapshot,
+    drive,
 )
 from tests.orchestration.simulation import simulation
 from tests.orchestration.transitions import assert_transitions_are_sound
@@ -36,10 +37,21 @@ OPERATIONS = 2000
 MAX_ROUNDS = 20
 MAX_VMS = 5
 MAX_ARMED = 4
+IMAGE = "image"
+"""It always starts on the shared guest. `base` has a capture of its own at times."""
+DISKS = (
+    *({},) * 3,
+    {"disk_mib": 2},
+    {"drives": (drive("/write", IMAGE),)},
+    {"disk_mib": 3, "drives": (drive("/more"), drive("/read", IMAGE, read_only=True))},
+)
 LATENCIES_S = 0.0002, 0.001, 0.001, 0.003, 0.01, 0.05
 
 START_FAILURES = (
-    *(("create", call) for call in ("network.attach", "vmm.restore", "vmm.thaw", "envd.greet")),
+    *(
+        ("create", call)
+        for call in ("network.attach", "vmm.restore", "vmm.thaw", "vmm.announce_root_size", "envd.greet")
+    ),
     *((operation, "database.save_records") for operation in ("create", "fork", "resume")),
     *(("prepare", call) for call in ("storage.prepare_disk", "vmm.start_ahead", "vmm.load_ahead")),
     *(("clear", call) for call in ("storage.release", "database.free_slot")),
@@ -52,6 +64,9 @@ ENOUGH = {
     "operations": OPERATIONS,
     "succeeded": OPERATIONS // 2,
     "restarts": 50,
+    "on the shared guest": 100,
+    "on an own capture": 10,
+    "with more disks": 40,
     "dead spares": 5,
     "refused forks with a spare": 5,
     **dict.fromkeys(START_FAILURES, 1),
@@ -65,8 +80,8 @@ CALLS = [
         "network": "attach set_policy release",
         "storage": "prepare_disk attach_disk attach_read_only attach_memory release faults"
         " flush_disk switch_disk seal_disk rebase_disk write_layer",
-        "vmm": "start_ahead load_ahead boot restore attach freeze thaw capture disconnect",
-        "envd": "wait_until_booted prepare greet sync close",
+        "vmm": "start_ahead load_ahead boot restore attach announce_root_size freeze thaw capture disconnect",
+        "envd": "wait_until_booted greet sync close",
         "database": "claim_slot reassign_slot free_slot save_records add_ending name_snapshot",
     }.items()
     for method in methods.split()
@@ -91,6 +106,7 @@ class Host(RuleBasedStateMachine):
         self._stack = ExitStack()
         self._sim = sim = self._stack.enter_context(simulation())
         sim.configure("capacity", max_vms=MAX_VMS, max_wait_s=0.1)
+        sim.add_image(IMAGE)
         sim.calls.is_exempt = self._is_exempt
         self._fired_before = 0
 
@@ -100,10 +116,10 @@ class Host(RuleBasedStateMachine):
         self._sim.calls.latency_s = lambda: chooser.choice(LATENCIES_S)
         self._sim.configure("pool", **dict(zip(("slots", "vmms", "loaded"), spares, strict=True)))
 
-    @rule(pick=picks, last=st.sampled_from(["allowed", "vetoed", "offline", "dead VMM"]), fault=faults)
+    @rule(pick=picks, last=st.sampled_from(["allowed", "vetoed", "offline", "dead VMM", "disks"]), fault=faults)
     def create_thrice(self, pick, last, fault):
         """Which is what makes the pool load a snapshot, and use it."""
-        templates = [BASE, *snapshot_names(self._sim)]
+        templates = [BASE, *snapshot_names(self._sim), IMAGE]
         self._arm(fault)
         for how in ("allowed", "allowed", last):
             if len(running := self._ids("running")) == MAX_VMS:
@@ -112,7 +128,8 @@ class Host(RuleBasedStateMachine):
                 for vmm in [vmm for vmm in self._sim.host.live_vmms() if not (vmm.guest and vmm.guest.identity)]:
                     vmm.die(Exit("signal", 9))
                     self._totals["dead spares"] += 1
-            self._perform(Create(templates[pick % len(templates)], vetoed=how == "vetoed", online=how != "offline"))
+            options = {"vetoed": how == "vetoed", "online": how != "offline", **(DISKS[-1] if how == "disks" else {})}
+            self._perform(Create(templates[pick % len(templates)], **options))
 
     @rule(wanted=st.lists(requests, min_size=2, max_size=5), fault=faults)
     def operate_in_turn(self, wanted, fault):
@@ -149,7 +166,10 @@ class Host(RuleBasedStateMachine):
         self._sim.agent.node.undrain()
         self._perform(Create("a"))
 
-    @rule(event=st.sampled_from(["crash", "stop", "time passes", "a VMM dies", "reboot", "drain"]), pick=picks)
+    @rule(
+        event=st.sampled_from(["crash", "stop", "time passes", "a VMM dies", "reboot", "drain", "gc", "own capture"]),
+        pick=picks,
+    )
     def undergo(self, event, pick):
         sim = self._sim
         armed, sim.calls.armed = sim.calls.armed, []
@@ -171,6 +191,10 @@ class Host(RuleBasedStateMachine):
                 sim.run(sim.agent.node.drain)
                 sim.agent.node.undrain()
                 expected = {each: Seen("paused", seen.contents) for each, seen in expected.items()}
+            case "gc":
+                sim.run(sim.agent.node.collect_garbage, emptying_cache=True)
+            case "own capture" if len(self._ids("running")) < MAX_VMS:
+                sim.prepare(own_capture=True)
         assert_all_accounted_for(sim)
         assert view(sim).sandboxes == expected
         sim.calls.armed = armed
@@ -212,7 +236,8 @@ class Host(RuleBasedStateMachine):
         if kind is DeleteSnapshot:
             return DeleteSnapshot(name)
         if kind is Create or not ids:
-            return Create(name if pick % 2 else BASE, boot=is_unusual, online=pick != 2, vetoed=pick == 4)
+            template, disks = name if pick % 2 else IMAGE if pick else BASE, DISKS[(pick + option) % len(DISKS)]
+            return Create(template, boot=is_unusual, online=pick != 2, vetoed=pick == 4, **disks)
         sandbox_id = ids[pick % min(len(ids), 3)]
         if self._sim.vmm_of(sandbox_id):
             write(self._sim, sandbox_id)
@@ -230,6 +255,18 @@ class Host(RuleBasedStateMachine):
         attempts = perform(self._sim, *operations, **options)
         self._totals["operations"] += len(attempts)
         self._totals["succeeded"] += sum(attempt.succeeded for attempt in attempts)
+        for attempt in attempts:
+            if attempt.succeeded and isinstance(create := attempt.operation, Create):
+                self._count_create(create, attempt.result)
+
+    def _count_create(self, create, sandbox_id):
+        query = """
+            SELECT key FROM sandboxes JOIN cached_snapshots AS cached ON cached.snapshot_id = memory_snapshot_id
+            WHERE id = ?
+        """
+        for (key,) in self._sim.database.execute(query, (sandbox_id,)).fetchall():
+            self._totals["on the shared guest" if key.startswith("guest") else "on an own capture"] += 1
+        self._totals["with more disks"] += bool(create.disk_mib or create.drives)
 
 
 def test_every_operation_is_whole_or_absent_and_nothing_is_left_held(monkeypatch, record_property):
@@ -251,7 +288,7 @@ def test_every_operation_is_whole_or_absent_and_nothing_is_left_held(monkeypatch
         if not (lacking := [name for name, least in ENOUGH.items() if totals[name] < least]):
             break
 
-    for name in ("operations", "succeeded", "at once", "faults", "restarts"):
+    for name in ("operations", "succeeded", "at once", "faults", "restarts", "on the shared guest"):
         record_property(name, totals[name])
     assert totals["operations"] >= OPERATIONS
     assert lacking == []

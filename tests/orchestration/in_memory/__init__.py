@@ -4,6 +4,7 @@ They refuse what their interfaces forbid, and guests' memory and disks hold valu
 
 Storage passes StorageSuite, density passes DensitySuite, and all of them pass ProviderSuite. The other suites cannot
 apply. VmmSuite boots a Linux kernel and runs commands in it. The network suites send packets through a TAP device.
-The proxy, image, filesystem, guest and builder providers are placeholders that do no work, and there is no store or
-cluster. Supervisors and jailers have no suite of their own.
+The proxy and image providers are placeholders that do no work, the filesystem and guest providers make only what an
+empty drive and `agentenv setup` need, and there is no store or cluster. Supervisors and jailers have no suite of their
+own. The builder is the real one.
 """

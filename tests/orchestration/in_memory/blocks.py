@@ -8,7 +8,10 @@ from dataclasses import dataclass
 from pathlib import Path
 
 BLOCK_BYTES = 4096
+BLOCKS_PER_MIB = 256
 ZEROS = bytes(BLOCK_BYTES)
+PAGES = 4
+"""Of a guest's memory. It also uses only as many blocks of each disk."""
 
 
 @dataclass(frozen=True)
@@ -24,9 +27,11 @@ class Image:
 
     @classmethod
     def of_file(cls, file):
-        if isinstance(file, ImageFile):
-            return file.image
-        fd, blocks, offset = file.fileno(), {}, 0
+        return file.image if isinstance(file, ImageFile) else cls.of_fd(file.fileno())
+
+    @classmethod
+    def of_fd(cls, fd):
+        blocks, offset = {}, 0
         with suppress(OSError):  # there is no data after the offset
             while True:
                 offset = os.lseek(fd, offset, os.SEEK_DATA)
@@ -38,12 +43,17 @@ class Image:
     def of_stack(cls, images):
         return cls(images[-1].count, {number: block for image in images for number, block in image.blocks.items()})
 
+    @property
+    def mib(self):
+        return self.count // BLOCKS_PER_MIB
+
     def values(self):
-        """The number that each block begins with."""
-        return tuple(int.from_bytes(self.blocks.get(number, ZEROS)[:8]) for number in range(self.count))
+        """The number that each block begins with, of those that a guest uses."""
+        return tuple(int.from_bytes(self.blocks.get(number, ZEROS)[:8]) for number in range(PAGES))
 
     def changes_since(self, older):
-        changed = [n for n in range(self.count) if self.blocks.get(n, ZEROS) != older.blocks.get(n, ZEROS)]
+        numbers = self.blocks.keys() | older.blocks.keys()
+        changed = [n for n in sorted(numbers) if self.blocks.get(n, ZEROS) != older.blocks.get(n, ZEROS)]
         return Image(self.count, {number: self.blocks.get(number, ZEROS) for number in changed})
 
 
@@ -63,6 +73,8 @@ class Device:
     def __init__(self, name, layers, image, *, writable):
         self.name = name
         self.layers = layers
+        self.writable = writable
+        self.mib = image.mib
         # For a writable disk: what it held at its last switch, and the layers switched away from since its last rebase.
         self.below = image
         self.switched = []
@@ -79,8 +91,10 @@ class Device:
             os.pwrite(self._fd, block, number * BLOCK_BYTES)
 
     def read(self):
-        count = self.below.count
-        return Image(count, {number: os.pread(self._fd, BLOCK_BYTES, number * BLOCK_BYTES) for number in range(count)})
+        return Image.of_fd(self._fd)
+
+    def values(self):
+        return tuple(int.from_bytes(os.pread(self._fd, 8, number * BLOCK_BYTES)) for number in range(PAGES))
 
     def close(self):
         os.close(self._fd)

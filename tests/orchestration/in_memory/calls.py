@@ -54,6 +54,9 @@ class Calls:
     def names(self, operation):
         return [call for made_in, call in self.made if made_in == operation]
 
+    def count(self, call):
+        return sum(made == call for _, made in self.made)
+
     def stop_if_dead(self):
         """Python cannot drop a task without unwinding it, so a dead agent's tasks unwind with no effect on the host."""
         if self.agent_is_dead:

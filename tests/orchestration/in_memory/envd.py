@@ -6,6 +6,8 @@ from contextlib import asynccontextmanager
 from agentenv_host.plugin.density import GuestMemory
 from agentenv_host.plugin.errors import GuestError
 from agentenv_host.vm.envd_client import CALL_TIMEOUT_S, Activity
+from tests.orchestration.in_memory.blocks import PAGES
+from tests.orchestration.in_memory.guest import FIRST_KERNEL
 
 MIB = 1 << 20
 
@@ -22,9 +24,9 @@ class InMemoryEnvd:
         async with self._host.calls.making("envd.close", GuestError):
             pass
 
-    async def greet(self, identity, *_, **__):
+    async def greet(self, identity, disks=None):
         async with self._answering("greet") as guest:
-            guest.identity = identity
+            guest.greet(identity, disks)
 
     async def is_healthy(self):
         try:
@@ -44,8 +46,17 @@ class InMemoryEnvd:
     async def wait_until_booted(self):
         await self._answer("wait_until_booted")
 
-    async def prepare(self, *_, **__):
-        await self._answer("prepare")
+    async def prepare(self, drives, defaults):
+        async with self._answering("prepare") as guest:
+            self._host.require(guest.kernel == FIRST_KERNEL, "only the first release's guest has /prepare")
+            guest.mount_drives(dict(enumerate(drives, 1)))
+
+    async def run(self, identity, command, on_output):
+        """A script that is a number writes that to the last page. Any other does nothing."""
+        async with self._answering("run") as guest:
+            if (script := command.argv[-1]).isdigit():
+                guest.write(PAGES - 1, int(script))
+            return 0
 
     async def warm_up(self, identity):
         await self._answer("warm_up")

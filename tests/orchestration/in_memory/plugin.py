@@ -1,11 +1,14 @@
 """The plugin that offers the in-memory providers, and reviews every sandbox."""
 
-from contextlib import nullcontext
+import os
 
 from agentenv_host.plugin.errors import DeniedError, InvalidError
+from agentenv_host.plugin.guest import GuestFiles
 from agentenv_host.plugin.hooks import hookimpl
 from agentenv_host.plugin.provider import Provider
+from agentenv_plugins.builder.hooks import agentenv_builder
 from tests.orchestration.in_memory.density import InMemoryDensity
+from tests.orchestration.in_memory.guest import KERNEL
 from tests.orchestration.in_memory.jailer import InMemoryJailer
 from tests.orchestration.in_memory.network import InMemoryNetworking
 from tests.orchestration.in_memory.storage import InMemoryStorage
@@ -24,14 +27,30 @@ class Placeholder(Provider):
     def __init__(self, host):
         pass
 
-    def serving(self, services):
-        return nullcontext(())
-
-    async def delete_unused(self):
-        pass
-
     def check_reference(self, reference):
         raise InvalidError("this host has no images")
+
+
+class BlankFilesystem(Placeholder):
+    version = 1
+
+    def make_image(self, path, size_bytes):
+        os.truncate(path, size_bytes)
+
+
+class TextGuest(Placeholder):
+    """Its kernel is a line of text, which says how the guest behaves."""
+
+    def guest_digest(self):
+        return "latest"
+
+    def base_digest(self):
+        return "base"
+
+    def build_guest(self, cache, filesystem, report):
+        cache.mkdir()
+        (file := cache / "guest").write_text(KERNEL)
+        return GuestFiles(kernel=file, initramfs=file, tools_image=file)
 
 
 PROVIDERS = {
@@ -41,7 +60,10 @@ PROVIDERS = {
     "storage": InMemoryStorage,
     "network": InMemoryNetworking,
     "density": InMemoryDensity,
-    **dict.fromkeys(("proxy", "images", "filesystem", "guest", "builder"), Placeholder),
+    "filesystem": BlankFilesystem,
+    "guest": TextGuest,
+    "proxy": Placeholder,
+    "images": Placeholder,
 }
 
 
@@ -53,6 +75,7 @@ class InMemoryPlugin:
     def __init__(self, state):
         self.proposals = []
         self.denies_all = False
+        self.agentenv_builder = agentenv_builder
         for kind, provider in PROVIDERS.items():
             setattr(self, f"agentenv_{kind}", _offering(provider, state))
 

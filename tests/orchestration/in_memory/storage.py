@@ -104,7 +104,8 @@ class InMemoryStorage(BlockStorage):
     @call_of("storage")
     def rebase_disk(self, slot, drive, layers):
         disk = self._disk(slot, drive)
-        differs = self.image_of(layers).changes_since(disk.below).blocks
+        image = self.image_of(layers)
+        differs = image.count != disk.below.count or image.changes_since(disk.below).blocks
         self._host.require(not differs, f"the disk of slot {slot} is rebased on layers that hold other bytes")
         disk.layers, disk.switched, disk.sealed = layers, [], ()
 

@@ -1,34 +1,11 @@
-"""A VMM whose guest is a few pages of memory and a disk. Like Firecracker, it captures only the dirty pages."""
+"""A VMM that, like Firecracker, captures only the dirty pages, and tells a guest of a new disk size only if asked."""
 
 from agentenv_host.plugin import vmm
 from agentenv_host.plugin.errors import HostError
-from tests.orchestration.in_memory.blocks import Image, ImageFile
+from tests.orchestration.in_memory.blocks import PAGES, Image, ImageFile
 from tests.orchestration.in_memory.calls import call_of
-
-PAGES = 4
-BOOTED_MEMORY = (0,) * PAGES
-
-
-class Guest:
-    def __init__(self, disk, memory, *, dirty):
-        self.disk = disk
-        self.memory = list(memory)
-        self.dirty = set(dirty)
-        self.is_frozen = True
-        self.balloon_bytes = 0
-        self.identity = None
-        self.is_busy = False
-
-    def write(self, number, value):
-        """To that page of its memory, and to that block of its disk."""
-        assert not self.is_frozen
-        self.memory[number] = value
-        self.dirty.add(number)
-        self.disk.write(Image.of_values(PAGES, {number: value}))
-
-
-def _state_of(memory):
-    return repr(tuple(memory)).encode()
+from tests.orchestration.in_memory.guest import FIRST_KERNEL, ROOT, Guest
+from tests.orchestration.in_memory.storage import InMemoryStorage
 
 
 class InMemoryVm(vmm.Vm):
@@ -59,11 +36,19 @@ class InMemoryVm(vmm.Vm):
             numbers, guest.dirty = range(PAGES) if previous_lost else guest.dirty, set()
             image = Image.of_values(PAGES, {number: guest.memory[number] for number in numbers})
         self._host.handles.add(pages := ImageFile(image, self._host.handles.discard))
-        return vmm.Capture(_state_of(guest.memory), pages)
+        return vmm.Capture(guest.state(), pages)
 
     @call_of("vmm")
     def resize_balloon(self, size_bytes):
         self._guest().balloon_bytes = size_bytes
+
+    @call_of("vmm")
+    def announce_root_size(self):
+        can_announce = InMemoryVmm.changes_disks and (
+            InMemoryStorage.allows_truncate or not InMemoryVmm.truncates_disks
+        )
+        self._host.require(can_announce, "these providers cannot announce a root disk's size")
+        self._guest().notice_root_size()
 
     async def disconnect(self):
         """As with close(2), it is closed even if the call fails."""
@@ -75,6 +60,7 @@ class InMemoryVm(vmm.Vm):
 class InMemoryVmm(vmm.Vmm):
     name = "in-memory"
     starts_ahead = True
+    changes_disks = True
 
     def __init__(self, host):
         self._host = host
@@ -89,14 +75,14 @@ class InMemoryVmm(vmm.Vmm):
             pass
 
     async def load_ahead(self, jail, machine, state):
-        await self._load("vmm.load_ahead", jail, state, frozen=True)
+        await self._load("vmm.load_ahead", jail, machine, state, frozen=True)
 
     async def boot(self, jail, machine, kernel_arguments):
-        await self._load("vmm.boot", jail, None, frozen=False)
+        await self._load("vmm.boot", jail, machine, None, frozen=False)
         return InMemoryVm(self._host, jail.process)
 
     async def restore(self, jail, machine, state):
-        await self._load("vmm.restore", jail, state, frozen=False)
+        await self._load("vmm.restore", jail, machine, state, frozen=False)
         return InMemoryVm(self._host, jail.process)
 
     async def attach(self, jail, machine):
@@ -104,25 +90,40 @@ class InMemoryVmm(vmm.Vmm):
             self._host.require(jail.process.guest, "the agent attaches to a VMM that has no guest")
         return InMemoryVm(self._host, jail.process)
 
-    async def _load(self, call, jail, state, *, frozen):
+    async def _load(self, call, jail, machine, state, *, frozen):
         if not jail.started:
             await jail.run(["vmm"])
         async with self._host.calls.making(call):
             if (process := jail.process).has_ended:
                 raise HostError("the VMM exited")
             self._host.require(not process.guest, "a VMM is given a second guest")
-            self._open(process, vmm.TOOLS_DISK)
-            disk = self._open(process, vmm.ROOT_DISK)
+            self._open(process, vmm.TOOLS_DISK, writable=False)
+            guest = Guest(self._host, machine, self._open_disks(process, machine))
             if state is None:
-                process.guest = Guest(disk, BOOTED_MEMORY, dirty=range(PAGES))
+                (kernel,) = _binds(process, vmm.KERNEL)
+                guest.boot(kernel.source.read_text())
             else:
-                memory = self._open(process, vmm.MEMORY_IMAGE).read().values()
-                self._host.require(state == _state_of(memory), f"the memory {memory} is not the one captured, {state}")
-                process.guest = Guest(disk, memory, dirty=())
-            process.guest.is_frozen = frozen
+                guest.restore(state, self._open(process, vmm.MEMORY_IMAGE, writable=False).values())
+            self._host.require(self.changes_disks or not machine.empty, "this VMM can have no empty drives")
+            self._host.require(guest.kernel != FIRST_KERNEL or not machine.empty, "this guest can have no empty drives")
+            process.guest, guest.is_frozen = guest, frozen
 
-    def _open(self, process, target):
-        sources = [bind.source for bind in process.confinement.binds if bind.target == target]
-        devices = [device for device in self._host.devices.get(process.slot, ()) if [device.path] == sources]
-        self._host.require(devices, f"the VMM in slot {process.slot} cannot open {target}")
+    def _open_disks(self, process, machine):
+        disks = {ROOT: self._open(process, vmm.ROOT_DISK, writable=True)}
+        for number, read_only in enumerate(machine.drives, 1):
+            if (path := vmm.drive_path(number)) in machine.empty:
+                self._host.require(not _binds(process, path), f"{path} has a disk, and is said to be empty")
+            else:
+                disks[number] = self._open(process, path, writable=not read_only)
+        return disks
+
+    def _open(self, process, target, *, writable):
+        binds = [(bind.source, bind.writable) for bind in _binds(process, target)]
+        attached = self._host.devices.get(process.slot, ())
+        devices = [each for each in attached if binds == [(each.path, writable)] and each.writable == writable]
+        self._host.require(devices, f"the VMM in slot {process.slot} cannot open {target} with {writable=}")
         return devices[0]
+
+
+def _binds(process, target):
+    return [bind for bind in process.confinement.binds if bind.target == target]

@@ -1,0 +1,60 @@
+"""Hosts that boot each template, as the first release did, and `agentenv setup`, which replaces its guest."""
+
+import pytest
+
+from agentenv_host.cli.setup import Setup
+from tests.orchestration.atomicity import perform
+from tests.orchestration.contents import write
+from tests.orchestration.in_memory.guest import FIRST_KERNEL
+from tests.orchestration.in_memory.vmm import InMemoryVmm
+from tests.orchestration.operations import Create, Fork, Pause, Resume, Snapshot, drive
+
+DRIVES = drive("/copy"), drive("/data", read_only=True)
+HOSTS = {
+    "the first release's guest": lambda sim, patch: sim.install_guest(FIRST_KERNEL),
+    "a VMM that cannot change disks": lambda sim, patch: patch.setattr(InMemoryVmm, "changes_disks", False),
+    "storage that its VMM cannot truncate": lambda sim, patch: patch.setattr(InMemoryVmm, "truncates_disks", True),
+}
+
+
+@pytest.fixture(params=HOSTS)
+def old_host(request, sim, monkeypatch):
+    HOSTS[request.param](sim, monkeypatch)
+
+
+def succeed(sim, *operations):
+    attempts = perform(sim, *operations)
+    assert [attempt.succeeded for attempt in attempts] == [True] * len(operations)
+    return [attempt.result for attempt in attempts]
+
+
+def set_up(sim):
+    sim.run(Setup(sim.agent).run, lambda line: None)
+
+
+def test_each_template_is_booted_once_and_a_create_with_more_disks_boots(sim, old_host):
+    sim.add_image("other")
+    succeed(sim, Create(), Create(), Create("other"))
+    assert (sim.calls.count("vmm.boot"), sim.captures()) == (2, (0, 2))
+    (sandbox_id,) = succeed(sim, Create(disk_mib=2, drives=DRIVES))
+    write(sim, sandbox_id)
+    succeed(sim, Fork(sandbox_id))
+    assert (sim.calls.count("vmm.boot"), sim.captures()) == (3, (0, 2))
+
+
+def test_after_setup_new_sandboxes_share_a_guest_and_those_of_the_first_release_keep_theirs(sim):
+    sim.install_guest(FIRST_KERNEL)
+    sim.add_image("other")
+    ids = running, paused, rebooted = succeed(sim, Create("other"), Create(drives=DRIVES), Create(drives=DRIVES))
+    for each in ids:
+        write(sim, each)
+    succeed(sim, Snapshot(running), Pause(paused), Pause(rebooted, memory=False))
+
+    set_up(sim)
+    sim.restart()
+    sim.run(sim.agent.node.collect_garbage, emptying_cache=False)
+    sim.calls.made.clear()
+    succeed(sim, Fork(running), Resume(paused), Create("saved"), Create("other", drives=DRIVES))
+    assert (sim.calls.count("vmm.boot"), sim.captures()) == (0, (1, 1))
+    succeed(sim, Resume(rebooted))
+    assert [sim.vmm_of(each).guest.kernel == FIRST_KERNEL for each in ids] == [True, True, False]
