@@ -35,7 +35,8 @@ class PopularTemplates:
 
     async def capture_forever(self) -> None:
         """One at a time."""
-        while True:
+        # A cancelled capture whose cleanup fails raises that failure in place of the cancellation.
+        while (task := asyncio.current_task()) and not task.cancelling():
             image_id, size = await self._waiting.get()
             try:
                 async with self._services.lease() as lease:

@@ -175,3 +175,11 @@ def test_a_stop_cancels_it_during_any_of_its_calls(sim):
         sim.start()
         assert_all_accounted_for(sim)
         sim.do(Kill(sandbox_id))
+
+
+def test_a_stop_ends_even_if_the_cancelled_capture_fails_to_clean_up(sim):
+    sandbox_id = own_capture_is_under_way(sim)
+    sim.calls.armed.append(Fault(Kind.FAIL, "supervisor.end"))
+    sim.stop()
+    sim.start()
+    assert sim.host.live_vmms() == [sim.vmm_of(sandbox_id)]
