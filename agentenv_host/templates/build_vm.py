@@ -106,15 +106,14 @@ class BuildVms:
 
     async def image_of(self, snapshot: Snapshot, lease: Lease) -> Snapshot:
         """Its root disk, whole. What the guest had not synced is in its memory, so that is restored to sync it."""
-        manifest, key = snapshot.manifest, f"disk {snapshot.id}"
+
+        async def make() -> Snapshot:
+            if not manifest.memory:
+                return await lease.add(lambda _: manifest.as_image())
+            async with self.vm(snapshot, manifest.size, lease, online=False) as vm:
+                return await vm.capture_disk()
+
+        manifest = snapshot.manifest
         if not (manifest.memory or manifest.changes or manifest.drives):
             return snapshot
-        if image := await lease.cached(key):
-            return image
-        if manifest.memory:
-            async with self.vm(snapshot, manifest.size, lease, online=False) as vm:
-                image = await vm.capture_disk()
-        else:
-            image = await lease.add(lambda _: manifest.as_image())
-        await lease.cache(key, image, of_image=snapshot)
-        return image
+        return await self._once.cached(f"disk {snapshot.id}", make, lease, of_image=snapshot)

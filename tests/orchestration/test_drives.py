@@ -99,3 +99,11 @@ def test_what_no_boot_could_give_is_invalid(sim):
     ):
         with pytest.raises(InvalidError, match=reason):
             sim.do(Create("saved", **options))
+
+
+def test_many_creates_with_a_drive_from_one_snapshot_restore_that_once(sim):
+    create = Create(drives=(drive("/data", snapshot(sim), read_only=True),))
+    sim.calls.made.clear()
+    ids = [sim.finish(task) for task in [sim.begin(create.run, sim.agent) for _ in range(3)]]
+    assert {contents_of(sim, each) for each in ids} == {create.begins_with(view(sim).templates)}
+    assert sim.calls.count("vmm.restore") == len(ids) + 1
