@@ -29,7 +29,7 @@ class BuildVm:
         self._lease = lease
 
     async def warm_up(self) -> None:
-        await self._vm.envd.warm_up(self._identity)
+        await self._vm.while_alive(self._vm.envd.warm_up(self._identity))
 
     async def execute(self, command: Command, on_output: Callable[[bytes], None]) -> int:
         """Returns its exit status. Cancelling this leaves it running."""
@@ -46,7 +46,7 @@ class BuildVm:
 
     async def capture_memory(self) -> Snapshot:
         """With its disk synced. The VM stays frozen."""
-        await self._vm.envd.sync()
+        await self._vm.while_alive(self._vm.envd.sync())
         async with self._capturer.capture(
             self._vm, self._lineage, self._identity.defaults, self._lease, last=True
         ) as captured:

@@ -65,7 +65,7 @@ class Capturer:
         slot, drives = vm.slot.number, (await lease.get(lineage.disk)).manifest.writable_drives()
         with phase("flush"):
             if not memory:
-                await vm.envd.sync()
+                await vm.while_alive(vm.envd.sync())
             for drive in drives:
                 await self._flush(slot, drive)
 

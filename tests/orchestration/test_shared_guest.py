@@ -2,9 +2,10 @@
 
 import pytest
 
-from agentenv_host.plugin.errors import HostError, InvalidError, SourceError
+from agentenv_host.plugin.errors import GuestError, HostError, InvalidError, SourceError
 from agentenv_host.plugin.manifest import Startup
 from agentenv_host.plugin.storage import DiskFault
+from agentenv_host.plugin.supervisor import Exit
 from agentenv_host.state.metrics import current_operation
 from tests.orchestration.atomicity import perform
 from tests.orchestration.census import assert_all_accounted_for
@@ -101,6 +102,22 @@ def test_a_disk_that_cannot_be_mounted_is_the_requests_fault_unless_the_host_fai
     with pytest.raises(SourceError, match="a layer could not be fetched"):
         sim.do(create)
     assert (sim.captures(), sim.states()) == ((1, 0), {})
+
+
+@pytest.mark.parametrize("call", ["envd.greet", "envd.warm_up", "envd.sync"])
+def test_an_image_that_stops_its_guest_before_its_capture_fails_the_create_at_once(sim, call):
+    sim.add_image("served", startup=Startup(start="true"))
+    sim.prepare()
+    count = sim.calls.count(call)
+    sim.calls.slow_s[call] = 0.1
+    creating = sim.begin(Create("served").run, sim.agent)
+    sim.wait_until(lambda: sim.calls.count(call) > count)
+    (vmm,) = sim.host.live_vmms()
+    vmm.die(Exit("status", 0))
+    sim.wait(1)
+    assert creating.done()
+    with pytest.raises(GuestError, match="the VM stopped"):
+        creating.result()
 
 
 # Captures in the background.
