@@ -65,7 +65,8 @@ class Launcher:
         self, spec: VmSpec, *, returning: bool = False, replacing: Claim | None = None
     ) -> AsyncIterator[Claim]:
         """Waits for room. The block calls `start`. `returning` marks a VM that its client believes is running."""
-        self.check_can_start((spec.memory_from or spec.snapshot).manifest, spec.size, boot=spec.boot)
+        for snapshot in filter(None, (spec.snapshot, spec.memory_from)):
+            self.check_can_start(snapshot.manifest, spec.size, boot=spec.boot)
         await self._teardown.ensure_ended(spec.identity.vm_id)  # the new unit needs the old one's name
         claim = Claim(spec.size.memory_mib << 20, spec.snapshot.manifest.disk_mib << 20)
         async with self._admission.starting(claim, returning=returning, replacing=replacing):

@@ -2,7 +2,7 @@
 
 import pytest
 
-from agentenv_host.plugin.errors import GuestError, HostError, InvalidError, SourceError
+from agentenv_host.plugin.errors import ConflictError, GuestError, HostError, InvalidError, SourceError
 from agentenv_host.plugin.manifest import Startup
 from agentenv_host.plugin.storage import DiskFault
 from agentenv_host.plugin.supervisor import Exit
@@ -102,6 +102,13 @@ def test_a_disk_that_cannot_be_mounted_is_the_requests_fault_unless_the_host_fai
     with pytest.raises(SourceError, match="a layer could not be fetched"):
         sim.do(create)
     assert (sim.captures(), sim.states()) == ((1, 0), {})
+
+
+def test_an_image_in_another_layer_format_is_refused(sim):
+    sim.add_image("foreign", layer_format="foreign")
+    sim.prepare()
+    with pytest.raises(ConflictError, match="layers are foreign"):
+        sim.do(Create("foreign"))
 
 
 @pytest.mark.parametrize("call", ["envd.greet", "envd.warm_up", "envd.sync"])
