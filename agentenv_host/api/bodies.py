@@ -72,7 +72,7 @@ class NewSandbox(_Starting):
     network: Network | None = None
     allow_internet_access: bool | None = Field(default=None, validation_alias=INTERNET_ACCESS)
     disk_size_mb: DiskMib | None = Field(default=None, alias="diskSizeMB")
-    attached_drives: list[AttachedDrive] = Field(default=[], max_length=MAX_DRIVES)
+    attached_drives: Annotated[list[AttachedDrive], Field(max_length=MAX_DRIVES)] | None = None
     iam: Any = None
     volume_mounts: Any = None
 
@@ -84,7 +84,8 @@ class NewSandbox(_Starting):
                 raise ValueError(f"{name} is not supported")
         if self.auto_resume and self.auto_resume.enabled and self.auto_pause and not self.auto_pause_memory:
             raise ValueError("autoResume needs the memory that autoPauseMemory: false would drop")
-        if len({drive.wanted().mount_path for drive in self.attached_drives}) < len(self.attached_drives):
+        drives = self.attached_drives or []
+        if len({drive.wanted().mount_path for drive in drives}) < len(drives):
             raise ValueError("two drives have the same mountPath")
         self._hibernate_after_s()
         return self
@@ -97,7 +98,7 @@ class NewSandbox(_Starting):
         return int(text)
 
     def _request(self, template: str, *, cold: bool) -> CreateRequest:
-        drives = sorted((drive.wanted() for drive in self.attached_drives), key=lambda drive: drive.mount_path)
+        drives = sorted((drive.wanted() for drive in self.attached_drives or []), key=lambda drive: drive.mount_path)
         disks = Disks(self.disk_size_mb, tuple(drives)) if self.disk_size_mb or drives else None
         policy = Policy(
             timeout_s=self.timeout,

@@ -75,7 +75,7 @@ class Resolver:
             snapshot = await self._own_capture(snapshot, size, lease) or snapshot
 
         memory_from = None
-        if start.disks:
+        if start.disks and start.disks != Disks(snapshot.manifest.disk_mib):
             captured, snapshot = snapshot, await self._builder.with_disks(snapshot, start.disks, lease)
             if (memory := captured.manifest.memory) and not start.boot:
                 if memory.platform.has_room_for(snapshot.manifest.drives):

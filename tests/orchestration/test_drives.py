@@ -2,6 +2,7 @@
 
 import pytest
 
+from agentenv_host.api import bodies
 from agentenv_host.plugin.errors import ConflictError, InvalidError
 from agentenv_host.plugin.manifest import Startup
 from agentenv_host.plugin.templates import BASE
@@ -107,3 +108,8 @@ def test_many_creates_with_a_drive_from_one_snapshot_restore_that_once(sim):
     ids = [sim.finish(task) for task in [sim.begin(create.run, sim.agent) for _ in range(3)]]
     assert {contents_of(sim, each) for each in ids} == {create.begins_with(view(sim).templates)}
     assert sim.calls.count("vmm.restore") == len(ids) + 1
+
+
+def test_null_asks_for_no_disks():
+    body = '{"templateID": "base", "attachedDrives": null, "diskSizeMB": null}'
+    assert bodies.Create.model_validate_json(body).request().start.disks is None

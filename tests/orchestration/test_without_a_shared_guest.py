@@ -3,8 +3,9 @@
 import pytest
 
 from agentenv_host.cli.setup import Setup
+from agentenv_host.plugin.errors import ConflictError
 from tests.orchestration.atomicity import perform
-from tests.orchestration.contents import write
+from tests.orchestration.contents import contents_of, write
 from tests.orchestration.in_memory.guest import FIRST_KERNEL
 from tests.orchestration.in_memory.vmm import InMemoryVmm
 from tests.orchestration.operations import Create, Fork, Pause, Resume, Snapshot, drive
@@ -40,6 +41,15 @@ def test_each_template_is_booted_once_and_a_create_with_more_disks_boots(sim, ol
     write(sim, sandbox_id)
     succeed(sim, Fork(sandbox_id))
     assert (sim.calls.count("vmm.boot"), sim.captures()) == (3, (0, 2))
+
+
+def test_a_snapshot_takes_no_more_disks_but_may_be_asked_for_the_size_that_it_has(sim, old_host):
+    contents = write(sim, sandbox_id := sim.do(Create()))
+    sim.do(Snapshot(sandbox_id))
+    for options in ({"disk_mib": 2}, {"drives": DRIVES}):
+        with pytest.raises(ConflictError, match="too old"):
+            sim.do(Create("saved", **options))
+    assert contents_of(sim, sim.do(Create("saved", disk_mib=contents.disk_mib))) == contents
 
 
 def test_after_setup_new_sandboxes_share_a_guest_and_those_of_the_first_release_keep_theirs(sim):
