@@ -53,7 +53,8 @@ def setup(as_json: bool) -> None:
     try:
         uvloop.run(run())
     except HomeInUseError:
-        if not is_up_to_date(config.agent.home, Survey(config, plugins).guest.pick()):
+        sizes = [config.sandboxes.size(each.cpu_count, each.memory_mib) for each in config.templates.prepared_sizes]
+        if not is_up_to_date(config.agent.home, Survey(config, plugins).guest.pick(), sizes):
             raise
     print_result({"home": str(config.agent.home)}, f"{config.agent.home} is ready.", as_json=as_json)
 

@@ -3,6 +3,7 @@
 import asyncio
 import shutil
 import sqlite3
+from collections.abc import Sequence
 from contextlib import closing
 from pathlib import Path
 
@@ -18,15 +19,18 @@ from agentenv_host.plugin.templates import BASE, DEFAULT_TAG, Template
 from agentenv_host.vm.guest_files import VERSION, VERSION_FILE
 
 
-def is_up_to_date(home: Path, builder: GuestBuilder) -> bool:
-    """Changes nothing, so it can be asked of a home that an agent is using."""
-    query = "SELECT digest, recipe FROM guest, templates WHERE name = ? AND tag = ?"
+def is_up_to_date(home: Path, builder: GuestBuilder, sizes: Sequence[Size] = ()) -> bool:
+    """Changes nothing, so it can be asked of a home that an agent is using. Each of `sizes` must have its capture."""
+    query = "SELECT digest, recipe, snapshot_id FROM guest, templates WHERE name = ? AND tag = ?"
+    capture = "SELECT 1 FROM cached_snapshots WHERE key GLOB ? OR key GLOB ?"
     try:
         with closing(sqlite3.connect(f"{(home / 'state.db').as_uri()}?mode=ro", uri=True)) as db:
-            installed = db.execute(query, (BASE, DEFAULT_TAG)).fetchone()
+            *digests, base_id = db.execute(query, (BASE, DEFAULT_TAG)).fetchone() or (None,)
+            keys = [(f"guest {each} *", f"memory {base_id} {each} *") for each in map(Size.model_dump_json, sizes)]
+            has_sizes = all(db.execute(capture, either).fetchone() for either in keys)
     except sqlite3.Error:
         return False
-    return bool(installed == (builder.guest_digest(), builder.base_digest()))
+    return digests == [builder.guest_digest(), builder.base_digest()] and has_sizes
 
 
 class Setup:

@@ -1,9 +1,14 @@
 """Hosts that boot each template, as the first release did, and `agentenv setup`, which replaces its guest."""
 
 import pytest
+from click.testing import CliRunner
 
+from agentenv_host.cli import host_commands, log_handlers
 from agentenv_host.cli.setup import Setup
 from agentenv_host.plugin.errors import ConflictError
+from agentenv_host.plugin.manager import PluginManager
+from agentenv_host.plugin.manifest import Size
+from agentenv_host.state.home import HomeInUseError
 from tests.orchestration.atomicity import perform
 from tests.orchestration.contents import contents_of, write
 from tests.orchestration.in_memory.guest import FIRST_KERNEL
@@ -68,3 +73,20 @@ def test_after_setup_new_sandboxes_share_a_guest_and_those_of_the_first_release_
     assert (sim.calls.count("vmm.boot"), sim.captures()) == (0, (1, 1))
     succeed(sim, Resume(rebooted))
     assert [sim.vmm_of(each).guest.kernel == FIRST_KERNEL for each in ids] == [True, True, False]
+
+
+@pytest.mark.parametrize("changes_disks", [True, False])
+def test_setup_beside_an_agent_says_ready_only_once_the_sizes_are_prepared(sim, monkeypatch, changes_disks):
+    monkeypatch.setattr(InMemoryVmm, "changes_disks", changes_disks)
+    monkeypatch.setattr(host_commands, "_load", lambda: (sim.config, PluginManager([sim.plugin])))
+    monkeypatch.setattr(log_handlers, "start_logging", lambda level: None)
+    set_up(sim)
+    assert CliRunner().invoke(host_commands.setup).exit_code == 0
+
+    sim.configure("templates", prepared_sizes=[Size(cpu_count=sim.config.sandboxes.cpu_count, memory_mib=256)])
+    assert isinstance(CliRunner().invoke(host_commands.setup).exception, HomeInUseError)
+    set_up(sim)
+    assert CliRunner().invoke(host_commands.setup).exit_code == 0
+    sim.calls.made.clear()
+    sim.do(Create(memory_mib=256))
+    assert sim.calls.count("vmm.boot") == 0
