@@ -67,7 +67,10 @@ class GuestMachine:
         self._disks.set_up(root_mib, drives)
         if is_new_root:
             _update(set_line, "/etc/resolv.conf", f"nameserver {self._name_server}")
-            _adapt_image(workdir)
+            if os.path.isdir(shells.PROFILE_FOLDER):
+                _update(set_line, shells.PROFILE, shells.PROFILE_LINE)
+        if workdir and workdir.startswith("/"):  # an image may name one that it lacks, and a new drive may hide it
+            _update(lambda path, _: os.makedirs(path, exist_ok=True), workdir, "")
 
     async def sync(self) -> None:
         await in_thread(disks.sync)
@@ -105,13 +108,6 @@ class BorrowedMachine:
 
     def commands_cpu_s(self) -> float | None:
         return None
-
-
-def _adapt_image(workdir: str | None) -> None:
-    if os.path.isdir(shells.PROFILE_FOLDER):
-        _update(set_line, shells.PROFILE, shells.PROFILE_LINE)
-    if workdir and workdir.startswith("/"):  # an image may name one that it lacks
-        _update(lambda path, _: os.makedirs(path, exist_ok=True), workdir, "")
 
 
 def _update(write: Callable[[str, str], None], path: str, text: str) -> None:
