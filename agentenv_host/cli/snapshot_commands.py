@@ -18,7 +18,7 @@ def snapshot() -> None:
 @snapshot.command()
 @id_argument
 @click.option("--name", help="NAME or NAME:TAG. An earlier snapshot of that name is replaced.")
-@click.option("--disk-only", is_flag=True, help="Leave out the memory. Sandboxes made from it boot.")
+@click.option("--disk-only", is_flag=True, help="Leave out the memory. Sandboxes made from it start with no process.")
 @stored_option
 @json_option
 def create(sandbox_id: str, name: str | None, disk_only: bool, stored_within: int, as_json: bool) -> None:

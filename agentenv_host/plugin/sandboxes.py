@@ -40,6 +40,8 @@ class Proposal:
     cpu_count: int | None
     memory_mib: int | None
     """None leaves it to the template, which has not been looked up or pulled yet."""
+    drive_sources: Sequence[str] = ()
+    """The images, templates and snapshots that a create mounts as drives. They cannot be amended."""
 
 
 class Reason(enum.StrEnum):

@@ -3,7 +3,6 @@
 import re
 import time
 import uuid
-from collections.abc import Iterable
 from dataclasses import dataclass, field
 
 from pydantic import Field
@@ -14,8 +13,8 @@ from agentenv_host.plugin.manifest import Size
 
 DEFAULT_TAG = "default"
 BASE = "base"
-_TAG = r"[A-Za-z0-9][A-Za-z0-9._-]{0,127}"
-_NAME = re.compile(rf"[A-Za-z0-9][A-Za-z0-9._/-]{{0,255}}(:{_TAG})?")
+TAG_PATTERN = r"[A-Za-z0-9][A-Za-z0-9._-]{0,127}"
+_NAME = re.compile(rf"[A-Za-z0-9][A-Za-z0-9._/-]{{0,255}}(:{TAG_PATTERN})?")
 
 
 class TemplateSettings(Settings):
@@ -80,15 +79,6 @@ def check_name(reference: str, what: str = "template") -> None:
     if not _NAME.fullmatch(reference):
         hint = "use NAME or NAME:TAG, of letters, digits and . _ -, in at most 256 and 128 characters"
         raise InvalidError(f"{reference[:200]!r} cannot name a {what}", hint=hint)
-
-
-def tags_of(name: str, given: Iterable[str]) -> list[str]:
-    """Each may be TAG or NAME:TAG."""
-    tags = [tag.removeprefix(f"{name}:") for tag in given]
-    for tag in tags:
-        if not re.fullmatch(_TAG, tag):
-            raise InvalidError(f"{tag[:200]!r} cannot be a tag", hint="use up to 128 letters, digits and . _ -")
-    return list(dict.fromkeys(tags))
 
 
 def not_found(reference: str, *, hint: str | None = None) -> NotFoundError:

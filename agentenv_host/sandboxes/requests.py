@@ -3,6 +3,7 @@
 from collections.abc import Mapping
 from dataclasses import dataclass, field, replace
 
+from agentenv_host.plugin.builder import Disks
 from agentenv_host.plugin.network import EgressPolicy
 from agentenv_host.plugin.proxy import Ingress
 from agentenv_host.plugin.sandboxes import Proposal
@@ -24,7 +25,8 @@ class CreateRequest:
 
     def proposal(self, sandbox_id: str) -> Proposal:
         given = self.template, self.metadata, self.environment, self.policy.timeout_s, self.egress
-        return Proposal("create", sandbox_id, (), *given, self.start.cpu_count, self.start.memory_mib)
+        sources = tuple(drive.image for drive in (self.start.disks or Disks()).drives if drive.image)
+        return Proposal("create", sandbox_id, (), *given, self.start.cpu_count, self.start.memory_mib, sources)
 
     def as_amended(self, proposal: Proposal) -> "CreateRequest":
         return replace(

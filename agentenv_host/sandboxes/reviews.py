@@ -64,7 +64,9 @@ def _amended(proposal: Proposal, answer: object) -> Proposal:
     amended = _PROPOSAL.validate_python(vars(answer))
     if (amended.action, amended.sandbox_id) != (proposal.action, proposal.sandbox_id):
         raise ValueError("a proposal's action and id cannot be amended")
-    amended = dataclasses.replace(amended, others=proposal.others)
+    if amended.drive_sources not in ((), proposal.drive_sources):
+        raise ValueError("a proposal's drives cannot be amended")
+    amended = dataclasses.replace(amended, others=proposal.others, drive_sources=proposal.drive_sources)
     if proposal.action != "create" and amended != proposal:
         raise ValueError(f"a {proposal.action} cannot be amended")
     return amended

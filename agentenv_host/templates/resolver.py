@@ -1,13 +1,11 @@
 """From the name that a client gives to the snapshot that a VM starts from."""
 
-import re
 from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Protocol
 
 from agentenv_host.plugin.builder import Builder, Disks
-from agentenv_host.plugin.errors import ConflictError, InvalidError
-from agentenv_host.plugin.images import ImageSource
+from agentenv_host.plugin.errors import ConflictError
 from agentenv_host.plugin.manifest import Manifest, Size
 from agentenv_host.plugin.snapshots import Lease, Snapshot
 from agentenv_host.plugin.templates import BASE, DEFAULT_TAG, Template, not_found, split_reference
@@ -16,8 +14,6 @@ from agentenv_host.state.config import Config
 from agentenv_host.templates.build_vm import BuildVms
 from agentenv_host.templates.names import TemplateNames
 from agentenv_host.templates.warm import WarmSnapshots
-
-_BUILD_ID = re.compile(r"[0-9a-f]{8}(-[0-9a-f]{4}){3}-[0-9a-f]{12}")
 
 
 @dataclass(frozen=True)
@@ -57,7 +53,6 @@ class Resolver:
     _catalog: Catalog
     _vms: BuildVms
     _warm: WarmSnapshots
-    _images: ImageSource
     _builder: Builder
     _store: StoredTemplates | None
 
@@ -109,7 +104,7 @@ class Resolver:
         """A template, or else an image, which is pulled. Only with `any_name` may a bare word be an image."""
         reference = self._config.templates.aliases.get(reference, reference)
         if not (template := await self._names.find(reference)):
-            if not (any_name or await self._names_an_image(reference)):
+            if not (any_name or await self._builder.names_an_image(reference)):
                 raise not_found(reference, hint="to pull an image, give its tag too" if ":" not in reference else None)
             return Template(*split_reference(reference)), await self._builder.pull(reference, lease)
         if template.snapshot_id:
@@ -138,14 +133,3 @@ class Resolver:
             async with self._catalog.lease() as lease:
                 await self.find(template.reference, lease)
         return stored
-
-    async def _names_an_image(self, reference: str) -> bool:
-        """A mistyped or deleted template must not start some stranger's image."""
-        name, tag = split_reference(reference)
-        if not await self._names.is_all_pulled(name) or _BUILD_ID.fullmatch(tag):
-            return False
-        try:
-            self._images.check_reference(reference)
-        except InvalidError:
-            return False
-        return "/" in name or tag != DEFAULT_TAG

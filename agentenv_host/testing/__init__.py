@@ -1,4 +1,4 @@
-"""Conformance suites: one class of pytest tests for each kind of provider. They need the extra `testing`.
+"""Conformance suites: each is a class of pytest tests for one kind of provider. They need the extra `testing`.
 
 Subclass one under a name that starts with Test, and give it the fixture `make_provider`.
 """

@@ -3,12 +3,11 @@
 import os
 import re
 import shutil
+import time
 from collections.abc import Iterable
 from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
-
-from agentenv_host.plugin.process_stat import ProcessStat
 
 
 @dataclass(frozen=True)
@@ -39,8 +38,8 @@ def shared_bytes(pids: Iterable[int]) -> int:
 
 def cpu_seconds(pid: int) -> float:
     try:
-        return ProcessStat.of(pid).cpu_s
-    except (FileNotFoundError, ProcessLookupError):
+        return time.clock_gettime(~pid << 3 | 2)  # the id of a process's own clock, as clock_getcpuclockid(3) gives it
+    except OSError:
         return 0
 
 

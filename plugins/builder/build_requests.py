@@ -7,10 +7,11 @@ from agentenv_host.plugin.errors import ConflictError, NotFoundError
 from agentenv_host.plugin.images import Credentials
 from agentenv_host.plugin.manifest import Size
 from agentenv_host.plugin.snapshots import Snapshot
-from agentenv_host.plugin.templates import DEFAULT_TAG, Template, TemplateSettings, check_name, split_reference, tags_of
+from agentenv_host.plugin.templates import DEFAULT_TAG, Template, TemplateSettings, check_name, split_reference
 from agentenv_plugins.builder.build import Build, BuildRequest, BuildServices
 from agentenv_plugins.builder.jobs import Job, Jobs, Report
 from agentenv_plugins.builder.recipe import Recipe
+from agentenv_plugins.builder.tags import tags_of
 
 MAX_RESERVATIONS = 10_000
 """Past it the oldest is forgotten. Only clients that never came back leave any."""

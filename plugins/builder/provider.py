@@ -59,6 +59,9 @@ class TemplateBuilder(Builder):
             await jobs.close()
             await asyncio.wait(tasks)
 
+    async def names_an_image(self, reference: str) -> bool:
+        return await self._transfers.names_an_image(reference)
+
     async def pull(self, reference: str, lease: Lease) -> Snapshot:
         return await self._transfers.pulled(reference, lease)
 

@@ -6,9 +6,10 @@ from dataclasses import dataclass
 from agentenv_host.plugin.builder import Names, Resolver
 from agentenv_host.plugin.operations import Call, moment, operation
 from agentenv_host.plugin.pages import Page
-from agentenv_host.plugin.templates import Template, not_found, split_reference, tags_of
+from agentenv_host.plugin.templates import Template, not_found, split_reference
 from agentenv_plugins.builder import bodies
 from agentenv_plugins.builder import template_replies as replies
+from agentenv_plugins.builder.tags import tags_of
 
 
 @dataclass(frozen=True)

@@ -1,6 +1,7 @@
 """Pulls and imports: bringing images in from registries and archives."""
 
 import asyncio
+import re
 import time
 from collections.abc import Iterator
 from contextlib import ExitStack
@@ -14,6 +15,7 @@ from agentenv_host.plugin.manifest import Defaults, Manifest, Startup
 from agentenv_host.plugin.snapshots import Lease, Snapshot
 from agentenv_host.plugin.storage import Layers
 from agentenv_host.plugin.templates import (
+    DEFAULT_TAG,
     Template,
     TemplateSettings,
     check_name,
@@ -26,6 +28,7 @@ from agentenv_plugins.builder.jobs import Job, Jobs, Publish
 
 FREE_DISK_MIB = 10 << 10
 PROGRESS_INTERVAL_S = 2
+_BUILD_ID = re.compile(r"[0-9a-f]{8}(-[0-9a-f]{4}){3}-[0-9a-f]{12}")
 START_LABEL, READY_LABEL = "agentenv.start-command", "agentenv.ready-command"
 
 
@@ -41,6 +44,17 @@ class Transfers:
         self.queue = asyncio.Semaphore(host.settings(TemplateSettings).parallel_transfers)
 
     # Finding.
+
+    async def names_an_image(self, reference: str) -> bool:
+        """A mistyped or deleted template must not start some stranger's image."""
+        name, tag = split_reference(reference)
+        if not await self._names.is_all_pulled(name) or _BUILD_ID.fullmatch(tag):
+            return False
+        try:
+            self._source.check_reference(reference)
+        except InvalidError:
+            return False
+        return "/" in name or tag != DEFAULT_TAG
 
     async def pulled(self, reference: str, lease: Lease) -> Snapshot:
         job = self._jobs.leader(f"pull {reference}") or await self.pull(reference)

@@ -11,7 +11,7 @@ from aiohttp import web
 from aiohttp.typedefs import Handler
 
 from agentenv_host.plugin.cluster import Node
-from agentenv_host.plugin.errors import MovedError, UnavailableError
+from agentenv_host.plugin.errors import CapacityError, MovedError, UnavailableError
 from agentenv_host.plugin.proxy import Peer
 from agentenv_plugins.cluster.dispatch import CANDIDACY, NODE_HEADER, TAKE, Dispatcher, json_body
 from agentenv_plugins.cluster.failover import Failover
@@ -152,12 +152,15 @@ class RequestRouter:
     async def _signer(self, method: str, path: str) -> Member | None:
         """Asks all other nodes who signed a URL, since only the node that holds the sandbox's token can verify it."""
         others = [member for member in self.session.view.members.values() if member.id != self.node.id]
-        probes, failure = (self.peers.ask(member, "POST", SIGNER, [method, path]) for member in others), None
+        probes = (self.peers.ask(member, "POST", SIGNER, [method, path]) for member in others)
+        failure: BaseException | None = None
         for member, reply in zip(others, await asyncio.gather(*probes, return_exceptions=True), strict=True):
             if isinstance(reply, BaseException):
                 failure = reply
             elif reply.status == 204:
                 return member
+            elif reply.status == 429:
+                failure = CapacityError(f"node {member.id} has had too many wrong signatures", hint="try again later")
         if failure:
             raise failure
         return None

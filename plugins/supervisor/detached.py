@@ -9,13 +9,13 @@ from pathlib import Path
 from typing import Any
 
 from agentenv_host.plugin.errors import HostError
-from agentenv_host.plugin.process_stat import ProcessStat
 from agentenv_host.plugin.provider import Check
 from agentenv_host.plugin.supervisor import MAX_OUTPUT_LINES, Confinement, Exit, Line, Process, Program, Supervisor
 from agentenv_plugins.supervisor._spawn import ffi, lib
 from agentenv_plugins.supervisor.console import MAX_LINE_BYTES, Console
 from agentenv_plugins.supervisor.kernel_log import was_oom_killed
 from agentenv_plugins.supervisor.pidfd import WatchedProcess
+from agentenv_plugins.supervisor.process_stat import ProcessStat
 
 
 class _Detached(WatchedProcess):

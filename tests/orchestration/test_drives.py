@@ -113,3 +113,9 @@ def test_many_creates_with_a_drive_from_one_snapshot_restore_that_once(sim):
 def test_null_asks_for_no_disks():
     body = '{"templateID": "base", "attachedDrives": null, "diskSizeMB": null}'
     assert bodies.Create.model_validate_json(body).request().start.disks is None
+
+
+def test_a_review_sees_what_they_are_made_from(sim):
+    sim.add_image("other")
+    sim.do(Create(drives=(drive("/copy", "other"), drive("/empty", None))))
+    assert sim.plugin.proposals[-1].drive_sources == ("other",)

@@ -12,7 +12,6 @@ _TICKS_PER_S = os.sysconf("SC_CLK_TCK")
 class ProcessStat:
     pid: int
     is_zombie: bool
-    cpu_s: float
     started_s: float
     """Since the host booted."""
 
@@ -21,8 +20,7 @@ class ProcessStat:
         """That file, or a copy. Raises ValueError for an empty one."""
         text = path.read_bytes()
         pid, fields = int(text.partition(b" ")[0]), text.rpartition(b")")[2].split()  # its name may hold anything
-        cpu_ticks = int(fields[11]) + int(fields[12])
-        return cls(pid, fields[0] == b"Z", cpu_ticks / _TICKS_PER_S, int(fields[19]) / _TICKS_PER_S)
+        return cls(pid, fields[0] == b"Z", int(fields[19]) / _TICKS_PER_S)
 
     @classmethod
     def of(cls, pid: int) -> Self:
