@@ -133,7 +133,7 @@ async def _start(
     )
     build_vms = BuildVms(launcher, capturer)
     warm = WarmSnapshots(launcher, build_vms, providers.builder)
-    resolver = Resolver(config, names, catalog, build_vms, warm, providers.images, providers.builder, remote)
+    resolver = Resolver(config, names, catalog, build_vms, warm, providers.builder, remote)
 
     # Sandboxes.
     endings, events = Endings(database, config), Events(plugins.observers(host), scale)
@@ -143,6 +143,7 @@ async def _start(
     ownership = ClusterOwnership(cluster, remote, catalog) if remote else Ownership()
     services = SandboxServices(launcher, capturer, catalog, RecordStore(database), endings, events, reviews, ownership)
     drain, router = Drain(host.tag, registry, admission, teardown, cluster), SandboxRouter(registry, cluster)
+    admission.set_drained(admission.drained and not set_up)  # an upgrade drains the host, and then runs setup
 
     # The providers start, and the last agent's VMs are adopted.
     with taking_over(host.runtime, backends, vms_exist=bool(await slots.all())) as host_restarted:

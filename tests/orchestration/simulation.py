@@ -127,9 +127,9 @@ class Simulation:
 
     # The agent's life.
 
-    def start(self):
+    def start(self, set_up=None):
         async def serve():
-            async with open_agent(self.config, self._plugins) as self.agent:
+            async with open_agent(self.config, self._plugins, set_up=set_up) as self.agent:
                 started.set_result(None)
                 await self._stopping
 

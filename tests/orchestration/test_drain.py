@@ -2,6 +2,7 @@
 
 import pytest
 
+from agentenv_host.cli.setup import Setup
 from agentenv_host.plugin.errors import CapacityError, HostError
 from tests.orchestration.contents import contents_of, view, write
 from tests.orchestration.in_memory.calls import Fault, Kind
@@ -62,3 +63,14 @@ def test_it_outlasts_the_agent_but_not_a_reboot(sim, sandbox):
     sim.reboot()
     sim.do(Resume(sandbox))
     assert contents_of(sim, sandbox) == contents
+
+
+def test_setup_captures_its_guest_on_a_drained_host_which_stays_drained(sim):
+    drain(sim)
+    sim.stop()
+    sim.start(set_up=lambda line: None)
+    sim.run(Setup(sim.agent).run, lambda line: None)
+    assert sim.captures() == (1, 1)
+    sim.restart()
+    with pytest.raises(CapacityError, match="drained"):
+        sim.do(Create())
