@@ -28,6 +28,8 @@ _SUPERBLOCK = struct.Struct("<4xI16xI308xI")  # the low half of the block count,
 _RESIZE_FS, _CHECKPOINT = 0x40086610, 0x4004662B
 # Our disks read as zeros wherever nothing was written. Zeroing inode tables would only fill the upper layer.
 _NO_ZEROING = "noinit_itable"
+# By default a thread reads every group's bitmap soon after a mount, which each sandbox would fetch and hold for itself.
+_WRITABLE = f"{_NO_ZEROING},no_prefetch_block_bitmaps"
 
 
 @dataclass(frozen=True, slots=True)
@@ -56,7 +58,7 @@ class Disks:
         with _blaming("the root disk"):
             if not self.has_root:
                 os.mkdir(_NEW_ROOT)
-                mounts.mount(ROOT_DISK, _NEW_ROOT, 0, _NO_ZEROING)
+                mounts.mount(ROOT_DISK, _NEW_ROOT, 0, _WRITABLE)
                 switch_root(_NEW_ROOT)
                 self.has_root = True
             _fill_device(ROOT_DISK, "/")
@@ -74,7 +76,7 @@ class Disks:
                 # An image is checkpointed, so its journal holds nothing, though it is marked as in use.
                 mounts.mount(device, _STAGING, mounts.READ_ONLY, "noload")
             else:
-                mounts.mount(device, _STAGING, 0, _NO_ZEROING)
+                mounts.mount(device, _STAGING, 0, _WRITABLE)
                 _fill_device(device, _STAGING)
         with explaining(f"mount the folder {drive.folder or '/'!r} of a drive at", drive.path):
             os.makedirs(drive.path, exist_ok=True)
