@@ -2,13 +2,13 @@
 
 import dataclasses
 import hashlib
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from contextlib import closing, suppress
 
 import httpx
 
 from agentenv_host.plugin.blobs import Blob, BlobAddress
-from agentenv_host.plugin.errors import NotFoundError, SourceError
+from agentenv_host.plugin.errors import AgentenvError, NotFoundError, SourceError
 from agentenv_plugins.oci.session import Access, Session, TransientError
 
 
@@ -19,6 +19,8 @@ def open_blob(address: BlobAddress) -> Blob:
 class RegistryBlob(Blob):
     def __init__(self, session: Session, digest: str, size: int) -> None:
         self._session = session
+        self._redirect: httpx.URL | None = None
+        """Where the registry last sent a request for a range."""
         self.digest = digest
         self.size = size
         # A guest blocks on a lazy read, so that waits less for a rate limit than a pull does.
@@ -29,7 +31,14 @@ class RegistryBlob(Blob):
         self.address = BlobAddress("oci", server, dataclasses.asdict(lazy), digest, size)
 
     def read(self, offset: int, length: int) -> bytes:
-        return self._session.retrying(f"read {self.digest}", lambda: b"".join(self._range(offset, length)))
+        def attempt() -> bytes:
+            try:
+                return b"".join(self._range(offset, length))
+            except (TransientError, httpx.TransportError):
+                self._redirect = None  # the registry may know a better server
+                raise
+
+        return self._session.retrying(f"read {self.digest}", attempt)
 
     def unchecked_chunks(self) -> Iterator[bytes]:
         """An interrupted transfer resumes where it stopped."""
@@ -53,11 +62,7 @@ class RegistryBlob(Blob):
         """With `may_skip`, a registry that ignores Range is accepted, and the bytes before `offset` are discarded."""
         whole = length == self.size
         wanted = f"{offset}-{offset + length - 1}"
-        try:
-            reply = self._session.send("GET", f"blobs/{self.digest}", {} if whole else {"Range": f"bytes={wanted}"})
-        except NotFoundError as error:
-            raise SourceError(f"the blob {self.digest} was {error}") from None
-        with closing(reply):
+        with closing(self._ask_registry({}) if whole else self._ask_for_range(wanted)) as reply:
             skip = 0 if reply.status_code == 206 else offset
             if reply.status_code != 206 and not (whole or may_skip):
                 raise SourceError(f"{self._session.access.registry} serves no ranges, which lazy layers need")
@@ -74,3 +79,22 @@ class RegistryBlob(Blob):
                     break  # there is more than was asked for
         if length:
             raise TransientError("its reply was cut short")
+
+    def _ask_for_range(self, wanted: str) -> httpx.Response:
+        """Goes straight to the last redirect. Stores report its expiry in many ways, so any failure renews it."""
+        headers = {"Range": f"bytes={wanted}"}
+        if redirect := self._redirect:
+            with suppress(AgentenvError, TransientError, httpx.HTTPError):
+                if (reply := self._session.send("GET", str(redirect), headers)).status_code == 206:
+                    return reply
+                reply.close()
+            self._redirect = None
+        reply = self._ask_registry(headers)
+        self._redirect = reply.url if reply.history else None
+        return reply
+
+    def _ask_registry(self, headers: Mapping[str, str]) -> httpx.Response:
+        try:
+            return self._session.send("GET", f"blobs/{self.digest}", headers)
+        except NotFoundError as error:
+            raise SourceError(f"the blob {self.digest} was {error}") from None

@@ -13,6 +13,7 @@ import pytest
 from agentenv_host.plugin.errors import NotFoundError, SourceError
 from agentenv_host.plugin.images import Credentials, ImageConfig
 from tests.images.oci import Image, digest_of, layer
+from tests.images.redirects import Redirects
 from tests.images.registry import BASIC, PASSWORD, USER, running_registry
 from tests.images.tars import member
 from tests.plugins.oci.access import open_source
@@ -96,6 +97,43 @@ def test_a_redirect_is_followed_without_the_password(registry_proxy, name, bare_
         storage.interfere, registry_proxy.interfere = be_storage, redirect
         download(open_source(registry_proxy, tmp_path), name)
     assert logins == [None]
+
+
+@pytest.fixture
+def redirected(registry_proxy, name, bare_registry, tmp_path):
+    """A blob that has been read from once, and what redirects its readers to another server."""
+    blob = open_source(registry_proxy, tmp_path).fetch(name, None).layers[0].blob
+    with bare_registry.on_loopback() as storage:
+        storage.interfere = registry_proxy.interfere = redirects = Redirects(bare_registry, storage.address)
+        assert blob.read(0, 10) == LAYER.blob[:10]
+        registry_proxy.passed.clear()
+        yield blob, redirects
+
+
+def test_later_ranges_go_straight_to_the_redirect_without_the_password(registry_proxy, redirected):
+    blob, redirects = redirected
+    assert [blob.read(offset, 10) for offset in (10, 500)] == [LAYER.blob[10:20], LAYER.blob[500:510]]
+    assert (registry_proxy.passed, redirects.logins) == ([], [None] * 3)
+
+
+REFUSALS = {
+    "denied": lambda exchange: exchange.answer(403),
+    "bad request": lambda exchange: exchange.answer(400),
+    "gone": lambda exchange: exchange.answer(404),
+    "broken": lambda exchange: exchange.answer(503),
+    "a page": lambda exchange: exchange.answer(200, b"This link has expired."),
+    "another range": lambda exchange: exchange.answer(206, bytes(10), Content_Range="bytes 0-9/10"),
+    "asks for a login": lambda exchange: exchange.answer(401, WWW_Authenticate='Basic realm="storage"'),
+}
+
+
+@pytest.mark.parametrize("refusal", REFUSALS)
+def test_an_expired_redirect_is_renewed_once(registry_proxy, redirected, refusal):
+    blob, redirects = redirected
+    redirects.signature, redirects.refuse = 2, REFUSALS[refusal]
+    assert [blob.read(offset, 10) for offset in (10, 500)] == [LAYER.blob[10:20], LAYER.blob[500:510]]
+    assert [status for _, _, status, _ in registry_proxy.passed] == [307]
+    assert redirects.logins == [None] * 4
 
 
 @pytest.mark.parametrize("ranges", [True, False])
