@@ -45,6 +45,8 @@ class Blob(ABC):
     size: int
     address: BlobAddress | None = None
     """None if it cannot be reached later."""
+    index_digest: str | None = None
+    """Made by `export_layer` and carried by an image's manifest, so that `import_layer` can have ranges checked."""
 
     @abstractmethod
     def read(self, offset: int, length: int) -> bytes:

@@ -51,6 +51,8 @@ class Pushed:
     format: str
     digest: str
     size: int
+    index_digest: str | None = None
+    """The blob's, which `fetch` gives back with it."""
 
 
 class ImageSource(Provider, ABC):

@@ -45,7 +45,7 @@ class Pushes:
                 blob = await self._storage.export_layer(layer, scratch)
                 sent = await in_own_thread(functools.partial(self._source.push_blob, reference, blob))
             job.say(f"{blob.digest[:19]}, {blob.size / 2**20:.1f} MiB, {'sent' if sent else 'is there already'}")
-            pushed.append(Pushed(manifest.layer_format, blob.digest, blob.size))
+            pushed.append(Pushed(manifest.layer_format, blob.digest, blob.size, blob.index_digest))
         defaults, startup = manifest.defaults, manifest.startup or Startup()
         labels = {key: text for key, text in ((START_LABEL, startup.start), (READY_LABEL, startup.ready)) if text}
         config = ImageConfig(defaults.user, defaults.workdir, defaults.environment, {**labels, **more_labels})

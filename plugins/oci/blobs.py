@@ -17,17 +17,19 @@ def open_blob(address: BlobAddress) -> Blob:
 
 
 class RegistryBlob(Blob):
-    def __init__(self, session: Session, digest: str, size: int) -> None:
+    def __init__(self, session: Session, digest: str, size: int, index_digest: str | None = None) -> None:
         self._session = session
         self._redirect: httpx.URL | None = None
         """Where the registry last sent a request for a range."""
         self.digest = digest
         self.size = size
+        self.index_digest = index_digest
         # A guest blocks on a lazy read, so that waits less for a rate limit than a pull does.
         lazy = dataclasses.replace(session.access, max_wait_s=session.access.timeout_s)
         # Credentials from one request may expire, so layers fetched with them are not shared with other images.
         login = f" {hashlib.sha256(repr(lazy).encode()).hexdigest()}" if lazy.username else ""
-        server = lazy.registry + login
+        # Nor may a layer that was taken in unchecked, or on another manifest's word, stand in for this one.
+        server = lazy.registry + login + (f" {index_digest}" if index_digest else "")
         self.address = BlobAddress("oci", server, dataclasses.asdict(lazy), digest, size)
 
     def read(self, offset: int, length: int) -> bytes:

@@ -26,6 +26,7 @@ MAX_NESTED_INDEXES = 4
 _OVERLAYBD = "overlaybd"
 _ANNOTATION = "containerd.io/snapshot/overlaybd/"
 _NATIVE_VERSION = "0.1.0"
+_INDEX_DIGEST = "agentenv.index-digest"
 
 ModelT = TypeVar("ModelT", bound=BaseModel)
 
@@ -48,6 +49,10 @@ class Descriptor(BaseModel):
     size: int = Field(ge=0)
     annotations: dict[str, str] | None = None
     platform: Platform = Platform()
+
+    @property
+    def index_digest(self) -> str | None:
+        return (self.annotations or {}).get(_INDEX_DIGEST)
 
 
 class IndexOrManifest(BaseModel):
@@ -170,11 +175,12 @@ def encode_manifest(config_json: bytes, layers: Sequence[Pushed]) -> bytes:
 
     def described(layer: Pushed) -> object:
         notes = {"version": _NATIVE_VERSION, "blob-digest": layer.digest, "blob-size": str(layer.size)}
+        annotations = {_ANNOTATION + name: value for name, value in (notes | {"blob-fs-type": "ext4"}).items()}
         return {
             "mediaType": "application/vnd.oci.image.layer.v1.tar",
             "digest": layer.digest,
             "size": layer.size,
-            "annotations": {_ANNOTATION + name: value for name, value in (notes | {"blob-fs-type": "ext4"}).items()},
+            "annotations": annotations | ({_INDEX_DIGEST: layer.index_digest} if layer.index_digest else {}),
         }
 
     config = {"mediaType": "application/vnd.oci.image.config.v1+json", "digest": digest_of(config_json)}

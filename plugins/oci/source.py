@@ -77,7 +77,9 @@ class OciSource(ImageSource):
             read_manifest(actual.version), lambda to: read_manifest(to.digest)
         )
         pinned = f"{wanted.name}@{digest}"
-        return documents.image_of(manifest, lambda blob: RegistryBlob(session, blob.digest, blob.size), pinned)
+        return documents.image_of(
+            manifest, lambda blob: RegistryBlob(session, blob.digest, blob.size, blob.index_digest), pinned
+        )
 
     def read_archive(self, archive: BinaryIO) -> Image:
         return read_archive(archive)

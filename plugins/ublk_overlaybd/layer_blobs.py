@@ -13,7 +13,8 @@ from typing import BinaryIO
 from agentenv_host.plugin.blobs import Blob, FileBlob
 from agentenv_host.plugin.errors import SourceError
 from agentenv_host.plugin.storage import Layer
-from agentenv_plugins.ublk_overlaybd import lsmt, packing
+from agentenv_plugins.ublk_overlaybd import chunk_digests, lsmt, packing
+from agentenv_plugins.ublk_overlaybd.chunk_digests import ChunkDigests
 from agentenv_plugins.ublk_overlaybd.engine import BLOCK_BYTES
 from agentenv_plugins.ublk_overlaybd.layer_store import LayerStore
 from agentenv_plugins.ublk_overlaybd.remote_layer import RemoteLayer
@@ -25,11 +26,11 @@ def import_layer(store: LayerStore, layer_id: str, blob: Blob) -> Layer:
         if not blob.address:
             for _ in blob.chunks():  # checks the digest
                 pass
-        contents = packing.examine(blob.read, blob.size)
+        contents, digests = _examine(blob)
         if contents.info.virtual_bytes % BLOCK_BYTES:
             raise ValueError(f"its disk is not a multiple of {BLOCK_BYTES} bytes")
         if blob.address:
-            return store.put(layer_id, [RemoteLayer(blob.address, contents).encode()], remote=True)
+            return store.put(layer_id, [RemoteLayer(blob.address, contents, digests).encode()], remote=True)
         size = contents.packing.lsmt_bytes
         if size > shutil.disk_usage(store.folder).free - store.reserve_bytes:
             raise OSError(errno.ENOSPC, f"it unpacks to {size >> 20} MiB, which is more than is free")
@@ -38,19 +39,49 @@ def import_layer(store: LayerStore, layer_id: str, blob: Blob) -> Layer:
         raise SourceError(f"cannot use the layer {blob.digest}: {error}") from error
 
 
+def _examine(blob: Blob) -> tuple[packing.Contents, ChunkDigests | None]:
+    if blob.index_digest is None:
+        return packing.examine(blob.read, blob.size), None
+    read = chunk_digests.checked_ends(blob.read, blob.size, blob.index_digest)
+    contents = packing.examine(read, blob.size)
+    if (listed := chunk_digests.find_list(read, blob.size, contents.packing.lsmt_bytes)) is None:
+        raise ValueError("it has an index digest, but no digests of chunks")
+    return contents, ChunkDigests(blob.index_digest, listed)
+
+
 def export_layer(store: LayerStore, layer_id: str, scratch: BinaryIO) -> Blob:
-    """Returns a remote layer's own blob, or packs a local layer into `scratch`."""
+    """Packs a local layer into `scratch`. A remote layer keeps its own bytes."""
     if remote := store.remote(layer_id):
-        return remote.address.open()
-    with _in_disk_order(store, layer_id) as pieces:
-        packing.pack(pieces, scratch)
-    scratch.seek(0)
-    digest = hashlib.file_digest(scratch, "sha256").hexdigest()  # type: ignore[call-overload]
-    return FileBlob(scratch.fileno(), 0, os.fstat(scratch.fileno()).st_size, f"sha256:{digest}")
+        return _export_remote(remote, scratch)
+    with _in_disk_order(store, layer_id) as (info, pieces):
+        how = packing.pack(pieces, scratch)
+    return _blob_of(scratch, how, info)
+
+
+def _export_remote(remote: RemoteLayer, scratch: BinaryIO) -> Blob:
+    blob, how = remote.address.open(), remote.contents.packing
+    if remote.digests:
+        blob.index_digest = remote.digests.index_digest
+    elif blob.size - how.end >= chunk_digests.encoded_list_bytes(how.lsmt_bytes):
+        # It came without a manifest's word for its list, as from the snapshot store. Only its whole digest can vouch.
+        scratch.writelines(blob.chunks())
+        scratch.flush()
+        return _blob_of(scratch, how, remote.contents.info, blob.digest)
+    return blob
+
+
+def _blob_of(file: BinaryIO, how: packing.Packing, info: lsmt.LayerInfo, digest: str | None = None) -> Blob:
+    file.seek(0)
+    digest = digest or f"sha256:{hashlib.file_digest(file, 'sha256').hexdigest()}"  # type: ignore[call-overload]
+    blob = FileBlob(file.fileno(), 0, os.fstat(file.fileno()).st_size, digest)
+    if chunk_digests.find_list(blob.read, blob.size, how.lsmt_bytes):
+        index_start, _ = how.stored_range(info.index_offset, 0)
+        blob.index_digest = chunk_digests.make_index_digest(blob.read, blob.size, index_start)
+    return blob
 
 
 @contextmanager
-def _in_disk_order(store: LayerStore, layer_id: str) -> Iterator[Iterator[bytes]]:
+def _in_disk_order(store: LayerStore, layer_id: str) -> Iterator[tuple[lsmt.LayerInfo, Iterator[bytes]]]:
     """Rewrites the layer with its blocks in disk order.
 
     That leaves out discarded blocks, which may hold deleted files, and lets a lazy reader find a file in few chunks.
@@ -68,4 +99,4 @@ def _in_disk_order(store: LayerStore, layer_id: str) -> Iterator[Iterator[bytes]
             yield from iter(lambda: file.read(packing.PIECE_BYTES), b"")
             yield lsmt.encode_tail(info, index.entries)
 
-        yield pieces()
+        yield info, pieces()

@@ -12,7 +12,8 @@ from agentenv_host.plugin import linux
 from agentenv_host.plugin.blobs import FileBlob
 from agentenv_host.plugin.errors import InvalidError, host_failure
 from agentenv_plugins.ublk_overlaybd import packing
-from agentenv_plugins.ublk_overlaybd.packing import Contents, Read
+from agentenv_plugins.ublk_overlaybd.chunk_digests import Read
+from agentenv_plugins.ublk_overlaybd.packing import Contents
 
 
 def describe(path: Path) -> dict[str, object]:

@@ -1,25 +1,22 @@
 """The format of a layer blob: an LSMT file, optionally in a ZFile, optionally in a tar. Readers raise ValueError."""
 
 import io
+import itertools
 import tarfile
 from array import array
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from typing import BinaryIO
 
-from agentenv_plugins.ublk_overlaybd import lsmt, zfile
-from agentenv_plugins.ublk_overlaybd.engine import Index, check_index
+from agentenv_plugins.ublk_overlaybd import chunk_digests, lsmt, zfile
+from agentenv_plugins.ublk_overlaybd.chunk_digests import HEAD_BYTES, Read
+from agentenv_plugins.ublk_overlaybd.engine import CHUNK_BYTES, Index, check_index
 
 MAX_DISK_BYTES = 4 << 40
 MAX_ENTRIES = 1 << 23
 """Lower than for our own layers, since a huge index takes memory yet compresses to almost nothing."""
 PIECE_BYTES = 1 << 20
 _MEMBER = "overlaybd.commit"
-_START_BYTES = 8192
-"""Enough for a tar's headers and the magic number after them."""
-
-Read = Callable[[int, int], bytes]
-"""Takes an offset and a length."""
 
 
 @dataclass(frozen=True)
@@ -29,6 +26,21 @@ class Packing:
     lsmt_bytes: int
     compression: zfile.Compression | None
     block_offsets: Sequence[int]
+
+    @property
+    def end(self) -> int:
+        """Where the ZFile or LSMT file ends."""
+        if not self.compression:
+            return self.start + self.lsmt_bytes
+        table_bytes = (len(self.block_offsets) - 1) * zfile.SIZE_BYTES
+        return self.start + self.block_offsets[-1] + table_bytes + zfile.HEADER_BYTES
+
+    def stored_range(self, offset: int, length: int) -> tuple[int, int]:
+        """The start and end of the part of the packed file that holds a range of the LSMT file."""
+        if not self.compression:
+            return self.start + offset, self.start + offset + length
+        size, at = self.compression.block_bytes, self.block_offsets
+        return self.start + at[offset // size], self.start + at[-(-(offset + length) // size)]
 
     def read(self, packed: Read, offset: int, length: int) -> bytes:
         """A range of the LSMT file, with one read of the packed one."""
@@ -77,7 +89,7 @@ def examine(packed: Read, size: int) -> Contents:
 
 
 def _packing(packed: Read, size: int) -> Packing:
-    head = packed(0, min(size, _START_BYTES)) if size else b""
+    head = packed(0, min(size, HEAD_BYTES)) if size else b""
     start = 0
     if not head.startswith((zfile.MAGIC, lsmt.MAGIC)):
         start, size = _first_member(head, size)
@@ -103,27 +115,40 @@ def _first_member(head: bytes, size: int) -> tuple[int, int]:
     return member.offset_data, member.size
 
 
-def pack(lsmt_file: Iterable[bytes], output: BinaryIO) -> None:
-    """Compress it and wrap it in a tar, as upstream's tools do. The same input gives the same bytes."""
+def pack(lsmt_file: Iterable[bytes], output: BinaryIO) -> Packing:
+    """Compress it and wrap it in a tar, as upstream's tools do. The same input gives the same bytes.
+
+    The digests of its chunks follow as a second member. Upstream reads only the first.
+    """
     start = output.write(_tar_headers(0))
     output.write(zfile.encode_header())
-    sizes, pending, total = array("I"), b"", 0
+    sizes, digests, total = array("I"), bytearray(), 0
     block_bytes = zfile.WRITTEN.block_bytes
-    for piece in lsmt_file:
-        total, pending = total + len(piece), pending + piece
-        whole = len(pending) - len(pending) % block_bytes
-        for at in range(0, whole, block_bytes):
-            sizes.append(output.write(zfile.encode_block(pending[at : at + block_bytes])))
-        pending = pending[whole:]
-    if pending:
-        sizes.append(output.write(zfile.encode_block(pending)))
+    for chunk in _in_chunks(lsmt_file):
+        total += len(chunk)
+        digests += chunk_digests.digest_of(chunk)
+        for at in range(0, len(chunk), block_bytes):
+            sizes.append(output.write(zfile.encode_block(chunk[at : at + block_bytes])))
     output.write(zfile.encode_tail(sizes, total))
 
     size = output.tell() - start
-    output.write(bytes(-size % tarfile.BLOCKSIZE + 2 * tarfile.BLOCKSIZE))
+    output.write(bytes(-size % tarfile.BLOCKSIZE) + chunk_digests.encode_list(bytes(digests)))
     output.seek(0)
     output.write(_tar_headers(size))
     output.flush()
+    return Packing(start, total, zfile.WRITTEN, array("Q", itertools.accumulate(sizes, initial=zfile.HEADER_BYTES)))
+
+
+def _in_chunks(pieces: Iterable[bytes]) -> Iterator[bytes]:
+    pending = b""
+    for piece in pieces:
+        pending += piece
+        whole = len(pending) - len(pending) % CHUNK_BYTES
+        for at in range(0, whole, CHUNK_BYTES):
+            yield pending[at : at + CHUNK_BYTES]
+        pending = pending[whole:]
+    if pending:
+        yield pending
 
 
 def _tar_headers(size: int) -> bytes:

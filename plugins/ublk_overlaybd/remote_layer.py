@@ -1,9 +1,11 @@
 """The local stub of a layer whose data is in a registry or the snapshot store. This is a stored format.
 
 It holds all that opening the layer needs: a line of JSON, padded to eight bytes; the offsets of the ZFile's blocks, as
-64-bit numbers; and the LSMT index.
+64-bit numbers; and the LSMT index. The digests of chunks are optional keys of the JSON, because a block server that is
+older than its agent ignores those, but refuses a later format or a longer file.
 """
 
+import base64
 import dataclasses
 import json
 import mmap
@@ -12,6 +14,7 @@ from pathlib import Path
 
 from agentenv_host.plugin.blobs import BlobAddress
 from agentenv_plugins.ublk_overlaybd import lsmt, zfile
+from agentenv_plugins.ublk_overlaybd.chunk_digests import ChunkDigests
 from agentenv_plugins.ublk_overlaybd.engine import Index
 from agentenv_plugins.ublk_overlaybd.packing import Contents, Packing
 
@@ -23,6 +26,7 @@ _OFFSET_BYTES = 8
 class RemoteLayer:
     address: BlobAddress
     contents: Contents
+    digests: ChunkDigests | None = None
 
     def encode(self) -> bytes:
         packing = self.contents.packing
@@ -35,6 +39,9 @@ class RemoteLayer:
             "compression": packing.compression and dataclasses.asdict(packing.compression),
             "offset_count": len(packing.block_offsets),
         }
+        if self.digests:
+            description["index_digest"] = self.digests.index_digest
+            description["chunk_sha256"] = base64.b64encode(self.digests.listed).decode()
         line = json.dumps(description).encode()
         padding = b" " * (-(len(line) + 1) % _OFFSET_BYTES)
         return line + padding + b"\n" + bytes(packing.block_offsets) + self.contents.index.entries
@@ -53,4 +60,6 @@ class RemoteLayer:
         compression = fields["compression"] and zfile.Compression(**fields["compression"])
         packing = Packing(fields["start"], fields["lsmt_bytes"], compression, rest[:split].cast("Q"))
         index = Index(bytes(rest[split:]), info.index_offset)
-        return cls(BlobAddress(**fields["address"]), Contents(packing, info, index))
+        listed = fields.get("chunk_sha256")
+        digests = None if listed is None else ChunkDigests(fields["index_digest"], base64.b64decode(listed))
+        return cls(BlobAddress(**fields["address"]), Contents(packing, info, index), digests)

@@ -32,7 +32,7 @@ def crc32c(data, state):
 def unpack(packed):
     """From a tar around a ZFile of LZ4 blocks with checksums."""
     with tarfile.open(fileobj=io.BytesIO(packed)) as archive:
-        assert archive.getnames() == ["overlaybd.commit"]
+        assert archive.getnames()[0] == "overlaybd.commit"  # upstream reads no further
         blob = archive.extractfile("overlaybd.commit").read()
     header, trailer = blob[:512], blob[-512:]
     assert header[:24] == trailer[:24] == ZFILE_MAGIC
