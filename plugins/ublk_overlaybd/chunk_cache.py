@@ -2,6 +2,8 @@
 
 The engine reads cached chunks directly, and calls here only on a miss. Eviction is FIFO with a second chance for a
 chunk that has been read since it was last considered.
+
+The folder of a layer with digests is `<layer id>.checked`, since an older block server fills the other without checks.
 """
 
 import errno
@@ -12,21 +14,25 @@ import shutil
 import threading
 import weakref
 from collections import OrderedDict
-from collections.abc import Callable
-from contextlib import suppress
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import ExitStack, contextmanager, suppress
 from pathlib import Path
 
-from agentenv_host.plugin.blobs import Blob
 from agentenv_host.plugin.errors import AgentenvError
+from agentenv_plugins.ublk_overlaybd.chunk_source import ChunkSource
 from agentenv_plugins.ublk_overlaybd.engine import CHUNK_BYTES, ChunkedFile
-from agentenv_plugins.ublk_overlaybd.packing import Packing
 from agentenv_plugins.ublk_overlaybd.remote_layer import RemoteLayer
 
 log = logging.getLogger(__name__)
 
 ATTEMPTS = 3
 """Downloads of a chunk that arrives corrupt. A blob retries failed transfers itself."""
+MAX_WINDOW_CHUNKS = 8
+"""The most that one miss fetches, for a reader that goes through a layer in order."""
+AHEAD_SHARE = 0.25
+"""Of the limit, the most that one window or one trace may fill."""
 _LIMIT = "limit"
+_CHECKED = ".checked"
 
 _Key = tuple[str, int]
 
@@ -37,6 +43,8 @@ class ChunkCache:
     def __init__(self, folder: Path) -> None:
         self._folder = folder
         folder.mkdir(mode=0o700, exist_ok=True)
+        self.miss_listeners: list[Callable[[ChunkSource, int], None]] = []
+        """Each is told which chunk a reader is about to wait for, and returns at once."""
         self._lock = threading.Lock()
         self._fetching = weakref.WeakValueDictionary[_Key, threading.Lock]()
         self._was_read: dict[str, bytearray] = {}
@@ -61,31 +69,103 @@ class ChunkCache:
                     (self._folder / _LIMIT).write_text(str(limit_bytes))
 
     def open(self, layer_id: str, layer: RemoteLayer) -> ChunkedFile:
-        packing = layer.contents.packing
-        (self._folder / layer_id).mkdir(exist_ok=True)
-        was_read = self._was_read.setdefault(layer_id, bytearray(-(-packing.lsmt_bytes // CHUNK_BYTES)))
-        fetch = functools.partial(self._fetch, layer_id, packing, functools.cache(layer.address.open))
-        return ChunkedFile(os.open(self._folder / layer_id, os.O_RDONLY | os.O_DIRECTORY), was_read, fetch)
+        name = layer_id + _CHECKED if layer.digests else layer_id
+        if layer.digests:
+            self._remove_folder(layer_id)
+        (self._folder / name).mkdir(exist_ok=True)
+        was_read = self._was_read.setdefault(name, bytearray(-(-layer.contents.packing.lsmt_bytes // CHUNK_BYTES)))
+        fetch = functools.partial(self._fetch, ChunkSource(name, layer, was_read))
+        return ChunkedFile(os.open(self._folder / name, os.O_RDONLY | os.O_DIRECTORY), was_read, fetch)
 
     def forget(self, layer_id: str) -> None:
-        with self._lock:
-            self._was_read.pop(layer_id, None)
-            for key in [key for key in self._sizes if key[0] == layer_id]:
-                self._used_bytes -= self._sizes.pop(key)
-        shutil.rmtree(self._folder / layer_id, ignore_errors=True)
+        for name in (layer_id, layer_id + _CHECKED):
+            self._remove_folder(name)
 
-    def _fetch(self, layer_id: str, packing: Packing, blob: Callable[[], Blob], number: int) -> int:
-        key, length = (layer_id, number), min(CHUNK_BYTES, packing.lsmt_bytes - number * CHUNK_BYTES)
+    def most_ahead(self, count: int) -> int:
+        """How many of that many chunks may be fetched before anyone asks for them."""
+        limit = self._limit_bytes
+        return count if limit is None else min(count, int(limit * AHEAD_SHARE) // CHUNK_BYTES)
+
+    def has(self, source: ChunkSource, number: int) -> bool:
+        return (source.name, number) in self._sizes
+
+    def fetch_ahead(self, source: ChunkSource, numbers: Iterable[int]) -> None:
+        """With one request, caches those of these ascending chunks that are neither here nor on their way."""
+        with self._claiming(source, numbers) as claimed:
+            if claimed:
+                self._keep_sound(source, claimed, source.download(min(claimed), max(claimed)))
+
+    def _remove_folder(self, name: str) -> None:
+        if name not in self._was_read and not (self._folder / name).exists():
+            return
         with self._lock:
-            fetch_lock = self._fetching.setdefault(key, threading.Lock())
+            self._was_read.pop(name, None)
+            for key in [key for key in self._sizes if key[0] == name]:
+                self._used_bytes -= self._sizes.pop(key)
+        shutil.rmtree(self._folder / name, ignore_errors=True)
+
+    def _fetch(self, source: ChunkSource, number: int) -> int:
+        """Returns a descriptor that is valid even if the chunk is evicted at once, or the disk is full."""
+        key = source.name, number
         try:
-            with fetch_lock:
-                if (fd := self._open_if_whole(key, length)) is not None:  # another reader has fetched it
+            source.blob()  # opened before other threads want it, so that all share one login and redirect
+            for listener in self.miss_listeners:
+                listener(source, number)
+            with self._fetch_lock(key):
+                if (fd := self._open_if_whole(key, source.length(number))) is not None:  # another has fetched it
                     return fd
-                return self._keep(key, _download(packing, blob(), number * CHUNK_BYTES, length))
+                chunk = self._download(source, number)
+                self._keep(key, chunk)
+            with open(os.memfd_create("chunk"), "wb") as memory:
+                memory.write(chunk)
+                return os.dup(memory.fileno())
         except (AgentenvError, OSError, ValueError) as error:
-            log.error("cannot fetch chunk %d of layer %s: %s", number, layer_id, error)
+            log.error("cannot fetch chunk %d of layer %s: %s", number, source.name, error)
             return -errno.EIO
+
+    def _download(self, source: ChunkSource, number: int) -> bytes:
+        """The same request brings the rest of the window, which is cached."""
+        with self._claiming(source, self._window(source, number)[1:]) as following:
+            unpack = source.download(number, max(following, default=number))
+            self._keep_sound(source, following, unpack)
+        for _ in range(ATTEMPTS - 1):
+            with suppress(ValueError):
+                return unpack(number)
+            unpack = source.download(number, number)
+        return unpack(number)
+
+    def _window(self, source: ChunkSource, number: int) -> range:
+        """As many chunks from `number` on as are cached just before it, so it doubles under a sequential reader."""
+        length, longest = 0, min(self.most_ahead(MAX_WINDOW_CHUNKS), source.chunk_count - number)
+        while length < longest and self.has(source, number - length - 1):
+            length += 1
+        return range(number, number + max(length, 1))
+
+    def _fetch_lock(self, key: _Key) -> threading.Lock:
+        with self._lock:
+            return self._fetching.setdefault(key, threading.Lock())
+
+    @contextmanager
+    def _claiming(self, source: ChunkSource, numbers: Iterable[int]) -> Iterator[list[int]]:
+        """Yields those that are missing and that nobody is fetching. Their readers wait until the block ends."""
+        with ExitStack() as locks:
+            claimed = []
+            for number in numbers if source.name in self._was_read else ():  # or the layer has been deleted
+                if not (lock := self._fetch_lock((source.name, number))).acquire(blocking=False):
+                    continue
+                if self.has(source, number):
+                    lock.release()
+                else:
+                    locks.callback(lock.release)
+                    claimed.append(number)
+            yield claimed
+
+    def _keep_sound(self, source: ChunkSource, numbers: Iterable[int], unpack: Callable[[int], bytes]) -> None:
+        for number in numbers:
+            try:
+                self._keep((source.name, number), unpack(number))
+            except ValueError as error:
+                log.warning("chunk %d of layer %s was fetched ahead, and is dropped: %s", number, source.name, error)
 
     def _open_if_whole(self, key: _Key, length: int) -> int | None:
         with suppress(OSError), self._path(key).open("rb", buffering=0) as file:
@@ -93,24 +173,25 @@ class ChunkCache:
                 return os.dup(file.fileno())
         return None
 
-    def _keep(self, key: _Key, data: bytes) -> int:
-        """Caches the chunk. The returned descriptor is valid even if it is evicted at once, or the disk is full."""
+    def _keep(self, key: _Key, chunk: bytes) -> None:
         draft = self._path(key).with_suffix(".draft")
         try:
-            with draft.open("wb") as file:
-                file.write(data)
+            with self._lock:  # so that no file appears in a folder that is being removed
+                if key[0] not in self._was_read:
+                    return
+                file = draft.open("wb")
+            with file:
+                file.write(chunk)
                 file.flush()
                 os.fdatasync(file.fileno())  # or a power cut could leave a file of zeros under the final name
             with self._lock:
-                draft.replace(self._path(key))
-                self._count(key, len(data))
-                self._evict()
+                if key[0] in self._was_read:
+                    draft.replace(self._path(key))
+                    self._count(key, len(chunk))
+                    self._evict()
         except OSError as error:
             log.warning("cannot cache chunk %d of layer %s: %s", key[1], key[0], error)
             draft.unlink(missing_ok=True)
-        with open(os.memfd_create("chunk"), "wb") as memory:
-            memory.write(data)
-            return os.dup(memory.fileno())
 
     def _count(self, key: _Key, size: int) -> None:
         self._used_bytes += size - self._sizes.pop(key, 0)
@@ -119,8 +200,8 @@ class ChunkCache:
     def _evict(self) -> None:
         chances = len(self._sizes)  # or readers could keep this going for ever
         while self._limit_bytes is not None and self._used_bytes > self._limit_bytes:
-            layer_id, number = key = next(iter(self._sizes))
-            was_read = self._was_read.get(layer_id)
+            name, number = key = next(iter(self._sizes))
+            was_read = self._was_read.get(name)
             if chances and was_read and was_read[number]:
                 chances -= 1
                 was_read[number] = 0
@@ -131,10 +212,3 @@ class ChunkCache:
 
     def _path(self, key: _Key) -> Path:
         return self._folder / key[0] / str(key[1])
-
-
-def _download(packing: Packing, blob: Blob, offset: int, length: int) -> bytes:
-    for _ in range(ATTEMPTS - 1):
-        with suppress(ValueError):
-            return packing.read(blob.read, offset, length)
-    return packing.read(blob.read, offset, length)

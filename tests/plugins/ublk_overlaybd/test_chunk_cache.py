@@ -2,59 +2,12 @@
 
 import errno
 import random
-import uuid
 
 import pytest
 
 from agentenv_host.plugin.errors import SourceError
-from agentenv_host.plugin.images import ImageConfig, Pushed
-from agentenv_plugins.ublk_overlaybd import layer_blobs
-from agentenv_plugins.ublk_overlaybd.chunk_cache import ChunkCache
-from agentenv_plugins.ublk_overlaybd.engine import CHUNK_BYTES, Disk
-from agentenv_plugins.ublk_overlaybd.layer_store import LayerStore
-from tests.plugins.oci.access import open_source
-
-CONTENT = random.Random(1).randbytes(16 * CHUNK_BYTES)
-
-
-class Reader:
-    def __init__(self, folder, blob):
-        self.folder = folder
-        self.id = layer_blobs.import_layer(LayerStore(folder / "layers", folder / "live"), str(uuid.uuid4()), blob).id
-        self.restart()
-
-    def restart(self):
-        self.cache = ChunkCache(self.folder / "chunks")
-        self.store = LayerStore(self.folder / "layers", self.folder / "live", chunks=self.cache)
-        self.disk = Disk(self.store.stack([self.id]))
-
-    def reads_right(self, offset, length):
-        return self.disk.read(offset, length) == CONTENT[offset : offset + length]
-
-    def touches(self, *chunks):
-        return all(self.reads_right(chunk * CHUNK_BYTES, 1) for chunk in chunks)
-
-    def cached(self):
-        return {int(path.name) for path in self.folder.glob("chunks/*/*")}
-
-
-@pytest.fixture
-def blob(registry_proxy, tmp_path):
-    store, source = LayerStore(tmp_path / "origin", tmp_path / "live"), open_source(registry_proxy, tmp_path)
-    (tmp_path / "image").write_bytes(CONTENT)
-    name = f"{registry_proxy.address}/remote:1"
-    with (tmp_path / "image").open("rb") as image, (tmp_path / "packed").open("w+b") as scratch:
-        packed = layer_blobs.export_layer(store, store.write_difference(str(uuid.uuid4()), image, []).id, scratch)
-        source.push_blob(name, packed)
-    source.push_image(name, ImageConfig(), [Pushed("overlaybd", packed.digest, packed.size)])
-    return source.fetch(name, None).layers[0].blob
-
-
-@pytest.fixture
-def reader(registry_proxy, blob, tmp_path):
-    reader = Reader(tmp_path, blob)
-    registry_proxy.passed.clear()
-    return reader
+from agentenv_plugins.ublk_overlaybd.engine import CHUNK_BYTES
+from tests.plugins.ublk_overlaybd.lazy_layers import CONTENT, Reader
 
 
 @pytest.mark.parametrize("limit_chunks", [0, 3, 100])
@@ -76,6 +29,24 @@ def test_a_chunk_is_fetched_once_and_goes_with_its_layer(registry_proxy, reader)
     assert sum(status == 206 for _, _, status, _ in registry_proxy.passed) == 2
     reader.store.delete([reader.id])
     assert reader.cached() == set()
+
+
+def test_a_sequential_reader_gets_ever_more_chunks_with_each_request(registry_proxy, reader):
+    assert reader.reads_right(0, len(CONTENT))
+    lengths = [round(length / CHUNK_BYTES) for _, _, status, length in registry_proxy.passed if status == 206]
+    assert lengths == [1, 1, 2, 4, 8, 8, 8, 0]  # the last chunk is short
+
+
+def test_a_scattered_reader_gets_only_what_it_asks_for(reader):
+    assert reader.touches(20, 3, 4, 11, 9)
+    assert reader.cached() == {20, 3, 4, 11, 9}
+
+
+def test_a_layer_that_is_deleted_during_a_fetch_leaves_nothing(registry_proxy, reader, tmp_path):
+    assert reader.touches(0, 1)
+    registry_proxy.interfere = lambda _: reader.store.delete([reader.id])
+    assert reader.touches(2)
+    assert list(tmp_path.glob("chunks/*")) == []
 
 
 def test_a_chunk_that_is_in_use_outlasts_newer_ones(reader):
