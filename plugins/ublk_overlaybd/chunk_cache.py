@@ -135,9 +135,11 @@ class ChunkCache:
         return unpack(number)
 
     def _window(self, source: ChunkSource, number: int) -> range:
-        """As many chunks from `number` on as are cached just before it, so it doubles under a sequential reader."""
+        """As many chunks as are here or on their way just before `number`, so it doubles under a sequential reader."""
         length, longest = 0, min(self.most_ahead(MAX_WINDOW_CHUNKS), source.chunk_count - number)
-        while length < longest and self.has(source, number - length - 1):
+        while length < longest:
+            if (key := (source.name, number - length - 1)) not in self._sizes and key not in self._fetching:
+                break
             length += 1
         return range(number, number + max(length, 1))
 
