@@ -56,6 +56,14 @@ class Blob(ABC):
     def unchecked_chunks(self) -> Iterator[bytes]:
         """All `size` bytes, in order."""
 
+    def read_trace(self) -> str | None:
+        """Which parts earlier readers needed, on any host. Untrusted. Empty if unwritten, None if none can be kept."""
+        return None
+
+    def write_trace(self, trace: str) -> None:
+        """Replaces what `read_trace` gives. Never called if that gives None."""
+        raise SourceError(f"the blob {self.digest} can have no trace")
+
     def chunks(self) -> Iterator[bytes]:
         """All of it. After the last chunk comes an error if the digest is wrong."""
         found = hashlib.new(algorithm := self.digest.partition(":")[0])

@@ -9,6 +9,7 @@ import httpx
 
 from agentenv_host.plugin.blobs import Blob, BlobAddress
 from agentenv_host.plugin.errors import AgentenvError, NotFoundError, SourceError
+from agentenv_plugins.oci import trace_tags
 from agentenv_plugins.oci.session import Access, Session, TransientError
 
 
@@ -41,6 +42,12 @@ class RegistryBlob(Blob):
                 raise
 
         return self._session.retrying(f"read {self.digest}", attempt)
+
+    def read_trace(self) -> str:
+        return trace_tags.read_trace(self._session, self.digest)
+
+    def write_trace(self, trace: str) -> None:
+        trace_tags.write_trace(self._session.access, self.digest, trace)
 
     def unchecked_chunks(self) -> Iterator[bytes]:
         """An interrupted transfer resumes where it stopped."""

@@ -13,8 +13,8 @@ from agentenv_host.plugin.errors import InvalidError, SourceError
 from agentenv_host.plugin.images import TAR, Image, ImageConfig, ImageLayer, Pushed
 from agentenv_plugins.oci.reference import DIGEST
 from agentenv_plugins.oci.session import MAX_DOCUMENT_BYTES
+from agentenv_plugins.oci.uploads import MANIFEST
 
-MANIFEST = "application/vnd.oci.image.manifest.v1+json"
 ACCEPTED = (
     *(MANIFEST, "application/vnd.oci.image.index.v1+json"),
     *(f"application/vnd.docker.distribution.manifest.{kind}v2+json" for kind in ("", "list.")),

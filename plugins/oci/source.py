@@ -1,7 +1,7 @@
 """The image provider, and its table of settings."""
 
 import os
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Sequence
 from pathlib import Path
 from typing import BinaryIO
 
@@ -16,6 +16,7 @@ from agentenv_plugins.oci.archive import read_archive
 from agentenv_plugins.oci.blobs import RegistryBlob
 from agentenv_plugins.oci.reference import Reference, is_loopback
 from agentenv_plugins.oci.session import Access, Session, read_document
+from agentenv_plugins.oci.uploads import upload_blob, upload_manifest
 
 
 def _docker_config() -> Path:
@@ -85,15 +86,14 @@ class OciSource(ImageSource):
         return read_archive(archive)
 
     def push_blob(self, reference: str, blob: Blob) -> bool:
-        return _upload(self._session(Reference.parse(reference), "pull,push"), blob.digest, blob.size, blob.chunks)
+        return upload_blob(self._session(Reference.parse(reference), "pull,push"), blob.digest, blob.size, blob.chunks)
 
     def push_image(self, reference: str, config: ImageConfig, layers: Sequence[Pushed]) -> str:
         target = Reference.parse(reference)
         session, config_json = self._session(target, "pull,push"), documents.encode_config(config, layers)
         manifest = documents.encode_manifest(config_json, layers)
-        _upload(session, documents.digest_of(config_json), len(config_json), lambda: config_json)
-        path, kind = f"manifests/{target.version}", {"Content-Type": documents.MANIFEST}
-        session.retrying(f"push {target}", lambda: session.send("PUT", path, kind, lambda: manifest).close())
+        upload_blob(session, documents.digest_of(config_json), len(config_json), lambda: config_json)
+        upload_manifest(session, target.version, manifest)
         return f"{target.name}@{documents.digest_of(manifest)}"
 
     def _session(self, reference: Reference, actions: str, credentials: Credentials | None = None) -> Session:
@@ -110,19 +110,3 @@ class OciSource(ImageSource):
             max_wait_s=settings.max_wait_s,
         )
         return Session(access, actions)
-
-
-def _upload(session: Session, digest: str, size: int, content: Callable[[], bytes | Iterable[bytes]]) -> bool:
-    def attempt() -> bool:
-        try:
-            session.send("HEAD", f"blobs/{digest}").close()
-        except NotFoundError:
-            opened = session.send("POST", "blobs/uploads/")
-            opened.close()
-            url = opened.url.join(opened.headers.get("Location", "")).copy_merge_params({"digest": digest})
-            headers = {"Content-Type": "application/octet-stream", "Content-Length": str(size)}
-            session.send("PUT", str(url), headers, content).close()
-            return True
-        return False
-
-    return session.retrying(f"upload {digest}", attempt)

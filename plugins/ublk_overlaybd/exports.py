@@ -15,7 +15,9 @@ from agentenv_plugins.ublk_overlaybd.faults import Fault, Faults
 from agentenv_plugins.ublk_overlaybd.fuse_front import FuseFront
 from agentenv_plugins.ublk_overlaybd.layer_store import LayerStore
 from agentenv_plugins.ublk_overlaybd.lsmt import NO_PARENT
+from agentenv_plugins.ublk_overlaybd.prefetch import Prefetcher
 from agentenv_plugins.ublk_overlaybd.protocol import UBLK_CONTROL, Kind, Places
+from agentenv_plugins.ublk_overlaybd.trace_writer import TraceWriter
 from agentenv_plugins.ublk_overlaybd.ublk_front import UblkFront
 
 log = logging.getLogger(__name__)
@@ -29,6 +31,9 @@ class Exports:
         self._records = places.exports
         self._records.mkdir(parents=True, exist_ok=True)
         self._chunks = ChunkCache(places.chunks)
+        trace_writer = TraceWriter(places.write_traces)
+        self._chunks.miss_listeners += [Prefetcher(self._chunks).note_miss, trace_writer.note_miss]
+        threading.Thread(target=trace_writer.run_forever, daemon=True).start()
         self._store = LayerStore(places.layers, places.live_maps, chunks=self._chunks)
         self._faults = Faults(places.faults)
         self._fuse = FuseFront(places.fuse)

@@ -41,14 +41,15 @@ class Places:
     fuse: Path
     socket: Path
     lock: Path
+    write_traces: Path
+    """The server writes traces while this file exists. An older one ignores it, where it would fail a new call."""
 
     @classmethod
     def of(cls, home: Path, runtime: Path) -> "Places":
         own = runtime / "blockd"
         persistent = home / "layers", home / "chunks"
-        return cls(
-            *persistent, own / "maps", own / "exports", own / "faults", own / "fuse", own / "socket", own / "lock"
-        )
+        names = "maps", "exports", "faults", "fuse", "socket", "lock", "write-traces"
+        return cls(*persistent, *(own / name for name in names))
 
 
 def encode_call(method: str, arguments: Mapping[str, object]) -> bytes:

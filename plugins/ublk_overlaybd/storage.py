@@ -39,6 +39,8 @@ class OverlaybdSettings(Settings):
     table = "overlaybd"
     reserve_mib: int = Field(default=256, ge=0)
     """Free space that captures and compaction leave for the disks of running guests."""
+    write_traces: bool = False
+    """Whether to record in a lazy layer's registry which chunks were read, for every node to fetch ahead."""
 
 
 class FuseStorage(BlockStorage):
@@ -51,6 +53,7 @@ class FuseStorage(BlockStorage):
         self._server = BlockServer(host)
         self._working_sets = WorkingSets()
         self._reserve_bytes = host.settings(OverlaybdSettings).reserve_mib << 20
+        self._writes_traces = host.settings(OverlaybdSettings).write_traces
 
     def checks(self) -> Sequence[Check]:
         return [
@@ -68,6 +71,10 @@ class FuseStorage(BlockStorage):
 
     async def start(self) -> None:
         self._store = LayerStore(self._places.layers, self._places.live_maps, self._reserve_bytes)
+        if self._writes_traces:
+            self._places.write_traces.touch()
+        else:
+            self._places.write_traces.unlink(missing_ok=True)
         await self.faults()  # starts the server now, rather than under the first create
         self.allows_truncate = self.uses_ublk or self._places.socket.with_name(ALLOWS_TRUNCATE).exists()
 
