@@ -13,7 +13,7 @@ from pathlib import Path
 
 from tests.hosts import internet, lab_image
 from tests.hosts.binaries import firecracker_for_tests, pip
-from tests.hosts.host import AGENTENV, API_KEY, CACHE, REPOSITORY
+from tests.hosts.host import AGENTENV, API_KEY, CACHE, DOCKER_CONFIG, REPOSITORY
 from tests.hosts.lab import Lab
 from tests.hosts.local import LocalHost, network_namespace
 from tests.released import COMMIT
@@ -52,6 +52,9 @@ def _config(host, cache, firecracker, listen="127.0.0.1:7480"):
         loaded = 1
         [netns]
         dns_servers = ["{internet.RESOLVER}"]
+        [oci]
+        docker_config = "{host.home / DOCKER_CONFIG}"
+        plain_http = ["{host.registry}"]
         [firecracker]
         {f'binary = "{firecracker}"' if firecracker else ""}
     """

@@ -60,6 +60,14 @@ class Registry:
     def blob(self, repository, digest):
         return self._request("GET", repository, f"blobs/{digest}").raise_for_status().content
 
+    def trace(self, repository, digest):
+        """The numbers of the chunks in a layer's trace."""
+        tag, accept = f"agentenv-trace-{digest.partition(':')[2]}", {"Accept": f"{OCI}.manifest.v1+json"}
+        if (reply := self._request("GET", repository, f"manifests/{tag}", accept)).status_code == 404:
+            return []
+        text = reply.raise_for_status().json()["annotations"]["agentenv.trace"]
+        return [int(number) for number in text.removeprefix("1:").split(",")]
+
     def on_loopback(self):
         """A proxy for a client in this process."""
         listener = socket.create_server(("127.0.0.1", 0))

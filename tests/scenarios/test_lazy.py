@@ -3,7 +3,9 @@
 import hashlib
 import random
 import threading
+from collections import Counter
 from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
 from types import SimpleNamespace
 
 import pytest
@@ -11,41 +13,43 @@ from e2b import CommandExitException
 
 from tests.hosts.files import files_below
 from tests.hosts.local import local_host
-from tests.images import stock
+from tests.images import pytest_image, stock
+from tests.images.oci import layer
+from tests.images.redirects import Redirects
+from tests.images.tars import member
+from tests.plugins.ublk_overlaybd.lazy_layers import forge
 from tests.scenarios.shell import run
 
 pytestmark = pytest.mark.full_in_lab
 
-SUITE = """
-import decimal, json, sqlite3, pytest
-
-@pytest.mark.parametrize("value", [1, "é", [None]])
-def test_json(value):
-    assert json.loads(json.dumps(value)) == value
-
-def test_sqlite():
-    assert sqlite3.connect(":memory:").execute("SELECT 6 * 7").fetchone() == (42,)
-
-def test_decimal():
-    assert decimal.Decimal("0.1") * 3 == decimal.Decimal("0.3")
-"""
 FILES = {f"/data/{name}": random.Random(name).randbytes(12 << 20) for name in "abc"}
+READ_MIDDLE = "dd of=/dev/null bs=4k skip=1536 count=1 iflag=direct if="
+"""A file's ends share chunks with its neighbours, and come with the reads of those."""
 
 
 @pytest.fixture(scope="module")
-def pushed(request, bare_registry, tmp_path_factory):
+def maker(bare_registry, tmp_path_factory):
+    with local_host(tmp_path_factory.mktemp("maker"), small_disk=False) as maker, bare_registry.serving(maker):
+        yield maker
+
+
+@pytest.fixture(scope="module")
+def pushed(request, bare_registry, maker):
     full = request.config.getoption("full")
-    image, content_bytes, file_count = stock.large(1 << 30 if full else 0)
+    image, content_bytes, file_count = pytest_image.build(1 << 30 if full else 0)
     assert not full or (content_bytes >= 1 << 30 and file_count >= 20_000), "this machine has too few files"
-    image = image.plus(Env=[f"PYTHONPATH={stock.PACKAGES}", "PYTEST_DISABLE_PLUGIN_AUTOLOAD=1"], WorkingDir="/work")
-    with local_host(tmp_path_factory.mktemp("maker"), small_disk=False) as maker, bare_registry.serving(maker) as door:
-        sandbox = maker.create(door.publish("large:tars", image))
-        for path, content in (FILES | {"/work/test_suite.py": SUITE}).items():
-            sandbox.files.write(path, content)
-        assert "5 passed" in run(sandbox, "python3 -m pytest")
-        maker.agentenv("template", "push", sandbox.create_snapshot().snapshot_id, f"{maker.registry}/large:lazy")
-    stored_bytes = sum(layer["size"] for layer in bare_registry.manifest("large:lazy")["layers"])
-    return SimpleNamespace(full=full, stored_bytes=stored_bytes, content_bytes=content_bytes, file_count=file_count)
+    bare_registry.publish("large:tars", image.plus(layer(*(member(path[1:], FILES[path]) for path in FILES))))
+    pytest_image.push_as_lazy(maker, "large:tars", "large:lazy")
+    maker.clear()
+    maker.empty_pool()
+    layers = bare_registry.manifest("large:lazy")["layers"]
+    return SimpleNamespace(
+        full=full,
+        stored_bytes=sum(each["size"] for each in layers),
+        data_digest=layers[1 + len(image.layers)]["digest"],  # the empty filesystem comes first
+        content_bytes=content_bytes,
+        file_count=file_count,
+    )
 
 
 @pytest.fixture
@@ -59,7 +63,8 @@ def reads_right(sandbox, path):
 
 def test_a_cold_boot_and_a_test_suite_fetch_little_of_the_image(host, registry, pushed, name, record_property):
     assert host.run("find", host.home / "chunks", "-mindepth", "2") == ""
-    assert "5 passed" in run(host.create(name), "python3 -m pytest")
+    registry.interfere = redirects = Redirects(registry.registry, host.registry)
+    pytest_image.run_suite(sandbox := host.create(name))
     share = registry.sent_bytes / pushed.stored_bytes
     record_property(
         "fetched",
@@ -68,6 +73,16 @@ def test_a_cold_boot_and_a_test_suite_fetch_little_of_the_image(host, registry, 
     )
     assert share < (0.15 if pushed.full else 0.4)  # the quick image has little besides what is used
     assert host.templates()[name]["residence"] == "lazy"
+    assert {method for method, *_ in registry.passed} == {"GET"}
+
+    # The link that it has kept expires. Another then serves the 48 chunks of a file, in joined ranges.
+    run(sandbox, f"{READ_MIDDLE}/data/a")
+    redirects.signature += 1
+    registry.passed.clear()
+    digest = run(sandbox, "dd if=/data/b bs=64k iflag=direct | md5sum").split()[0]
+    assert digest == hashlib.md5(FILES["/data/b"]).hexdigest()
+    replies = Counter(status for _, path, status, _ in registry.passed if path.endswith(pushed.data_digest))
+    assert 0 < replies[403] <= replies[307] < replies[206] < 24
 
 
 def test_a_slow_fetch_stalls_only_its_reader_and_a_bad_one_is_an_io_error(host, registry, name):
@@ -76,7 +91,7 @@ def test_a_slow_fetch_stalls_only_its_reader_and_a_bad_one_is_an_io_error(host, 
     stalled, release = threading.Event(), threading.Event()
 
     def stall_one(exchange):
-        if not stalled.is_set():
+        if exchange.gives_blob and not stalled.is_set():
             stalled.set()
             release.wait(600 * host.scale)
 
@@ -94,13 +109,11 @@ def test_a_slow_fetch_stalls_only_its_reader_and_a_bad_one_is_an_io_error(host, 
     def corrupt(exchange):
         exchange.body = exchange.body[:100] + bytes(100) + exchange.body[200:]
 
-    # From the middle, since the file's ends share chunks with its neighbours.
-    middle = "dd of=/dev/null bs=4k skip=1536 count=1 iflag=direct if="
-    run(second, f"cat /usr/bin/dd >/dev/null; {middle}/data/c")  # or the fault may hit dd itself
-    for fault in (corrupt, lambda exchange: exchange.answer(503)):
+    run(second, f"cat /usr/bin/dd >/dev/null; {READ_MIDDLE}/data/c")  # or the fault may hit dd itself
+    for fault in (corrupt, forge, lambda exchange: exchange.answer(503)):
         registry.interfere, registry.passed = fault, []
         with pytest.raises(CommandExitException, match=r"/data/b.*Input/output error"):
-            run(second, f"{middle}/data/b")
+            run(second, f"{READ_MIDDLE}/data/b")
         assert len(registry.passed) > 1, "it was tried again"
     registry.interfere = lambda _: None
     assert reads_right(second, "/data/b")
@@ -114,3 +127,32 @@ def test_fetched_chunks_stay_within_the_limit(host, registry, name, sandbox):
         host.wait_for_collection()
         assert all(reads_right(reader, path) for path in FILES)
         assert 4 << 20 < sum(status.size for status in files_below(host, host.home / "chunks").values()) <= 32 << 20
+
+
+def chunks_with(host, text):
+    """The numbers of the cached chunks that hold it."""
+    found = host.execute(["grep", "-rlsF", text, str(host.home / "chunks")]).stdout
+    return [int(Path(path).stem) for path in found.split()]
+
+
+def test_what_a_guest_read_on_one_node_is_fetched_ahead_on_another(host, registry, maker):
+    filler, read_needle = random.Random(1).randbytes(4 << 20), "dd if=/haystack bs=16 skip=262144 count=1"
+    haystack = filler + b"the first needle" + filler + b"the other needle" + filler
+    tars = f"{maker.registry}/traced:tars"
+    registry.publish("traced:tars", image := stock.busybox().plus(layer(member("haystack", haystack))))
+    maker.reconfigure(overlaybd={"write_traces": True})
+    maker.agentenv("template", "pull", tars)
+    maker.agentenv("template", "push", tars, f"{maker.registry}/traced:lazy")
+    manifest = registry.registry.manifest("traced:lazy")
+
+    with maker.create(f"{maker.registry}/traced:lazy") as first:
+        assert run(first, read_needle) == "the first needle"
+    (number,) = chunks_with(maker, "the first needle")
+    maker.wait(lambda: number in registry.registry.trace("traced", manifest["layers"][len(image.layers)]["digest"]), 60)
+    assert registry.registry.manifest("traced:lazy") == manifest
+
+    second = host.create(f"{host.registry}/traced:lazy")
+    run(second, "head -c 1 /haystack >/dev/null")  # in case its boot has read nothing of that layer
+    host.wait(lambda: chunks_with(host, "the first needle") == [number], 60)
+    assert chunks_with(host, "the other needle") == []
+    assert run(second, read_needle) == "the first needle"

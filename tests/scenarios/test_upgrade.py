@@ -7,6 +7,7 @@ from tests.hosts.census import running_vms
 from tests.hosts.internet import PORT, internet_around
 from tests.hosts.keeper import Keeper
 from tests.hosts.release import released_host
+from tests.images import stock
 from tests.scenarios.shell import run
 
 pytestmark = pytest.mark.full
@@ -97,3 +98,16 @@ def test_what_the_release_left_is_used_forked_and_killed(upgrade):
         assert fresh.kill()
         assert host.states() == {}
         host.wait(lambda: running_vms(host) == 0, what="the end of every VM")
+
+
+def test_the_released_block_server_reads_a_lazy_image_that_todays_agent_pushed_and_pulled(upgrade, bare_registry):
+    host = upgrade.host
+    host.create()  # which keeps the block server running
+    pid = host.pid_of(host.block_server_unit)
+    upgrade.replace_agent()
+    with bare_registry.serving(host) as registry:
+        host.agentenv("template", "pull", tars := registry.publish("upgraded:tars", stock.busybox()))
+        host.agentenv("template", "push", tars, lazy := f"{host.registry}/upgraded:lazy")
+        assert "agentenv.index-digest" in bare_registry.manifest("upgraded:lazy")["layers"][-1]["annotations"]
+        assert run(host.create(lazy), "cat /etc/group") == "root:x:0:\n"
+    assert (host.templates()[lazy]["residence"], host.pid_of(host.block_server_unit)) == ("lazy", pid)
