@@ -15,7 +15,7 @@ from agentenv_host.state.config import PoolSettings
 from tests.hosts import STACKS, can_run_production, open_host
 
 ON_A_HOST = (
-    *("create", "burst", "resume", "snapshot", "fork", "images", "pull"),
+    *("create", "burst", "resume", "snapshot", "fork", "images", "pull", "lazy"),
     *("block", "proxy", "scale", "catalog", "density", "image_density"),
 )
 WITHOUT_A_HOST = ("cluster",)
