@@ -34,7 +34,7 @@ FILES = Path("files").absolute()
 
 
 class Chroot(VmJail):
-    """Only there because a snapshot names its files by fixed paths. Its first VM furnishes it."""
+    """Only there because a snapshot names its files by fixed paths. Its first VM fills it."""
 
     def __init__(self, number):
         super().__init__(Path(f"root{number}").absolute(), 0, "", "", None)

@@ -27,6 +27,6 @@ def measure(host):
         settle(host)
         pool = host.node()["pool"]
         for count in (pool["vmms"] if host.emulated_twice else 32, 2 * pool["slots"]):
-            vmm.order("restore", count)  # furnishes their roots
+            vmm.order("restore", count)  # makes their roots
             rounds = [(_burst(host, count), vmm.order("restore", count, COMMAND)["ms"]) for _ in range(ROUNDS)]
             yield Row(f"burst of {count}, with a pool of {pool['slots']}", *map(median, zip(*rounds, strict=True)), 1.2)

@@ -1,4 +1,4 @@
-"""A simulation: the real placement, ledger and routing table, on a real etcd, with nodes that are only counters.
+"""A simulation: the real placement and sandbox and routing tables, on a real etcd, with nodes that are only counters.
 
 One node really watches. Nothing crosses a network, and no node starts a VM.
 """

@@ -19,7 +19,7 @@ def _fork(host, parent, count):
 def measure(host):
     count, ours, bare = 4 if host.emulated_twice else 16, [], []
     with bare_vmm(host) as vmm:
-        vmm.order("restore", count + 1)  # furnishes their roots
+        vmm.order("restore", count + 1)  # makes their roots
         for _ in range(ROUNDS):
             with host.create() as parent:
                 vmm.load(parent)

@@ -128,9 +128,8 @@ async def _start(
     capturer = Capturer(storage, scale)
 
     # Templates.
-    names = TemplateNames(
-        database, catalog, partial(shared_templates.share, cluster, remote) if cluster and remote else None
-    )
+    share = partial(shared_templates.share, cluster, remote) if cluster and remote else None
+    names = TemplateNames(database, catalog, share)
     build_vms = BuildVms(launcher, capturer)
     warm = WarmSnapshots(launcher, build_vms, providers.builder)
     resolver = Resolver(config, names, catalog, build_vms, warm, providers.builder, remote)
@@ -182,9 +181,8 @@ async def _start(
     stack.callback(admission.close)
     sources = node_id, storage, providers.images, providers.filesystem
     for_builder = BuilderServices(*sources, catalog.lease, names, resolver, build_vms, warm, JobTable(database))
-    operations = await stack.enter_async_context(
-        providers.builder.serving(for_builder)
-    )  # last: creates wait for its jobs
+    # It stops first, since creates may be waiting for its jobs.
+    operations = await stack.enter_async_context(providers.builder.serving(for_builder))
     return Agent(
         node=Node(node_id, config, registry, admission, pool, drain, catalog, collector, providers.builder),
         providers=providers,

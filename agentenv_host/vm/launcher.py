@@ -41,7 +41,7 @@ from agentenv_host.vm.teardown import Teardown
 log = logging.getLogger(__name__)
 
 SPARE_DRIVES = (True,) * 4 + (False,) * 4
-"""The block devices that a VM is booted with for drives to come. A device is read-only or not for good."""
+"""The block devices that a VM is booted with for drives to come. Whether one is read-only cannot change later."""
 
 
 @dataclass(frozen=True)
@@ -86,9 +86,8 @@ class Launcher:
         ):
             with host_failure("start the VM"):
                 await self._provisioner.open_egress(resources, spec.egress)
-                connection, process = await self._provisioner.start_vm(
-                    resources, spec, restored or await self._guests.get()
-                )
+                source = restored or await self._guests.get()
+                connection, process = await self._provisioner.start_vm(resources, spec, source)
             vm = self._running(resources.slot, spec.size, claim, process, connection)
             undo.push_async_callback(vm.disconnect)
             await vm.while_alive(self._greet(vm, spec))
@@ -101,11 +100,8 @@ class Launcher:
     async def _greet(self, vm: RunningVm, spec: VmSpec) -> None:
         manifest, mounted = spec.snapshot.manifest, len(spec.memory_from.manifest.drives) if spec.memory_from else 0
         drives = list(zip(vm.slot.platform.places(manifest.drives), manifest.drives, strict=True))
-        disks = (
-            None
-            if spec.rootless or spec.restored is spec.snapshot
-            else NewDisks(manifest.disk_mib, dict(drives[mounted:]))
-        )
+        needs_no_disk = spec.rootless or spec.restored is spec.snapshot
+        disks = None if needs_no_disk else NewDisks(manifest.disk_mib, dict(drives[mounted:]))
         if not spec.restored:
             with phase("boot"):
                 await vm.envd.wait_until_booted()

@@ -1,4 +1,4 @@
-"""The README's first command."""
+"""The README's first command, and its snippet."""
 
 import os
 import re
@@ -33,7 +33,8 @@ def test_quickstart_runs_a_command_and_prints_what_a_client_needs(host, tmp_path
         assert re.search(r"Hello from sandbox \w{20}, on Linux 6", first)
         exports = "\n".join(re.findall(r"(?m)^export .*", first))
         assert f"export E2B_API_URL=http://127.0.0.1:{port}" in exports
-        client = "from e2b import Sandbox\nwith Sandbox.create() as s: print(s.commands.run('echo hi').stdout)"
+        (snippet,) = re.findall(r"(?s)```python\n(.*?)```", (REPOSITORY / "README.md").read_text())
+        client = f"{snippet}with Sandbox.create() as s: print(s.commands.run('echo hi').stdout)"
         shell = [*inside, "bash", "-ec", f'{exports}\n"$0" -c "$1"', REPOSITORY / ".venv/bin/python", client]
         assert subprocess.run(shell, env=environment, capture_output=True, text=True).stdout.strip() == "hi"
 
