@@ -38,7 +38,9 @@ def actual(model):
     rows = {}
     for key, field in model.model_fields.items():
         reload = "Yes" if model.live and key not in model.fixed else "No"
-        subtables = [kind for kind in get_args(field.annotation) if isinstance(kind, type(Settings))]
+        subtables = [
+            kind for kind in get_args(field.annotation) if isinstance(kind, type) and issubclass(kind, Settings)
+        ]
         if subtables:
             rows |= {f"{key}.{inner}": (IN_WORDS, reload) for inner in subtables[0].model_fields}
         elif field.default is None or f"{model.table}.{key}" in DEPEND_ON_THE_HOST:
