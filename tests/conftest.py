@@ -13,6 +13,7 @@ TEST_TIMEOUT_S = 600
 def pytest_addoption(parser):
     parser.addoption("--stack", choices=STACKS, help="run the VM tests, on this stack")
     parser.addoption("--full", action="store_true", help="use the full counts and sizes")
+    parser.addoption("--shared-guest", action="store_true", help="start base on the shared guest, as any other image")
 
 
 def _belongs(item, stack, full):

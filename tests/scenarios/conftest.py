@@ -32,8 +32,15 @@ def host(request, tmp_path_factory):
         yield host
 
 
+def _drop_own_captures(request, host):
+    """Setup makes one for `base`, and so does a rollback to it."""
+    if request.config.getoption("shared_guest"):
+        host.sql("DELETE FROM cached_snapshots WHERE key GLOB 'memory *'")
+
+
 @pytest.fixture(scope="session")
-def baseline(host):
+def baseline(request, host):
+    _drop_own_captures(request, host)
     return Baseline(host)
 
 
@@ -45,8 +52,9 @@ def registry(host, bare_registry):
 
 
 @pytest.fixture(autouse=True)
-def _leaves_nothing(host, baseline):
+def _leaves_nothing(request, host, baseline):
     yield
+    _drop_own_captures(request, host)
     host.clear()
     baseline.wait_for_return()
 
