@@ -10,12 +10,15 @@ import logging
 import os
 import select
 import signal
+import time
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from functools import partial
 
 ROOT = "/sys/fs/cgroup"
 CONTROLLERS = "+cpu +pids"
+FREEZE_TIMEOUT_S = 10
+"""A process that waits in the kernel, as for a hung mount, never freezes."""
 
 log = logging.getLogger(__name__)
 
@@ -45,15 +48,15 @@ class Cgroups:
 
     def commands_cpu_s(self) -> float | None:
         """The CPU time of all commands, or None if they have no process."""
-        if self._fields("commands/cgroup.events")[b"populated"] == b"0":
+        if self.fields("commands/cgroup.events")[b"populated"] == b"0":
             return None
-        return int(self._fields("commands/cpu.stat")[b"usage_usec"]) / 1e6
+        return int(self.fields("commands/cpu.stat")[b"usage_usec"]) / 1e6
 
     def oom_kills(self) -> int:
         """Counts for all commands together: a memory cgroup for each would outlive it, pinned by its page cache."""
-        return int(self._fields("commands/memory.events")[b"oom_kill"])
+        return int(self.fields("commands/memory.events")[b"oom_kill"])
 
-    def _fields(self, path: str) -> dict[bytes, bytes]:
+    def fields(self, path: str) -> dict[bytes, bytes]:
         with open(path, "rb", opener=partial(os.open, dir_fd=self.root)) as file:
             return {row[0]: row[1] for row in map(bytes.split, file)}
 
@@ -97,6 +100,7 @@ class Cgroup:
     def __init__(self, cgroups: Cgroups, path: str) -> None:
         self._cgroups = cgroups
         self._path = path
+        self._freezes = 0
         self._oom_kills_before = cgroups.oom_kills()
 
     @contextmanager
@@ -117,20 +121,25 @@ class Cgroup:
             if number == signal.SIGKILL:
                 self._cgroups.write(f"{self._path}/cgroup.kill", 1)
             else:
-                with self._frozen():
-                    while found := set(self._cgroups.members(self._path)) - signalled:
-                        signalled |= found
-                        _signal_each(found, number)
+                self._cgroups.write(f"{self._path}/cgroup.freeze", 1)
+                self._freezes += 1
+                self._signal_until_frozen(number, signalled, time.monotonic() + FREEZE_TIMEOUT_S)
         _signal_each({leader} - signalled, number)
+        signalled.add(leader)
 
-    @contextmanager
-    def _frozen(self) -> Iterator[None]:
-        """Forks that are under way finish and no other begins, so the members can be listed to the end."""
-        self._cgroups.write(f"{self._path}/cgroup.freeze", 1)
-        try:
-            yield
-        finally:
-            self._cgroups.write(f"{self._path}/cgroup.freeze", 0)
+    def _signal_until_frozen(self, number: signal.Signals, signalled: set[int], deadline: float) -> None:
+        """A fork that is under way still finishes, so the list of members is whole only once all have stopped."""
+        with suppress(FileNotFoundError):
+            is_frozen = self._cgroups.fields(f"{self._path}/cgroup.events")[b"frozen"] == b"1"
+            found = set(self._cgroups.members(self._path)) - signalled
+            signalled |= found
+            _signal_each(found, number)
+            if not is_frozen and time.monotonic() < deadline:
+                asyncio.get_running_loop().call_later(0.01, self._signal_until_frozen, number, signalled, deadline)
+                return
+            self._freezes -= 1
+            if not self._freezes:
+                self._cgroups.write(f"{self._path}/cgroup.freeze", 0)
 
     def saw_oom_kill(self) -> bool:
         return self._cgroups.oom_kills() > self._oom_kills_before

@@ -51,7 +51,7 @@ def test_signals_and_timeouts_end_the_whole_tree_but_an_exit_does_not(host, sand
 
 def test_a_signal_reaches_what_a_command_forks_as_it_arrives_and_spares_what_its_handler_forks(host, sandbox):
     forker = "trap '/bin/echo handled; exit 1' TERM; sh -c 'echo ready; while :; do sleep 901 & done' & wait"
-    for _ in range(3):
+    for _ in range(20):
         command = sandbox.commands.run(forker, background=True, timeout=0)
         assert next(iter(command))[0] == "ready\n"
         terminate(sandbox, command.pid)
