@@ -87,7 +87,8 @@ def test_a_cold_boot_and_a_test_suite_fetch_little_of_the_image(host, registry, 
 
 def test_a_slow_fetch_stalls_only_its_reader_and_a_bad_one_is_an_io_error(host, registry, name):
     first, second = host.create(name), host.create(name)
-    run(first, "md5sum /work/*.py; ls -l /data")
+    for each in (first, second):  # or the fetch that stalls could be one for the writeback of what its start wrote
+        run(each, "md5sum /work/*.py; ls -l /data; sync")
     stalled, release = threading.Event(), threading.Event()
 
     def stall_one(exchange):
