@@ -56,6 +56,14 @@ def _toml(value):
     return json.dumps(value)
 
 
+def toml_text(tables, more):
+    """The keys in `more` replace those in `tables`."""
+    return "".join(
+        f"[{name}]\n" + "".join(f"{key} = {_toml(value)}\n" for key, value in (table | more.get(name, {})).items())
+        for name, table in ({name: {} for name in more} | tables).items()
+    )
+
+
 def config_text(home, *, scale, production, registry, memory_mib=512, firecracker=None, **more):
     """The providers are named, so that a host that lacks one fails rather than use another. `more` has tables."""
     supervisor, vmm, storage = ("systemd", "firecracker", "ublk") if production else ("process", "qemu", "fuse")
@@ -74,10 +82,7 @@ def config_text(home, *, scale, production, registry, memory_mib=512, firecracke
         },
         "templates": {"own_capture_after": 0, "image_metadata_key": "image", "aliases": {"e2bdev/base": "base"}},
     }
-    return "".join(
-        f"[{name}]\n" + "".join(f"{key} = {_toml(value)}\n" for key, value in (table | more.get(name, {})).items())
-        for name, table in ({name: {} for name in more} | tables).items()
-    )
+    return toml_text(tables, more)
 
 
 class Host(ABC):

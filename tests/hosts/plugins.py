@@ -12,12 +12,16 @@ _LAY_OUT = """
 """
 
 
+def lay_out(host, folder, source):
+    host.sh(_LAY_OUT, folder, source.stem, source.read_text())
+
+
 @contextmanager
 def installed(host, source, **tables):
     """Yields the plugin's folder on the host."""
     folder = Path(host.run("mktemp", "-d").strip())
     try:
-        host.sh(_LAY_OUT, folder, source.stem, source.read_text())
+        lay_out(host, folder, source)
         with host.with_plugins(folder, **tables):
             yield folder
     finally:

@@ -60,7 +60,7 @@ def _config(host, cache, firecracker, listen="127.0.0.1:7480"):
     """
 
 
-def _install(wheel, prefix):
+def install_release(wheel, prefix):
     """Makes a virtual environment that borrows the dependencies of ours. Returns its folder of commands."""
     venv.create(prefix, symlinks=True)
     pip(f"--python={prefix}/bin/python", "install", "--no-deps", "--no-index", "--no-compile", wheel)
@@ -78,7 +78,7 @@ def build_release():
         assert archive.returncode == 0, f"this clone lacks the commit {COMMIT}; run git fetch --unshallow"
         subprocess.run(["tar", "-x", "-C", source], input=archive.stdout, check=True)
         pip("wheel", "--no-deps", "--no-build-isolation", f"--wheel-dir={output}", source)
-        python = _install(next(output.glob("*.whl")), scratch / "venv") / "python"
+        python = install_release(next(output.glob("*.whl")), scratch / "venv") / "python"
         # What has not changed since the release need not be built again.
         subprocess.run(["cp", "-a", TODAYS_GUEST_CACHE.resolve(), output / "guest"], check=True)
         subprocess.run([python, "-P", "-c", _BUILD_GUEST, output / "guest"], check=True)
@@ -126,7 +126,7 @@ def _beside(folder, *, production):
             host.environment["PATH"] = f"{commands}{os.pathsep}{usual_path}"
             host.config.write_text(_config(host, cache, firecracker_for_tests() if production else None))
 
-        use(commands := _install(wheel, folder / "venv"), guest_cache)
+        use(commands := install_release(wheel, folder / "venv"), guest_cache)
         host.run("agentenv", "setup")
         undo.callback(host.shut_down)
         host.start_agent()

@@ -1,0 +1,58 @@
+"""A host with the real API, database, jail, block server and network, whose VMM is a stand-in that answers at once."""
+
+import os
+import socket
+import subprocess
+from contextlib import ExitStack, contextmanager
+from pathlib import Path
+
+from tests.hosts.host import API_KEY, CACHE, toml_text
+from tests.hosts.local import LocalHost, network_namespace
+from tests.hosts.plugins import lay_out
+from tests.hosts.release import build_release, install_release
+
+_HERE = Path(__file__).parent
+
+
+class StandInHost(LocalHost):
+    guest_cache = CACHE / "guest"
+
+    def _configure(self, **tables):
+        """Only settings that the first release has. The rest, the pool's among them, have their defaults."""
+        own = {
+            "agent": {"home": str(self.home), "cache": str(self.guest_cache), "api_key": API_KEY},
+            "providers": {"supervisor": "process", "vmm": "stand-in", "storage": "fuse"},
+            "firecracker": {"binary": str(self.folder / "vmm")},
+            "sandboxes": {"memory_mib": 128},
+            "capacity": {"disk_overcommit": 10_000},
+        }
+        self.config.write_text(toml_text(own, tables))
+
+    def use_release(self):
+        wheel, self.guest_cache = build_release()
+        commands = install_release(wheel, self.folder / "venv")
+        self.environment["PATH"] = f"{commands}{os.pathsep}{self.environment['PATH']}"
+        self._configure()
+
+
+@contextmanager
+def stand_in_host(folder, *, released=False):
+    """With `released`, the agent and its daemons are those of the first release."""
+    folder.mkdir()
+    compiler = ["gcc", "-std=gnu11", "-O2", "-static", "-Wall", "-Wextra", "-Werror"]
+    subprocess.run([*compiler, _HERE / "vmm.c", "-o", folder / "vmm"], check=True)
+    with ExitStack() as undo:
+        listener = undo.enter_context(socket.create_server(("127.0.0.1", 0), backlog=4096))
+        host = StandInHost(folder, listener, production=False)
+        undo.enter_context(network_namespace(host.namespace))
+        host.home.mkdir()
+        (plugins := folder / "plugins").mkdir()
+        lay_out(host, plugins, _HERE / "stand_in_plugin.py")
+        host.environment["PYTHONPATH"] = str(plugins)
+        if released:
+            host.use_release()
+        # Outside the namespace, since the first setup on a machine downloads Debian's packages.
+        subprocess.run(["agentenv", "setup"], env=os.environ | host.environment, check=True)
+        undo.callback(host.shut_down)
+        host.start_agent()
+        yield host
