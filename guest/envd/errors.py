@@ -3,8 +3,6 @@
 import enum
 import errno
 import logging
-from collections.abc import Iterator
-from contextlib import contextmanager
 
 log = logging.getLogger(__name__)
 
@@ -73,11 +71,20 @@ def for_client(error: Exception) -> RequestError:
     return RequestError(Code.INTERNAL, f"envd failed: {error!r}")
 
 
-@contextmanager
-def explaining(action: str, path: str) -> Iterator[None]:
-    """Turn the kernel's refusal of a file operation into an error for the client."""
-    try:
-        yield
-    except OSError as error:
-        code = _CODES.get(error.errno or 0, Code.INTERNAL)
-        raise RequestError(code, f"cannot {action} {path!r}: {error.strerror}") from error
+class explaining:
+    """Turns the kernel's refusal of a file operation into an error for the client.
+
+    A class, because each uploaded file enters three, and a generator costs several times as much.
+    """
+
+    def __init__(self, action: str, path: str) -> None:
+        self._action = action
+        self._path = path
+
+    def __enter__(self) -> None:
+        pass
+
+    def __exit__(self, kind: object, error: BaseException | None, traceback: object) -> None:
+        if isinstance(error, OSError):
+            code = _CODES.get(error.errno or 0, Code.INTERNAL)
+            raise RequestError(code, f"cannot {self._action} {self._path!r}: {error.strerror}") from error

@@ -4,10 +4,12 @@ As in E2B, these act with root's rights. The user only decides where relative pa
 what is written.
 """
 
+import errno
 import os
 import zlib
-from collections.abc import AsyncIterator
-from contextlib import ExitStack
+from collections.abc import Iterable, Iterator
+from contextlib import ExitStack, closing
+from functools import partial
 from io import BufferedReader
 
 from .accounts import Account, find_account
@@ -17,14 +19,19 @@ from .entries import as_unicode
 from .errors import InvalidRequest, explaining
 from .gunzip import GZIP_FORMAT, Gunzip
 from .http_server import Exchange
+from .http_wire import Head, SizedBody
+from .lent_socket import LentSocket, lend
 from .metadata import metadata_in, replace_metadata
 from .multipart import MultipartParser, Part
 from .regular_files import open_regular
-from .worker import Worker
+from .worker import Worker, in_thread
 
 BLOCK_BYTES = 256 * 1024
 MAX_FILES_PER_UPLOAD = 10_000
 OCTET_STREAM = "application/octet-stream"
+FORM = "multipart/form-data"
+
+Piece = bytes | memoryview
 
 
 async def download(exchange: Exchange, sandbox: Sandbox) -> None:
@@ -35,41 +42,55 @@ async def download(exchange: Exchange, sandbox: Sandbox) -> None:
         # HTTP libraries offer a list of encodings unasked. Only a client that names gzip alone wants it enough
         # to spend the guest's CPU on it.
         if exchange.head.headers.get("accept-encoding", "").lower() == "gzip":
-            await _send_gzipped(exchange, worker, file, block)
-            return
+            exchange.start_stream(OCTET_STREAM, b"", encoding="gzip")
+            await lend(exchange, worker, partial(_send_gzipped, file, block))
         # The length comes from reading, never from stat: logs grow, and /proc and /sys misstate theirs.
-        if len(block) < BLOCK_BYTES:
+        elif len(block) < BLOCK_BYTES:
             exchange.reply(200, OCTET_STREAM, block)
             return
-        exchange.start_stream(OCTET_STREAM, block)
-        while block := await worker.run(file.read, BLOCK_BYTES):
-            exchange.write(block)
-            await exchange.connection.drain()
+        else:
+            exchange.start_stream(OCTET_STREAM, block)
+            await lend(exchange, worker, partial(_send_rest, file))
         exchange.end_stream(b"")
 
 
-async def _send_gzipped(exchange: Exchange, worker: Worker, file: BufferedReader, block: bytes) -> None:
+def _send_rest(file: BufferedReader, client: LentSocket) -> None:
+    try:
+        client.send_file(file.fileno(), file.tell())
+    except OSError as error:
+        if error.errno != errno.EINVAL:  # it cannot be spliced, like much of /proc
+            raise
+        while block := file.read(BLOCK_BYTES):
+            client.send_chunk(block)
+
+
+def _send_gzipped(file: BufferedReader, block: bytes, client: LentSocket) -> None:
     packer = zlib.compressobj(zlib.Z_BEST_SPEED, wbits=GZIP_FORMAT)
-    exchange.start_stream(OCTET_STREAM, b"", encoding="gzip")
     while block:
-        exchange.write(await worker.run(packer.compress, block))
-        await exchange.connection.drain()
-        block = await worker.run(file.read, BLOCK_BYTES)
-    exchange.end_stream(packer.flush())
+        client.send_chunk(packer.compress(block))
+        block = file.read(BLOCK_BYTES)
+    client.send_chunk(packer.flush())
 
 
 async def upload(exchange: Exchange, sandbox: Sandbox) -> None:
-    metadata = metadata_in(exchange.head.headers)
+    head, metadata = exchange.head, metadata_in(exchange.head.headers)
     writer = _Writer(_account(exchange, sandbox), metadata)
-    with Worker() as worker:
-        worker.on_exit(writer.close)
-        async for item in _paths_and_content(exchange):
-            if isinstance(item, str):
-                await worker.run(writer.open, item)
-            else:
-                await worker.run(writer.write, item)
-        # Before the reply, or a program that was just uploaded could still be too busy to run.
-        await worker.run(writer.close)
+    if head.media_type not in (OCTET_STREAM, FORM):
+        raise InvalidRequest(f"upload as {FORM} or {OCTET_STREAM}, not {head.media_type!r}")
+    if (encoding := head.headers.get("content-encoding", "identity").lower()) not in ("identity", "gzip"):
+        raise InvalidRequest(f"Content-Encoding must be gzip or identity, not {encoding!r}")
+
+    def store(body: Iterable[Piece]) -> None:
+        # Closed before the reply, or a program that was just uploaded could still be too busy to run.
+        with closing(writer):
+            _write_files(head, _gunzipped(body) if encoding == "gzip" else body, writer)
+
+    if isinstance(exchange.body, SizedBody) and exchange.body.left_bytes <= BLOCK_BYTES:
+        await in_thread(store, [memoryview(await exchange.read_all())])
+    else:
+        exchange.ask_for_body()
+        with Worker() as worker:
+            await lend(exchange, worker, lambda client: store(client.body()))
     if not writer.paths:
         raise InvalidRequest("the form has no field named 'file'")
     alike = {"type": "file", "metadata": metadata} if metadata else {"type": "file"}
@@ -77,57 +98,30 @@ async def upload(exchange: Exchange, sandbox: Sandbox) -> None:
     exchange.reply_json(200, entries)
 
 
-async def _paths_and_content(exchange: Exchange) -> AsyncIterator[str | bytes]:
-    """For each uploaded file, its path and then its content in pieces."""
-    head = exchange.head
-    path = head.query.get("path")
-    content = _decoded_body(exchange)
+def _write_files(head: Head, content: Iterable[Piece], writer: "_Writer") -> None:
+    only_path = head.query.get("path")
     if head.media_type == OCTET_STREAM:
-        yield _required_path(path)
-        async for data in content:
-            yield data
-    elif head.media_type == "multipart/form-data":
-        async for item in _form_files(content, MultipartParser(head.headers["content-type"]), path):
-            yield item
-    else:
-        raise InvalidRequest(f"upload as multipart/form-data or {OCTET_STREAM}, not {head.media_type!r}")
-
-
-async def _form_files(
-    content: AsyncIterator[bytes], parser: MultipartParser, only_path: str | None
-) -> AsyncIterator[str | bytes]:
-    in_file = had_file = False
-    async for data in content:
+        writer.open(_required_path(only_path))
+        for data in content:
+            writer.write(data)
+        return
+    parser, in_file = MultipartParser(head.headers["content-type"]), False
+    for data in content:
         for item in parser.feed(data):
             if not isinstance(item, Part):
                 if in_file:
-                    yield item
+                    writer.write(item)
             elif in_file := item.name == "file":
-                if only_path and had_file:
+                if only_path and writer.paths:
                     raise InvalidRequest("the path parameter cannot name more than one file")
-                had_file = True
-                yield _required_path(only_path or item.filename)
+                writer.open(_required_path(only_path or item.filename))
     parser.finish()
 
 
-def _decoded_body(exchange: Exchange) -> AsyncIterator[bytes]:
-    """Not itself a generator, so that an unknown encoding is refused before any file is truncated."""
-    encoding = exchange.head.headers.get("content-encoding", "identity").lower()
-    if encoding not in ("identity", "gzip"):
-        raise InvalidRequest(f"Content-Encoding must be gzip or identity, not {encoding!r}")
-    return _gunzipped(exchange) if encoding == "gzip" else _plain(exchange)
-
-
-async def _plain(exchange: Exchange) -> AsyncIterator[bytes]:
-    while data := await exchange.read():
-        yield data
-
-
-async def _gunzipped(exchange: Exchange) -> AsyncIterator[bytes]:
+def _gunzipped(body: Iterable[Piece]) -> Iterator[bytes]:
     gunzip = Gunzip()
-    while data := await exchange.read():
-        for piece in gunzip.feed(data):
-            yield piece
+    for data in body:
+        yield from gunzip.feed(data)
     gunzip.finish()
 
 
@@ -156,7 +150,7 @@ class _Writer:
                 os.fchown(self._fd, self._account.uid, self._account.gid)
             replace_metadata(self._fd, self._metadata)
 
-    def write(self, data: bytes) -> None:
+    def write(self, data: Piece | bytearray) -> None:
         assert self._fd is not None, "a path comes before its content"
         rest = memoryview(data)
         with explaining("write", self.paths[-1]):

@@ -13,7 +13,7 @@ class Gunzip:
     def __init__(self) -> None:
         self._member = zlib.decompressobj(GZIP_FORMAT)
 
-    def feed(self, data: bytes) -> Iterator[bytes]:
+    def feed(self, data: bytes | memoryview) -> Iterator[bytes]:
         # A member's checksum comes last, so zlib cannot use up a whole member and still hold output back.
         while data:
             if self._member.eof:

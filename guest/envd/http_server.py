@@ -85,6 +85,12 @@ class Connection(asyncio.BufferedProtocol):
             self._writable.clear()
         await self._writable.wait()
 
+    async def flush(self) -> None:
+        """Wait until the kernel has all that was written."""
+        self.transport.set_write_buffer_limits(0)
+        await self.drain()
+        self.transport.set_write_buffer_limits()
+
     def reset(self) -> None:
         """End with a TCP reset, which leaves no socket retransmitting and cannot pass for a whole reply."""
         self._set_option(socket.SOL_SOCKET, socket.SO_LINGER, RESET_ON_CLOSE)
@@ -134,9 +140,9 @@ class Exchange:
         self.connection = connection
         self.head = head
         self.replying = False
-        self._body = body_of(head)
+        self.body = body_of(head)
         self._keep_alive = head.keep_alive
-        self._owes_continue = not self._body.done and head.headers.get("expect", "").lower() == "100-continue"
+        self._owes_continue = not self.body.done and head.headers.get("expect", "").lower() == "100-continue"
 
     @property
     def peer_address(self) -> str:
@@ -146,18 +152,25 @@ class Exchange:
     def own_address(self) -> str:
         return cast(str, self.connection.transport.get_extra_info("sockname")[0])
 
-    async def read(self) -> bytes:
-        """The next piece of the body; empty at its end."""
+    def ask_for_body(self) -> None:
         if self._owes_continue:
             self._owes_continue = False
             self.connection.transport.write(b"HTTP/1.1 100 Continue\r\n\r\n")
+
+    async def read(self) -> bytes:
+        """The next piece of the body; empty at its end."""
+        self.ask_for_body()
+        while not (data := self.take_buffered()) and not self.body.done:
+            await self.connection.receive()
+        return data
+
+    def take_buffered(self) -> bytes:
+        """What has arrived of the body."""
         try:
-            while not (data := self._body.take(self.connection.buffer)) and not self._body.done:
-                await self.connection.receive()
+            return self.body.take(self.connection.buffer)
         except RequestError:
             self._keep_alive = False
             raise
-        return data
 
     async def read_all(self) -> bytearray:
         body = bytearray()

@@ -84,16 +84,21 @@ def parse_headers(lines: list[str]) -> dict[str, str]:
 
 class SizedBody:
     def __init__(self, size_bytes: int) -> None:
-        self._left_bytes = size_bytes
+        self.left_bytes = size_bytes
 
     @property
     def done(self) -> bool:
-        return not self._left_bytes
+        return not self.left_bytes
+
+    @property
+    def content_ahead(self) -> "SizedBody | None":
+        """What counts the next bytes, if those are content. A reader that takes them itself lowers that count."""
+        return self if self.left_bytes else None
 
     def take(self, buffer: bytearray) -> bytes:
-        data = bytes(buffer[: self._left_bytes])
+        data = bytes(buffer[: self.left_bytes])
         del buffer[: len(data)]
-        self._left_bytes -= len(data)
+        self.left_bytes -= len(data)
         return data
 
 
@@ -102,6 +107,10 @@ class ChunkedBody:
         self.done = False
         self._chunk: SizedBody | None = None
         self._in_trailers = False
+
+    @property
+    def content_ahead(self) -> SizedBody | None:
+        return self._chunk and self._chunk.content_ahead
 
     def take(self, buffer: bytearray) -> bytes:
         pieces = []

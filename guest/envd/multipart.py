@@ -35,7 +35,7 @@ class MultipartParser:
         self._after_delimiter = False
         self._done = False
 
-    def feed(self, data: bytes) -> Iterator[Part | bytes]:
+    def feed(self, data: bytes | memoryview) -> Iterator[Part | bytearray]:
         buffer = self._buffer
         buffer += data
         while not self._done:
@@ -57,13 +57,13 @@ class MultipartParser:
         if not self._done:
             raise InvalidRequest("the multipart body ends before its closing boundary")
 
-    def _take_content(self) -> bytes:
+    def _take_content(self) -> bytearray:
         buffer, delimiter = self._buffer, self._delimiter
         index = buffer.find(delimiter)
         self._after_delimiter = index >= 0
         # The buffer may end with the beginning of a delimiter.
         size = index if self._after_delimiter else max(0, len(buffer) - len(delimiter) + 1)
-        content = bytes(buffer[:size])
+        content = buffer[:size]
         del buffer[: size + len(delimiter) if self._after_delimiter else size]
         return content
 

@@ -3,7 +3,6 @@
 import errno
 import os
 import subprocess
-import threading
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass
@@ -14,6 +13,7 @@ from .accounts import Account
 from .errors import Code, InvalidRequest, RequestError
 from .process_tree import ProcessTree
 from .terminal import TerminalSize
+from .worker import has_threads
 
 _SHORTAGES = {errno.EAGAIN, errno.ENOMEM, errno.EMFILE, errno.ENFILE, errno.ENOSPC}
 
@@ -96,7 +96,7 @@ def _spawn(launch: Launch, stdin: int, stdout: int, stderr: int, before_exec: Ca
     if account.uid == os.geteuid() != 0:
         # An unprivileged envd has only its own identity to give.
         child = popen()
-    elif threading.active_count() == 1:
+    elif not has_threads():
         # Asked to change user, `subprocess` gives up vfork for fork, after which each page that envd writes
         # costs a fault. So envd becomes the user for a moment, and the child inherits that.
         with _acting_as(account):

@@ -85,7 +85,7 @@ def test_a_command_inherits_nothing_of_envd(envd, nobody, folder, eventually, th
         if threads == "2":
             uploader.sendall(
                 f"POST /files?path={folder}/file HTTP/1.1\r\nX-Access-Token: {envd.token}\r\n"
-                "Content-Type: application/octet-stream\r\nContent-Length: 1\r\n\r\n".encode()
+                "Content-Type: application/octet-stream\r\nContent-Length: 1000000\r\n\r\n".encode()
             )
         eventually(lambda: envd.status("Threads") == threads)
         lines = output_of(envd, "cat", "/proc/self/status").splitlines()

@@ -4,7 +4,9 @@ import os
 import pwd
 import random
 import resource
+import socket
 import stat
+from pathlib import Path
 
 import pytest
 from e2b import (
@@ -61,6 +63,15 @@ def test_relative_paths_start_at_the_users_home(sandbox, folder, prefix):
 
 def test_a_file_that_misstates_its_size_is_read_whole(sandbox):
     assert sandbox.files.read("/proc/sys/kernel/ostype") == "Linux\n"
+
+
+def test_a_long_file_that_cannot_be_spliced_is_read_whole(envd, sandbox):
+    value = "x" * 100_000
+    command = sandbox.commands.run("echo up; read", background=True, stdin=True, envs=dict.fromkeys("ABCD", value))
+    next(iter(command))
+    path = f"/proc/{command.pid}/environ"
+    assert sandbox.files.read(path, format="bytes") == Path(path).read_bytes()
+    command.kill()
 
 
 def test_large_transfers_leave_memory_flat(fresh_envd, folder):
@@ -155,8 +166,28 @@ def test_an_abandoned_upload_releases_its_file_and_thread(envd, folder, eventual
     with envd.dial() as client:
         client.sendall(
             f"POST /files?path={folder}/file HTTP/1.1\r\nX-Access-Token: {envd.token}\r\n"
-            "Content-Type: application/octet-stream\r\nContent-Length: 100\r\n\r\nhalf".encode()
+            "Content-Type: application/octet-stream\r\nContent-Length: 1000000\r\n\r\nhalf".encode()
         )
         eventually(holds_file)
     eventually(lambda: envd.status("Threads") == "1")
     assert not holds_file()
+
+
+@pytest.mark.parametrize("ending", ["a close", "a greeting"])
+def test_a_stalled_download_releases_its_file_and_thread(fresh_envd, folder, eventually, ending):
+    fresh_envd.init()
+    with (folder / "file").open("wb") as file:
+        file.truncate(1 << 40)
+    with fresh_envd.dial() as client:
+        client.sendall(f"GET /files?path={folder}/file HTTP/1.1\r\nX-Access-Token: {fresh_envd.token}\r\n\r\n".encode())
+        received = 0
+        while received < 1 << 20:
+            received += len(client.recv(1 << 20))
+        if ending == "a close":
+            client.shutdown(socket.SHUT_WR)
+        else:
+            fresh_envd.init()
+        eventually(lambda: fresh_envd.status("Threads") == "1")
+        assert f"{folder}/file" not in fresh_envd.descriptors()
+        with pytest.raises(ConnectionResetError):
+            b"".join(iter(lambda: client.recv(1 << 20), b""))

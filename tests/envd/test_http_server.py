@@ -56,3 +56,18 @@ def test_broken_syntax_is_answered_and_ends_the_connection(envd, request_bytes):
 )
 def test_unusable_json_is_refused_and_the_connection_lives_on(envd, body):
     assert statuses(envd, LIST + b"Content-Length: %d\r\n\r\n%b" % (len(body), body) + LAST) == [400, 204]
+
+
+@pytest.mark.parametrize("framing", ["sized", "chunked", "broken"])
+def test_a_long_upload_ends_where_its_framing_says(envd, folder, framing):
+    pieces = [bytes([size % 256]) * size for size in (1, 300_000, 255, 256, 2, 700_001)]
+    if framing == "sized":
+        body = b"Content-Length: %d\r\n\r\n%b" % (sum(map(len, pieces)), b"".join(pieces))
+    else:
+        body = b"Transfer-Encoding: chunked\r\n\r\n" + b"".join(b"%x\r\n%b\r\n" % (len(p), p) for p in pieces)
+        body += b"zz\r\n0\r\n\r\n" if framing == "broken" else b"0\r\n\r\n"
+    head = f"POST /files?path={folder}/file HTTP/1.1\r\nX-Access-Token: {envd.token}\r\n"
+    head += "Content-Type: application/octet-stream\r\n"
+    assert statuses(envd, head.encode() + body + LAST) == ([400] if framing == "broken" else [200, 204])
+    if framing != "broken":
+        assert (folder / "file").read_bytes() == b"".join(pieces)
