@@ -4,9 +4,10 @@ import binascii
 import os
 from collections.abc import Iterator
 from dataclasses import dataclass
+from functools import lru_cache
 
 from .errors import Code, InvalidRequest, RequestError
-from .regular_files import open_regular
+from .regular_files import open_regular, read_rest
 
 
 @dataclass(frozen=True, slots=True)
@@ -31,6 +32,7 @@ def find_account(user: str) -> Account:
     return parse_account(user, _read("/etc/passwd"), _read("/etc/group"))
 
 
+@lru_cache(maxsize=1)
 def parse_account(spec: str, passwd: str, group: str) -> Account:
     """Look up `user` or `user:group`, each a name or a number, as in an image's USER."""
     user, _, chosen_group = spec.partition(":")
@@ -101,7 +103,10 @@ def _is_id(text: str) -> bool:
 
 def _read(path: str) -> str:
     try:
-        with open(open_regular(path, os.O_RDONLY), "rb", buffering=0) as file:
-            return os.fsdecode(file.readall())
+        fd = open_regular(path, os.O_RDONLY)
     except FileNotFoundError:
         return ""
+    try:
+        return os.fsdecode(read_rest(fd))
+    finally:
+        os.close(fd)

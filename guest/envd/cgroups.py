@@ -15,6 +15,8 @@ from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from functools import partial
 
+from .regular_files import read_rest
+
 ROOT = "/sys/fs/cgroup"
 CONTROLLERS = "+cpu +pids"
 FREEZE_TIMEOUT_S = 10
@@ -43,8 +45,11 @@ class Cgroups:
         return Cgroup(self, f"commands/{next(self._numbers)}")
 
     def write(self, path: str, value: object) -> None:
-        with open(path, "wb", buffering=0, opener=partial(os.open, dir_fd=self.root)) as file:
-            file.write(str(value).encode())
+        fd = os.open(path, os.O_WRONLY, dir_fd=self.root)
+        try:
+            os.write(fd, str(value).encode())
+        finally:
+            os.close(fd)
 
     def commands_cpu_s(self) -> float | None:
         """The CPU time of all commands, or None if they have no process."""
@@ -57,8 +62,11 @@ class Cgroups:
         return int(self.fields("commands/memory.events")[b"oom_kill"])
 
     def fields(self, path: str) -> dict[bytes, bytes]:
-        with open(path, "rb", opener=partial(os.open, dir_fd=self.root)) as file:
-            return {row[0]: row[1] for row in map(bytes.split, file)}
+        fd = os.open(path, os.O_RDONLY, dir_fd=self.root)
+        try:
+            return {row[0]: row[1] for row in map(bytes.split, read_rest(fd).splitlines())}
+        finally:
+            os.close(fd)
 
     def members(self, group: str) -> Iterator[int]:
         for _, _, _, folder in os.fwalk(group, dir_fd=self.root):

@@ -19,13 +19,15 @@ class Metrics:
         self.start_interval()
 
     def start_interval(self) -> None:
-        self._ticks = self._read_ticks()
+        """Parses nothing, since every greeting calls it."""
+        self._stat_text = os.pread(self._stat, _HEAD_BYTES, 0)
 
     def sample(self) -> dict[str, float]:
         """CPU use is over the interval that this call ends."""
-        before = self._ticks
+        before = _ticks_in(self._stat_text)
         self.start_interval()
-        busy, total = self._ticks.busy - before.busy, self._ticks.total - before.total
+        after = _ticks_in(self._stat_text)
+        busy, total = after.busy - before.busy, after.total - before.total
         rows = map(bytes.split, os.pread(self._meminfo, _HEAD_BYTES, 0).splitlines())
         memory = {row[0]: int(row[1]) * 1024 for row in rows if row[-1] == b"kB"}
         disk = os.statvfs("/")
@@ -40,8 +42,8 @@ class Metrics:
             "diskTotal": disk.f_blocks * disk.f_frsize,
         }
 
-    def _read_ticks(self) -> CpuTicks:
-        fields = os.pread(self._stat, _HEAD_BYTES, 0).split(maxsplit=9)[1:9]
-        user, nice, system, idle, iowait, irq, softirq, steal = map(int, fields)
-        busy = user + nice + system + irq + softirq
-        return CpuTicks(busy, busy + idle + iowait + steal)
+
+def _ticks_in(stat: bytes) -> CpuTicks:
+    user, nice, system, idle, iowait, irq, softirq, steal = map(int, stat.split(maxsplit=9)[1:9])
+    busy = user + nice + system + irq + softirq
+    return CpuTicks(busy, busy + idle + iowait + steal)

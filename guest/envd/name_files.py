@@ -3,7 +3,7 @@
 import os
 from collections.abc import Callable
 
-from .regular_files import open_regular
+from .regular_files import open_regular, read_rest
 
 MARK = b" # set by envd"
 
@@ -20,22 +20,36 @@ def set_line(path: str, line: str) -> None:
 
 def _rewrite(path: str, edit: Callable[[bytes], bytes]) -> None:
     """In place: this runs on every restore, and a new file would cost disk I/O."""
-    if not os.path.isfile(path):
+    fd = _open(path)
+    try:
+        old = read_rest(fd)
+        if (new := edit(old)) != old:
+            try:
+                _replace(fd, new, len(old))
+            except OSError:
+                _replace(fd, old, len(new))  # the disk is full, but this needs no more room than it had
+                raise
+    finally:
+        os.close(fd)
+
+
+def _open(path: str) -> int:
+    try:
+        return open_regular(path, os.O_RDWR)
+    except OSError:
         os.makedirs(os.path.dirname(path), exist_ok=True)
         # Images often link these to a file that only their own init would have made.
-        if os.path.islink(path):
+        if os.path.islink(path) and not os.path.isfile(path):
             os.unlink(path)
-    with open(open_regular(path, os.O_RDWR | os.O_CREAT), "r+b") as file:
-        old = file.read()
-        new = edit(old)
-        if new == old:
-            return
-        if len(new) > len(old):
-            # On a full disk, fail before the first byte has changed.
-            os.posix_fallocate(file.fileno(), 0, len(new))
-        file.seek(0)
-        file.write(new)
-        file.truncate()
+        return open_regular(path, os.O_RDWR | os.O_CREAT)
+
+
+def _replace(fd: int, content: bytes, longest_before: int) -> None:
+    written = 0
+    while written < len(content):
+        written += os.pwrite(fd, content[written:], written)
+    if written < longest_before:
+        os.ftruncate(fd, written)
 
 
 def _with_name(hosts: bytes, name: str) -> bytes:

@@ -22,15 +22,17 @@ def test_a_new_name_replaces_the_old_and_other_lines_stay(tmp_path):
 
 
 def test_a_full_disk_leaves_the_file_as_it_was(tmp_path, monkeypatch):
-    def full(*_):
-        raise OSError(errno.ENOSPC, "disk full")
+    def with_room_for_16_bytes(fd, data, offset, pwrite=os.pwrite):
+        if offset >= 16:
+            raise OSError(errno.ENOSPC, "disk full")
+        return pwrite(fd, data[: 16 - offset], offset)
 
     hosts = tmp_path / "hosts"
-    hosts.write_text("10.0.0.1 db\n")
-    monkeypatch.setattr(os, "posix_fallocate", full)
+    hosts.write_bytes(b"10.0.0.1 db\r\n")
+    monkeypatch.setattr(os, "pwrite", with_room_for_16_bytes)
     with pytest.raises(OSError, match="disk full"):
         name_host(str(hosts), "one")
-    assert hosts.read_text() == "10.0.0.1 db\n"
+    assert hosts.read_bytes() == b"10.0.0.1 db\r\n"
 
 
 @pytest.mark.parametrize("found", ["nothing", "a dangling link", "a longer file"])
