@@ -23,7 +23,10 @@ _NEW_ROOT, _STAGING = "/sysroot", "/dev/.agentenv/mounting"
 _DEVICES, _DRIVER, _BLOCK_DEVICE = "/sys/bus/virtio/devices", "/sys/bus/virtio/drivers/virtio_blk", b"0x0002"
 _SECTORS_PER_MIB = 2048
 _SUPERBLOCK_AT = 1024
-_SUPERBLOCK = struct.Struct("<4xI16xI308xI")  # the low half of the block count, the block size, the high half
+# The low half of the block count, the block size, blocks in a group, the count's high half, groups in a flex group.
+_SUPERBLOCK = struct.Struct("<4xI16xI4xI300xI32xB")
+_BACKUP_BLOCKS = 4
+"""About as many as a copy of the superblock and the descriptors takes at the start of a group."""
 # From <linux/ext4.h>.
 _RESIZE_FS, _CHECKPOINT = 0x40086610, 0x4004662B
 # Our disks read as zeros wherever nothing was written. Zeroing inode tables would only fill the upper layer.
@@ -56,32 +59,34 @@ class Disks:
         while int(_read("/sys/block/vda/size")) // _SECTORS_PER_MIB != root_mib:
             time.sleep(0.001)
         with _blaming("the root disk"):
-            if not self.has_root:
+            if self.has_root:
+                _fill_device(ROOT_DISK, "/")
+            else:
                 os.mkdir(_NEW_ROOT)
-                mounts.mount(ROOT_DISK, _NEW_ROOT, 0, _WRITABLE)
+                _mount_writable(ROOT_DISK, _NEW_ROOT)
                 switch_root(_NEW_ROOT)
                 self.has_root = True
-            _fill_device(ROOT_DISK, "/")
         for drive in drives:
             self._mount_drive(drive)
 
     def _mount_drive(self, drive: Drive) -> None:
         name = self._devices[drive.number - 1]
-        with open(f"{_DRIVER}/bind", "wb", buffering=0) as bind:
-            bind.write(name.encode())
+        with _opened(f"{_DRIVER}/bind", os.O_WRONLY) as bind:
+            os.write(bind, name.encode())
         device = f"/dev/{os.listdir(f'{_DEVICES}/{name}/block')[0]}"
-        os.makedirs(_STAGING, exist_ok=True)
-        with _blaming(f"the drive for {drive.path!r}"):
-            if drive.read_only:
-                # An image is checkpointed, so its journal holds nothing, though it is marked as in use.
-                mounts.mount(device, _STAGING, mounts.READ_ONLY, "noload")
-            else:
-                mounts.mount(device, _STAGING, 0, _WRITABLE)
-                _fill_device(device, _STAGING)
+        place = _STAGING if drive.folder else drive.path
         with explaining(f"mount the folder {drive.folder or '/'!r} of a drive at", drive.path):
-            os.makedirs(drive.path, exist_ok=True)
-            mounts.mount(f"{_STAGING}/{drive.folder}", drive.path, mounts.BIND)
-        mounts.unmount(_STAGING)
+            os.makedirs(place, exist_ok=True)
+            with _blaming(f"the drive for {drive.path!r}"):
+                if drive.read_only:
+                    # An image is checkpointed, so its journal holds nothing, though it is marked as in use.
+                    mounts.mount(device, place, mounts.READ_ONLY, "noload")
+                else:
+                    _mount_writable(device, place)
+            if drive.folder:
+                os.makedirs(drive.path, exist_ok=True)
+                mounts.mount(f"{_STAGING}/{drive.folder}", drive.path, mounts.BIND)
+                mounts.unmount(_STAGING)
 
 
 def sync() -> None:
@@ -95,16 +100,32 @@ def sync() -> None:
                 raise
 
 
+def _mount_writable(device: str, mount_point: str) -> None:
+    """Mounting and growing flush up to six times, each an fsync on the host, though nobody has written anything yet."""
+    mounts.mount(device, mount_point, 0, f"{_WRITABLE},nobarrier")
+    _fill_device(device, mount_point)
+    mounts.mount("", mount_point, mounts.REMOUNT, "barrier")
+
+
 def _fill_device(device: str, mount_point: str) -> None:
     with _opened(device) as fd:
-        low, block_shift, high = _SUPERBLOCK.unpack(os.pread(fd, _SUPERBLOCK.size, _SUPERBLOCK_AT))
-        device_bytes, block_bytes = os.lseek(fd, 0, os.SEEK_END), 1024 << block_shift
-    if device_bytes - (high << 32 | low) * block_bytes < MIN_GROWTH_BYTES:
-        return
+        low, shift, group_blocks, high, flex_shift = _SUPERBLOCK.unpack(os.pread(fd, _SUPERBLOCK.size, _SUPERBLOCK_AT))
+        block_bytes = 1024 << shift
+        old_blocks, new_blocks = high << 32 | low, os.lseek(fd, 0, os.SEEK_END) // block_bytes
+        if (new_blocks - old_blocks) * block_bytes < MIN_GROWTH_BYTES:
+            return
+        # The kernel reads both bitmaps of each new group, one request at a time. Those of a flex group lie together.
+        first, flex_groups = -(-old_blocks // group_blocks), 1 << flex_shift
+        for group in (
+            first,
+            *range(first - first % flex_groups + flex_groups, new_blocks // group_blocks, flex_groups),
+        ):
+            size_blocks = _BACKUP_BLOCKS + 2 * (flex_groups - group % flex_groups)
+            os.posix_fadvise(fd, group * group_blocks * block_bytes, size_blocks * block_bytes, os.POSIX_FADV_WILLNEED)
     # Unless it may zero the new inode tables later, the kernel does so now.
     mounts.mount("", mount_point, mounts.REMOUNT, "init_itable")
     with _opened(mount_point) as fd:
-        fcntl.ioctl(fd, _RESIZE_FS, struct.pack("Q", device_bytes // block_bytes))
+        fcntl.ioctl(fd, _RESIZE_FS, struct.pack("Q", new_blocks))
     mounts.mount("", mount_point, mounts.REMOUNT, _NO_ZEROING)
 
 
@@ -123,8 +144,8 @@ def _blaming(disk: str) -> Iterator[None]:
 
 
 @contextmanager
-def _opened(path: str) -> Iterator[int]:
-    fd = os.open(path, os.O_RDONLY)
+def _opened(path: str, flags: int = os.O_RDONLY) -> Iterator[int]:
+    fd = os.open(path, flags)
     try:
         yield fd
     finally:

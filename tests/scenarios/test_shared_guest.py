@@ -108,6 +108,7 @@ def test_a_create_has_its_drives_and_its_larger_disk_and_a_fork_keeps_them(host,
 
     assert (free_mib(sandbox, "/") > 38 << 10, free_mib(sandbox, "/a/scratch") > 19 << 10) == (True, True)
     assert run(sandbox, "cat /mnt/readable/sample; echo; ls /sys/block") == "sample\nvda\nvdb\nvdc\nvdd\n"
+    assert "nobarrier" not in run(sandbox, "cat /proc/mounts")
     with pytest.raises(CommandExitException):  # even root, on the device itself
         run(sandbox, "blockdev --setrw /dev/vdd; dd if=/dev/zero of=/dev/vdd bs=4096 count=1 conv=fsync")
 
