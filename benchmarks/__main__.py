@@ -16,10 +16,10 @@ from tests.hosts import STACKS, can_run_production, open_host
 
 ON_A_HOST = (
     *("create", "burst", "resume", "snapshot", "fork", "images", "pull", "lazy"),
-    *("block", "proxy", "scale", "catalog", "density", "image_density"),
+    *("envd", "block", "proxy", "scale", "catalog", "density", "image_density"),
 )
 WITHOUT_A_HOST = ("control", "cluster")
-TOO_LARGE_FOR_THE_LAB = ("proxy", "scale", "density", "image_density")
+TOO_LARGE_FOR_THE_LAB = ("proxy", "scale", "density")
 LAB_POOL = {"slots": 4, "vmms": 3, "loaded": 2}
 
 

@@ -28,28 +28,29 @@ def _row(name, ours, baseline, **more):
     return Row(name, ours / MIB, baseline / MIB, unit="MiB", **more)
 
 
-def create(host, template="base"):
-    body = {"templateID": template, "memoryMB": SIZE_MIB, "timeout": 7200}
+def create(host, template="base", size_mib=SIZE_MIB):
+    body = {"templateID": template, "memoryMB": size_mib, "timeout": 7200}
     sandbox_id = host.api("POST", "/sandboxes", body).raise_for_status().json()["sandboxID"]
     return Sandbox.connect(sandbox_id, timeout=7200, **host.sdk_options())
 
 
-def work_and_wait(host, sandboxes):
-    """Every reading taken within the time, by when it ended. Each also has the cache of a file that nobody uses."""
-    at_once(lambda sandbox: run(sandbox, WORK), sandboxes)
+def work_and_wait(host, sandboxes, work=WORK, control=None):
+    """Every reading taken within the time, by when it ended. Each also has the cache of `control`, an idle file."""
+    at_once(lambda sandbox: run(sandbox, work), sandboxes)
     idle_at, readings = time.monotonic(), {}
-    with (control := host.folder / "control").open("wb") as file:
-        file.write(os.urandom(CONTROL_MIB * MIB))
-        os.fsync(file.fileno())
+    if control:
+        with control.open("wb") as file:
+            file.write(os.urandom(CONTROL_MIB * MIB))
+            os.fsync(file.fileno())
     while True:
-        reading, waited_s = Memory.of(host, control), time.monotonic() - idle_at
+        reading, waited_s = Memory.of(host, *filter(None, [control])), time.monotonic() - idle_at
         if waited_s > WITHIN_S:
             break
         readings[waited_s] = reading
         parts = {part: reading.in_vmms(part) for part in ("guest", "tables")} | {"daemons": reading.daemons}
         print(f"{waited_s:3.0f} s:", {name: n >> 20 for name, n in (parts | reading.cache).items()}, file=sys.stderr)
         time.sleep(POLL_S)
-    assert len(reading.vmms) == host.node()["sandboxCount"] == COUNT, "all still run, and none is hibernated"
+    assert len(reading.vmms) == host.node()["sandboxCount"] == len(sandboxes), "all still run, and none is hibernated"
     return readings
 
 
@@ -58,7 +59,7 @@ def _with_reclaim(host):
     time.sleep(60)
     fresh = max(vmm["guest"] for vmm in Memory.of(host).vmms)
 
-    readings = work_and_wait(host, sandboxes)
+    readings = work_and_wait(host, sandboxes, control=host.folder / "control")
     last, emulator = readings[max(readings)], readings[max(readings)].in_vmms("emulator")
     rows = [
         _row("promised, over host memory", promised, last.total, target=TARGET, higher_is_better=True),
