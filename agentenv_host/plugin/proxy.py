@@ -79,11 +79,15 @@ class Router(ABC):
         It may wake or resume the sandbox, so check `ingress` first. A paused one is not found.
         """
 
+    def next_transition(self, sandbox_id: str) -> asyncio.Future[None] | None:
+        """Until it resolves, more requests may share a route that is held. None if `route` might wait, wake or fail."""
+        return None
+
 
 class Proxy(Provider, ABC):
     @abstractmethod
     def serving(self, router: Router, api: ProtocolFactory) -> AbstractAsyncContextManager[ProtocolFactory]:
-        """Gives what makes the protocol for each client's connection, behind any TLS. On exit it ends them all.
+        """Gives what makes the protocol for each client's connection, behind any TLS. On exit it ends or leaves them.
 
         Each request of a connection goes its own way:
 

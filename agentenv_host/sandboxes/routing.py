@@ -1,5 +1,6 @@
 """Routes a request for a guest: to its VM, which may have to be woken, or to another node."""
 
+import asyncio
 from contextlib import AbstractAsyncContextManager
 
 from agentenv_host.plugin.cluster import Cluster
@@ -32,6 +33,12 @@ class SandboxRouter(Router):
 
     def route(self, sandbox_id: str) -> AbstractAsyncContextManager[Route]:
         return _Request(self._registry, sandbox_id)
+
+    def next_transition(self, sandbox_id: str) -> asyncio.Future[None] | None:
+        if not ((sandbox := self._registry.find(sandbox_id)) and sandbox.state in REACHABLE):
+            return None
+        sandbox.next_transition = sandbox.next_transition or asyncio.Future()
+        return sandbox.next_transition
 
 
 class _Request:

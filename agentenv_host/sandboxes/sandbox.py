@@ -56,6 +56,7 @@ class Sandbox:
         self.lock = asyncio.Lock()
         self.usage = UsageHistory()
         self.traffic = Traffic()
+        self.next_transition: asyncio.Future[None] | None = None
         self._unrecorded_state: State | None = None
         """A transient state, or GONE. At rest, only the record says what it is."""
 
@@ -325,6 +326,9 @@ class Sandbox:
 
     def _enter(self, state: State | None, ending: Ending | None = None) -> None:
         before, self._unrecorded_state = self.state, state
+        if awaited := self.next_transition:
+            self.next_transition = None
+            awaited.set_result(None)
         self._publish(before, ending)
 
     def _publish(self, before: State, ending: Ending | None = None) -> None:

@@ -30,6 +30,7 @@ class WebGuest:
         self.ingress = Ingress()
         self.routes_taken = 0
         self.routes_open = 0
+        self.next_transition: asyncio.Future[None] | None = None
 
     @asynccontextmanager
     async def running(self) -> AsyncIterator[None]:
@@ -43,7 +44,7 @@ class WebGuest:
                 listener = namespace.socket()
                 listener.bind((GUEST_ADDRESS, port))
                 await web.SockSite(runner, listener).start()
-            self.route = Route(namespace.socket, asyncio.Future())
+            self.route, self.next_transition = Route(namespace.socket, asyncio.Future()), asyncio.Future()
             yield
 
     async def _answer(self, request: web.BaseRequest) -> web.StreamResponse:
@@ -93,6 +94,9 @@ class WebGuestRouter(Router):
             yield guest.route
         finally:
             guest.routes_open -= 1
+
+    def next_transition(self, sandbox_id: str) -> asyncio.Future[None] | None:
+        return self._find(sandbox_id).next_transition
 
     def _find(self, sandbox_id: str) -> WebGuest:
         if sandbox_id not in self._guests:
