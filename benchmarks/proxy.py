@@ -1,4 +1,4 @@
-"""The agent's port beside nginx with one worker, both as reverse proxies to one fast test host.
+"""The agent's port beside nginx with as many workers, both as reverse proxies to one fast test host.
 
 The sandbox is real and its ports are private, so each request is routed, checked and counted. Only its port 8000 is
 led to the test host, another nginx, since an emulated guest would be the slowest part by far.
@@ -16,19 +16,20 @@ from statistics import median
 import httpx
 
 from agentenv_host.plugin.network import GATEWAY_ADDRESS, GUEST_ADDRESS
+from agentenv_plugins.proxy.settings import ProxySettings
 from benchmarks.rows import Row, timed
 from tests.hosts.local import inside, network_namespace
 
-BULK_TARGET, SMALL_TARGET = 0.7, 0.35
+BULK_TARGET, SMALL_TARGET = 0.95, 0.6
 PORT = 8000
 ROUNDS = 15
 BULK_MIB = 1024
 SMALL_BYTES, SMALL_CONNECTIONS, SMALL_S = 100, 32, 1
 
 NGINX = """
-daemon off; user root; worker_processes 1; pid nginx.pid; error_log stderr;
+daemon off; user root; worker_processes {workers}; pid nginx.pid; error_log stderr;
 events {{}}
-http {{ access_log off; keepalive_requests 1000000000; {} }}
+http {{ access_log off; keepalive_requests 1000000000; {settings} }}
 """
 TEST_HOST = f"""
 server {{
@@ -56,10 +57,10 @@ nsenter --net="$1" sh -ec 'ip address add {GUEST_ADDRESS}/30 dev eth0; ip link s
 
 
 @contextmanager
-def nginx(folder, namespace, settings, listener):
+def nginx(folder, namespace, settings, listener, workers=1):
     """nginx takes over the sockets that its variable names, so it can listen outside its own namespace."""
     folder.mkdir()
-    (folder / "nginx.conf").write_text(NGINX.format(settings))
+    (folder / "nginx.conf").write_text(NGINX.format(settings=settings, workers=workers))
     argv = ["nsenter", f"--net={namespace}", "nginx", "-e", "stderr", "-p", folder, "-c", "nginx.conf"]
     listener.setblocking(False)
     environment = os.environ | {"NGINX": f"{listener.fileno()};"}
@@ -71,26 +72,32 @@ def nginx(folder, namespace, settings, listener):
 
 
 @contextmanager
-def both_proxies(host):
-    """Yields the agent's URL, nginx's, and the headers that lead to the test host."""
+def fast_guest(host):
+    """Yields the network namespace of a sandbox whose port leads to the test host, and the headers for that port."""
     with ExitStack() as undo:
         folder = Path(undo.enter_context(tempfile.TemporaryDirectory()))
         sandbox = undo.enter_context(host.create(network={"allow_public_traffic": False}))
-        ((slot,),) = host.sql("SELECT number FROM slots WHERE sandbox_id = ?", sandbox.sandbox_id)
-        near, far = host.runtime / f"netns/{slot}", undo.enter_context(network_namespace(folder / "netns"))
+        near = f"/proc/{host.pid_of(f'agentenv-vm-{sandbox.sandbox_id}')}/ns/net"
+        far = undo.enter_context(network_namespace(folder / "netns"))
         host.run("nsenter", f"--net={near}", "sh", "-ec", DETOUR, "sh", far)
 
         listener = inside(far, lambda: socket.create_server((GUEST_ADDRESS, PORT)))
         undo.enter_context(nginx(folder / "test_host", far, TEST_HOST, listener))
         with (folder / "test_host/bulk").open("wb") as file:
             file.truncate(BULK_MIB << 20)
+        headers = {"E2b-Sandbox-Id": sandbox.sandbox_id, "E2b-Sandbox-Port": str(PORT)}
+        yield near, headers | {"E2B-Traffic-Access-Token": sandbox.traffic_access_token}
 
+
+@contextmanager
+def both_proxies(host):
+    """Yields the agent's URL, nginx's, and the headers that lead to the test host."""
+    with fast_guest(host) as (namespace, headers), tempfile.TemporaryDirectory() as folder:
         listener = socket.create_server(("127.0.0.1", 0))
         address = "{}:{}".format(*listener.getsockname())
         server = f"server {{ listen {address}; location / {{ proxy_pass http://guest; }} }}"
-        undo.enter_context(nginx(folder / "baseline", near, REVERSE_PROXY + server, listener))
-        headers = {"E2b-Sandbox-Id": sandbox.sandbox_id, "E2b-Sandbox-Port": str(PORT)}
-        yield host.url, f"http://{address}", headers | {"E2B-Traffic-Access-Token": sandbox.traffic_access_token}
+        with nginx(Path(folder, "baseline"), namespace, REVERSE_PROXY + server, listener, ProxySettings().workers):
+            yield host.url, f"http://{address}", headers
 
 
 def as_lines(headers):

@@ -14,7 +14,7 @@ from tests.hosts.host import REPOSITORY
 
 PAGE = (REPOSITORY / "docs/configuration.md").read_text()
 SECTIONS = dict(re.findall(r"(?ms)^## `\[(\w+)\]`\n(.*?)(?=^## |\Z)", PAGE))
-DEPEND_ON_THE_HOST = {"sandboxes.parallel_starts", "oci.docker_config"}
+DEPEND_ON_THE_HOST = {"sandboxes.parallel_starts", "oci.docker_config", "proxy.workers"}
 IN_WORDS = "described in words"
 
 

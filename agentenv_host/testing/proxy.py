@@ -68,6 +68,7 @@ class ProxySuite(ProviderSuite[Proxy]):
             ClientSession(f"http://{address}:{port}", timeout=timeout, connector=TCPConnector(limit=1)) as client,
         ):
             yield client
+            router.end_routes()  # or a proxy might rightly leave a process behind, for the streams still open
 
     async def test_one_connection_reaches_the_api_and_each_guest(self, client: ClientSession) -> None:
         origins = set()

@@ -98,6 +98,11 @@ class WebGuestRouter(Router):
     def next_transition(self, sandbox_id: str) -> asyncio.Future[None] | None:
         return self._find(sandbox_id).next_transition
 
+    def end_routes(self) -> None:
+        for guest in self._guests.values():
+            if not guest.route.ended.done():
+                guest.route.ended.set_result("the test is over")
+
     def _find(self, sandbox_id: str) -> WebGuest:
         if sandbox_id not in self._guests:
             raise NotFoundError(f"sandbox {sandbox_id} was not found")

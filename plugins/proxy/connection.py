@@ -1,16 +1,18 @@
 """HTTP connections as asyncio protocols, read as messages, with backpressure in both directions."""
 
 import asyncio
+import os
 import socket
 import struct
 import time
-from collections.abc import Callable
-from contextlib import suppress
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager, suppress
 from typing import cast
 
 from agentenv_plugins.proxy import bodies
 from agentenv_plugins.proxy.message import Message, StreamError
 from agentenv_plugins.proxy.parsers import Parser, ReplyParser, RequestParser
+from agentenv_plugins.proxy.protocol import Handover
 
 MAX_UNREAD_BYTES = 256 << 10
 
@@ -33,6 +35,10 @@ class Connection(asyncio.Protocol):
 
     def has_idled(self, seconds: float) -> bool:
         return self.idle_since is not None and time.monotonic() - self.idle_since > seconds
+
+    def duplicate(self) -> socket.socket:
+        """Another descriptor for the connection, which must be open."""
+        return socket.socket(fileno=os.dup(self.transport.get_extra_info("socket").fileno()))
 
     # Reading.
 
@@ -89,6 +95,12 @@ class Connection(asyncio.Protocol):
         if not self._writable.is_set():
             await self._writable.wait()
 
+    async def flush(self) -> None:
+        """Waits until the kernel has all that was written."""
+        if self.transport.get_write_buffer_size() and not self.transport.is_closing():
+            self.transport.set_write_buffer_limits(0)
+            await self.drain()
+
     # Called by the transport.
 
     def connection_made(self, transport: asyncio.BaseTransport) -> None:
@@ -129,15 +141,44 @@ class Client(Connection):
 
     task: asyncio.Task[None]
 
-    def __init__(self, serve: Callable[["Client"], asyncio.Task[None]]) -> None:
+    _parser: RequestParser
+
+    def __init__(self, serve: Callable[["Client"], asyncio.Task[None]], handover: Handover | None = None) -> None:
         super().__init__(RequestParser())
         self.is_shutting_down = False
+        """It is closed after the request in flight."""
+        self.signer = handover.signer if handover else None
         self._serve = serve
+        self._received = handover.received if handover else b""
 
-    def shut_down(self) -> None:
-        """Closes the connection after the request in flight, or now if there is none."""
-        self.is_shutting_down = True
-        if self.idle_since is not None:
+    @property
+    def is_encrypted(self) -> bool:
+        return self.transport.get_extra_info("sslcontext") is not None
+
+    async def next_message(self) -> Message:
+        parser = self._parser
+        while not parser.messages:
+            await self.arrival()
+        parser.forget_before(request := parser.messages.popleft())
+        return request
+
+    def take(self, message: Message) -> list[bytes]:
+        self._parser.forget_before(None)
+        return Connection.take(self, message)
+
+    def detach(self) -> tuple[bytes, socket.socket]:
+        """Gives the connection up, with all that was read from the first request that has not been passed to `take`.
+
+        Flush it first. Raises StreamError if it has failed, since what came after that is lost, or else OSError.
+        """
+        if self.failure or self.transport.is_closing():
+            raise self.failure or StreamError("the connection closed")
+        connection = self.duplicate()
+        self.transport.abort()
+        return self._parser.unserved(), connection
+
+    def close_if_idle(self) -> None:
+        if self.idle_since is not None and self._parser.is_empty():
             self.transport.close()
             if not self.transport.get_write_buffer_size():  # or TLS would wait for the client to answer
                 self.transport.abort()
@@ -154,6 +195,9 @@ class Client(Connection):
         super().connection_made(transport)
         self.task = self._serve(self)
         transport.get_extra_info("socket").setsockopt(socket.SOL_SOCKET, socket.SO_KEEPALIVE, 1)
+        if self._received:
+            received, self._received = self._received, b""
+            self.data_received(received)
 
     def connection_lost(self, error: Exception | None) -> None:
         super().connection_lost(error)
@@ -165,6 +209,14 @@ class Upstream(Connection):
 
     def __init__(self) -> None:
         super().__init__(ReplyParser())
+
+    @contextmanager
+    def bypassed(self) -> Iterator[int]:
+        """The block reads the rest of the arriving body, whose size it is given, from a `duplicate`."""
+        self.transport.pause_reading()
+        yield self._parser.body_bytes_left
+        self._parser.skip_body()
+        self.transport.resume_reading()
 
     def is_reusable(self) -> bool:
         """Whether it is open, and has sent no bytes that could be mistaken for the reply to a later request."""

@@ -4,10 +4,10 @@ import asyncio
 
 from agentenv_host.plugin import envd
 from agentenv_host.plugin.errors import GuestError, InvalidError
-from agentenv_plugins.proxy import bodies, heads, tunnel
+from agentenv_plugins.proxy import bodies, heads, splice, tunnel
 from agentenv_plugins.proxy.connection import Client, Upstream
 from agentenv_plugins.proxy.message import Message, StreamError
-from agentenv_plugins.proxy.pools import Pool
+from agentenv_plugins.proxy.pools import GuestPool, Pool
 
 _IDEMPOTENT = (b"GET", b"HEAD", b"OPTIONS", b"TRACE", b"PUT", b"DELETE")
 _ENVD_STREAM = envd.STREAM_CONTENT_TYPE.encode()
@@ -87,12 +87,16 @@ class Exchange:
         self._is_replying = True
         if reply.upgrades:
             client.write(heads.for_client(reply, request, heads.UPGRADE))
-            await tunnel.splice(client, request, upstream, reply)
+            await tunnel.run(client, request, upstream, reply)
         elif request.method == b"HEAD" or reply.status in (204, 304):
             length = None if reply.status == 204 else reply.length
             client.write(heads.for_client(reply, request, heads.content_length(length)))
         elif reply.length is not None:
-            await upstream.copy(reply, client, heads.for_client(reply, request, heads.content_length(reply.length)))
+            head = heads.for_client(reply, request, heads.content_length(reply.length))
+            if reply.length >= splice.MIN_BYTES and isinstance(self._pool, GuestPool) and not client.is_encrypted:
+                await splice.copy_reply(upstream, reply, client, head)
+            else:
+                await upstream.copy(reply, client, head)
         elif not request.is_http_1_1:
             request.keep_alive = False
             await upstream.copy(reply, client, heads.for_client(reply, request, b""))

@@ -28,6 +28,8 @@ class Message:
     unread: list[bytes] = field(default_factory=list)
     is_complete: bool = False
     """All of its body has arrived."""
+    start: int = 0
+    """Of a request: how many bytes its connection brought before it."""
 
     @property
     def declares_a_body(self) -> bool:

@@ -21,6 +21,8 @@ class Parser(ABC):
         self._llhttp = self._new_llhttp()
         self._in_head: Message | None = None
         self._in_body: Message | None = None
+        self.body_bytes_left = 0
+        """Of the body that is arriving, if it has a length."""
         self._buffered_bytes = 0
         """Bytes fed since the last head or body piece came out. llhttp buffers a header or trailer until it ends."""
 
@@ -31,7 +33,7 @@ class Parser(ABC):
     def _finish_head(self, message: Message) -> None: ...
 
     def feed(self, data: bytes) -> None:
-        """After a WireError, feed it no more."""
+        """After a StreamError, feed it no more."""
         try:
             self._parse(data)
         except HttpParserError as error:
@@ -47,6 +49,12 @@ class Parser(ABC):
 
     def is_empty(self) -> bool:
         return not (self.messages or self._in_head or self._in_body)
+
+    def skip_body(self) -> None:
+        """The rest of the body that is arriving has been read past the parser."""
+        assert self._in_body
+        self._in_body.is_complete, self._in_body, self.body_bytes_left = True, None, 0
+        self._llhttp = self._new_llhttp()
 
     def _parse(self, data: bytes) -> None:
         while not (self._in_body and self._in_body.upgrades):
@@ -86,7 +94,7 @@ class Parser(ABC):
                 raise StreamError("the only transfer encoding is chunked")
             message.chunked = True
         elif (length := message.headers.get(b"content-length")) is not None:
-            message.length = int(length)
+            message.length = self.body_bytes_left = int(length)
         if self._llhttp.should_upgrade():
             message.upgrades = message.headers.get(b"upgrade", b"").lower() == b"websocket"
         self._finish_head(message)
@@ -99,6 +107,7 @@ class Parser(ABC):
     def on_body(self, piece: bytes) -> None:
         assert self._in_body
         self._in_body.unread.append(piece)
+        self.body_bytes_left -= len(piece)
         self._buffered_bytes = 0
 
     def on_message_complete(self) -> None:
@@ -108,6 +117,47 @@ class Parser(ABC):
 
 
 class RequestParser(Parser):
+    """Also keeps the bytes of the requests that are not yet being served, for another process to parse anew."""
+
+    def __init__(self) -> None:
+        super().__init__()
+        self._kept = deque[bytes]()
+        self._kept_from = 0
+        self._offset = 0
+        """How many bytes came before the piece that is being parsed."""
+        self._may_begin = True
+
+    def unserved(self) -> bytes:
+        return b"".join(self._kept)
+
+    def forget_before(self, request: Message | None) -> None:
+        """With None, forgets all up to the next request that has not been taken from `messages`."""
+        request = request or (self.messages[0] if self.messages else self._in_head)
+        offset = request.start if request else self._offset
+        while self._kept_from < offset:
+            self._kept_from += len(self._kept.popleft())
+
+    def _parse(self, data: bytes) -> None:
+        """llhttp does not say where a request begins. So it is fed pieces inside which none can end."""
+        start = 0
+        while start < len(data):
+            piece = data[start : (start := self._possible_end(data, start))]
+            self._kept.append(piece)
+            self._may_begin = not (self._in_head or self._in_body)
+            try:
+                Parser._parse(self, piece)
+            finally:
+                self._offset += len(piece)
+
+    def _possible_end(self, data: bytes, start: int) -> int:
+        """A request ends with its body's length, or else with an empty line, which may have begun in the last read."""
+        if (request := self._in_body) and not request.chunked:
+            return len(data) if request.upgrades else start + max(self.body_bytes_left, 1)
+        if not start and data.startswith((b"\n", b"\r\n")):
+            return data.index(b"\n") + 1
+        found = data.find(b"\n\r\n", max(start - 1, 0))
+        return len(data) if found < 0 else found + 3
+
     def _new_llhttp(self) -> HttpRequestParser:
         return HttpRequestParser(self)
 
@@ -119,6 +169,12 @@ class RequestParser(Parser):
             raise StreamError("it names more than one host")
         if message.upgrades and message.declares_a_body:
             message.upgrades = False
+
+    def on_message_begin(self) -> None:
+        if not self._in_body:
+            if not self._may_begin:  # its `start` would be wrong
+                raise StreamError("a request does not end in an empty line")
+            self._in_head, self._may_begin = Message(start=self._offset), False
 
     def on_url(self, piece: bytes) -> None:
         if message := self._in_head:

@@ -3,21 +3,26 @@
 import asyncio
 import errno
 import json
+import socket
 import time
 from abc import ABC, abstractmethod
+from collections.abc import Awaitable, Callable
 from contextlib import ExitStack, closing, suppress
 
 from agentenv_host.plugin import envd
 from agentenv_host.plugin.errors import GuestError, UnavailableError
-from agentenv_host.plugin.network import GUEST_ADDRESS
-from agentenv_host.plugin.proxy import Peer, ProtocolFactory, Route
+from agentenv_host.plugin.proxy import Peer, ProtocolFactory
 from agentenv_plugins.proxy import pipe
 from agentenv_plugins.proxy.connection import Client, Upstream
 from agentenv_plugins.proxy.message import StreamError
+from agentenv_plugins.proxy.readiness import writable
 
 IDLE_UPSTREAM_S = 300
 
 _OUT_OF_DESCRIPTORS = (errno.EMFILE, errno.ENFILE)
+
+Dial = Callable[[int], Awaitable[socket.socket]]
+"""Gives a socket that has begun to connect to that port of one guest."""
 
 
 class Pool(ABC):
@@ -62,9 +67,9 @@ class Pool(ABC):
 
 
 class GuestPool(Pool):
-    def __init__(self, route: Route, port: int) -> None:
+    def __init__(self, dial: Dial, port: int) -> None:
         super().__init__(f"the sandbox's port {port}")
-        self._route = route
+        self._dial = dial
         self._port = port
 
     async def connect(self) -> Upstream:
@@ -79,18 +84,17 @@ class GuestPool(Pool):
         raise GuestError(f"the sandbox is running, but its port is not open: {self._port}")
 
     async def _connect_to(self, port: int) -> Upstream:
-        loop = asyncio.get_running_loop()
         with ExitStack() as undo:
-            connection = undo.enter_context(self._route.open_socket())
-            connection.setblocking(False)
-            await loop.sock_connect(connection, (GUEST_ADDRESS, port))
+            connection = undo.enter_context(await self._dial(port))
+            await writable(connection.fileno())
+            connection.getpeername()  # raises unless it is connected
             undo.pop_all()
-        return (await loop.create_connection(Upstream, sock=connection))[1]
+        return (await asyncio.get_running_loop().create_connection(Upstream, sock=connection))[1]
 
     async def _loopback_relay(self) -> int | None:
         """The port on which envd relays to a service that listens on the guest's loopback alone."""
         body = json.dumps({"port": self._port})
-        head = f"POST /loopback HTTP/1.1\r\nHost: {GUEST_ADDRESS}\r\n{envd.CONTROL_HEADER}: 1\r\n"
+        head = f"POST /loopback HTTP/1.1\r\nHost: envd\r\n{envd.CONTROL_HEADER}: 1\r\n"
         head += f"Content-Type: application/json\r\nContent-Length: {len(body)}\r\n\r\n"
         upstream = await self._connect_to(envd.PORT)
         with closing(upstream.transport):
@@ -138,9 +142,9 @@ class Pools:
     def __init__(self) -> None:
         self._by_end: dict[asyncio.Future[str], dict[int | str, Pool]] = {}
 
-    def of_guest(self, route: Route, port: int) -> Pool:
-        pools = self._until(route.ended)
-        return pools.get(port) or pools.setdefault(port, GuestPool(route, port))
+    def of_guest(self, ended: asyncio.Future[str], port: int, dial: Dial) -> Pool:
+        pools = self._until(ended)
+        return pools.get(port) or pools.setdefault(port, GuestPool(dial, port))
 
     def of_peer(self, peer: Peer) -> Pool:
         pools = self._until(peer.ended)

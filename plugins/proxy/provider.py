@@ -1,75 +1,48 @@
-"""The proxy provider. It runs one task for each client connection."""
+"""The proxy provider, which wires the agent's side together."""
 
 import asyncio
-import logging
-import time
 from collections.abc import AsyncIterator
-from contextlib import asynccontextmanager, closing
+from contextlib import asynccontextmanager, closing, suppress
 
-from agentenv_host.plugin.proxy import IDLE_CONNECTION_S, ProtocolFactory, Proxy, Router
-from agentenv_plugins.proxy.connection import Client
+from agentenv_host.plugin.host import Host
+from agentenv_host.plugin.proxy import ProtocolFactory, Proxy, Router
+from agentenv_plugins.proxy.agent_relay import AgentRelay
+from agentenv_plugins.proxy.clients import Clients
 from agentenv_plugins.proxy.pools import Pools
-from agentenv_plugins.proxy.relay import Relay
+from agentenv_plugins.proxy.settings import ProxySettings
+from agentenv_plugins.proxy.workers import Workers
 
-log = logging.getLogger(__name__)
-
-SWEEP_S = 30
 LINGER_AT_EXIT_S = 2
+"""How long an agent that stops waits for the requests in flight. After that only those in workers go on."""
 
 
 class HttpProxy(Proxy):
     name = "http"
 
+    def __init__(self, host: Host) -> None:
+        self._host = host
+        self._workers: Workers | None = None
+        self._exit_at = 0.0
+
     @asynccontextmanager
     async def serving(self, router: Router, api: ProtocolFactory) -> AsyncIterator[ProtocolFactory]:
-        with closing(Pools()) as pools:
-            clients = _Clients(router, api, pools)
-            sweeping = asyncio.create_task(clients.sweep_forever())
+        pools = Pools()
+        clients = Clients(lambda client: AgentRelay(client, router, api, pools, workers).run(), pools)
+        workers = self._workers = Workers(self._host, self._host.settings(ProxySettings).workers, router, clients)
+        with closing(pools), clients.sweeping():
             try:
-                yield lambda: Client(clients.admit)
+                await workers.adopt()
+                yield clients.new
             finally:
-                sweeping.cancel()
-                await clients.shut_down()
+                self._exit_at = asyncio.get_running_loop().time() + LINGER_AT_EXIT_S
+                workers.retire()
+                clients.shut_down()
+                with suppress(TimeoutError):
+                    async with asyncio.timeout_at(self._exit_at):
+                        await clients.all_gone()
+                await clients.reset()
 
-
-class _Clients:
-    def __init__(self, router: Router, api: ProtocolFactory, pools: Pools) -> None:
-        self._router = router
-        self._api = api
-        self._pools = pools
-        self._connected: set[Client] = set()
-
-    def admit(self, client: Client) -> asyncio.Task[None]:
-        self._connected.add(client)
-        task = asyncio.create_task(self._serve(client))
-        task.add_done_callback(lambda _: self._connected.remove(client))
-        return task
-
-    async def _serve(self, client: Client) -> None:
-        try:
-            await Relay(client, self._router, self._api, self._pools).run()
-        except Exception:
-            log.exception("a request could not be relayed")
-            client.reset()
-        client.idle_since = time.monotonic()
-        client.transport.close()
-        await asyncio.Future()  # until the connection closes and cancels us: the last reply may still be unsent
-
-    async def sweep_forever(self) -> None:
-        while True:
-            await asyncio.sleep(SWEEP_S)
-            self._pools.sweep()
-            for client in self._connected:
-                if client.has_idled(IDLE_CONNECTION_S):
-                    client.transport.abort()
-
-    async def shut_down(self) -> None:
-        """Graceful shutdown: requests in flight get LINGER_AT_EXIT_S to finish."""
-        for client in self._connected:
-            client.shut_down()
-        if self._connected:
-            await asyncio.wait([client.task for client in self._connected], timeout=LINGER_AT_EXIT_S)
-        while self._connected:
-            for client in self._connected:
-                client.reset()
-            await asyncio.wait([client.task for client in self._connected])
+    async def stop(self) -> None:
+        """Only now, so that the workers have heard of the VMs that the agent's last operations stopped."""
+        if self._workers:
+            await self._workers.leave(self._exit_at)

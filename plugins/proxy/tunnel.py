@@ -13,7 +13,7 @@ CLOSE_TIMEOUT_S = 5
 """How long the last bytes from a client that has closed may take to reach the upstream."""
 
 
-async def splice(client: Client, request: Message, upstream: Upstream, reply: Message) -> None:
+async def run(client: Client, request: Message, upstream: Upstream, reply: Message) -> None:
     """Until either side closes. Call once the client has been sent the 101."""
     inward = asyncio.create_task(_copy(client, request, upstream))
     try:

@@ -19,6 +19,8 @@ from agentenv_plugins.netns.networking import NamespaceNetworking
 from agentenv_plugins.oci.source import OciSettings, OciSource
 from agentenv_plugins.proxy import heads, relay
 from agentenv_plugins.proxy.provider import HttpProxy
+from agentenv_plugins.proxy.settings import ProxySettings
+from agentenv_plugins.proxy.target import Target
 from agentenv_plugins.ublk_overlaybd.storage import FuseStorage
 from tests.conformance.faults import caught_by
 from tests.conformance.offers import OciSuite
@@ -134,8 +136,10 @@ class TestOfflineWithoutAWord(NamespaceNetworking):
 
 
 class Http(HttpProxy):
+    """Without workers, which a patch in this process would not reach."""
+
     def __init__(self, host):
-        pass
+        super().__init__(dataclasses.replace(host, tables={"proxy": ProxySettings(workers=0)}))
 
 
 class Patched(Http):
@@ -148,7 +152,7 @@ class Patched(Http):
 
 @caught_by(ProxySuite, "test_one_connection_reaches_the_api_and_each_guest")
 class TestClaimOnEverything(Patched):
-    fault = relay, "target_of", lambda request: (FIRST, 8000, request.path)
+    fault = relay, "target_of", lambda request: Target(FIRST, 8000, request.path)
 
 
 @caught_by(ProxySuite, "test_no_guest_sees_the_control_header_or_the_api_key")

@@ -16,7 +16,9 @@ grep -lE '"kind": "memory.*"layers": \["[^"]*"\].*"slots": \[\]' "$runtime"/bloc
 awk -v runtime="$runtime" 'index($2, runtime) == 1 {print "mount", $2}' /proc/mounts
 ip -oneline link | cut -d: -f2 | sed 's/^/link/'
 nft --terse --stateless list ruleset | sed 's/^/firewall /'
-find "$runtime" "$home" -xdev -mindepth 2 -not -path '*/exports/*' -not -path '*/logs/*' -printf 'file %p\n'
+find "$runtime" "$home" -xdev -mindepth 2 -not -path '*/exports/*' -not -path '*/logs/*' -printf 'file %p\n' |
+    grep -vE "^file $runtime/(proxy/|processes/agentenv-proxy-)"
+grep -lE "^Pid:\s($(pgrep -d '|' -f "proxy[.]worker $runtime/"))$" "/proc/$agent/fdinfo"/* | sed 's/.*/proxy worker/'
 find "/proc/$agent/fd" -type l -not -lname 'socket:*' -printf 'descriptor %l\n' | sed 's/:\[[0-9]*\]//'
 """
 
@@ -27,6 +29,8 @@ def take_census(host):
     done = host.execute(["bash", "-c", _SCRIPT, "bash", str(host.home), str(host.runtime), str(host.agent_pid())])
     census = Counter(done.stdout.splitlines())
     assert census[f"mount {host.runtime}"] == 1, f"the census failed: {done.stderr}"
+    # The proxy's workers start with the first traffic, and stay.
+    census -= Counter({"descriptor anon_inode:[pidfd]": census.pop("proxy worker", 0)})
     # The shared guest's memory image, the one that has a single layer, stays for the next clone once it has been used.
     if census.pop("idle guest", 0):
         census -= Counter(["export", "FUSE file"])

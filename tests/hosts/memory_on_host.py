@@ -80,9 +80,12 @@ def _is_spare(process, sandbox_ids):
 
 
 def _serves(process, runtime):
-    """The block server and the network daemon each hold some file of the runtime folder."""
-    is_ours = b"agentenv" in (process / "cmdline").read_bytes() and process.name != str(os.getpid())
-    return is_ours and any(os.readlink(fd).startswith(runtime) for fd in (process / "fd").iterdir())
+    """The block server and the network daemon hold some file of the runtime folder, and a proxy worker names it."""
+    words = (process / "cmdline").read_bytes()
+    if b"agentenv" not in words or process.name == str(os.getpid()):
+        return False
+    is_a_worker = f"proxy.worker\0{runtime}/".encode() in words
+    return is_a_worker or any(os.readlink(fd).startswith(runtime) for fd in (process / "fd").iterdir())
 
 
 main(*sys.argv[1:])

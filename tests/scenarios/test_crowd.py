@@ -9,6 +9,7 @@ from agentenv_host.cli import diagnosis
 from agentenv_plugins.netns import limits as network
 from agentenv_plugins.ublk_overlaybd import limits as storage
 from tests.hosts.footprint import footprints
+from tests.hosts.proxy_workers import start_all_workers
 from tests.scenarios.shell import at_once, run
 from tests.scenarios.vmm import vmm_pid
 
@@ -27,7 +28,8 @@ def test_all_are_live_at_once_and_each_gets_an_upload_a_command_and_a_kill(host,
         assert run(sandbox, "sha256sum task") == f"{hashlib.sha256(content).hexdigest()}  task\n"
 
     count = amount(8, 150, lab=(3, 3))
-    host.create().kill()
+    with host.create() as first:
+        start_all_workers(host, first)
     host.spares()  # so that both counts include a full pool, and no slot that is half made or half cleared
     before = footprints(host)
     sandboxes = at_once(lambda _: host.create(), range(count))

@@ -14,6 +14,7 @@ import httpx
 import pytest
 
 from tests.hosts.keeper import guest_request
+from tests.hosts.proxy_workers import start_all_workers
 
 pytestmark = [pytest.mark.portable, pytest.mark.full]
 
@@ -65,13 +66,14 @@ def _events(sandbox, method, message):
 
 def test_a_reader_that_stalls_and_then_leaves_costs_the_other_nothing(host, sandbox, record_property):
     size_mib, line = 1024, "0123456789abcdefghijklmnopqrstu\n"
-    agent_status = Path(f"/proc/{host.agent_pid()}/status")
+    on_the_host = [Path(f"/proc/{pid}/status") for pid in (host.agent_pid(), *start_all_workers(host, sandbox))]
 
     def peaks_mib():
-        statuses = agent_status.read_text(), sandbox.files.read("/proc/1/status")
+        statuses = *(status.read_text() for status in on_the_host), sandbox.files.read("/proc/1/status")
         return [int(re.search(r"VmHWM:\s*(\d+)", status)[1]) >> 10 for status in statuses]
 
-    agent_status.with_name("clear_refs").write_text("5")  # forget the peak so far
+    for status in on_the_host:
+        status.with_name("clear_refs").write_text("5")  # forget the peak so far
     before, received, checksum = peaks_mib(), 0, 0
     script = f"read go; yes {line.strip()} | head -c {size_mib}M; exit 7"
     stalled = sandbox.commands.run(script, background=True, stdin=True, timeout=0)
@@ -91,5 +93,5 @@ def test_a_reader_that_stalls_and_then_leaves_costs_the_other_nothing(host, sand
         expected = zlib.crc32(mebibyte, expected)
     assert (received, checksum, event["end"]["exitCode"]) == (size_mib << 20, expected, 7)
     growth = [after - earlier for after, earlier in zip(peaks_mib(), before, strict=True)]
-    record_property("MiB added to the peaks of the agent and of envd", growth)
+    record_property("MiB added to the peaks of the agent, its workers and envd", growth)
     assert max(growth) < 24

@@ -12,6 +12,7 @@ import pytest
 from e2b import SandboxNotRunningException
 
 from tests.hosts.keeper import guest_request
+from tests.hosts.proxy_workers import start_all_workers
 from tests.scenarios.shell import run
 from tests.scenarios.websocket import close_code, websocket
 
@@ -62,16 +63,18 @@ def test_many_streams_at_once_each_get_their_events_and_their_end(host, sandbox,
         undo.enter_context(closing(connection)).request("GET", "/stream", headers=options["headers"])
         return connection, connection.getresponse()
 
-    def agents_kib():
-        return int(re.search(r"VmRSS:\s*(\d+)", Path(f"/proc/{host.agent_pid()}/status").read_text())[1])
+    statuses = [Path(f"/proc/{pid}/status") for pid in (host.agent_pid(), *start_all_workers(host, sandbox))]
+
+    def proxys_kib():
+        return sum(int(re.search(r"VmRSS:\s*(\d+)", status.read_text())[1]) for status in statuses)
 
     with ExitStack() as undo:
-        before_kib = agents_kib()
+        before_kib = proxys_kib()
         streams = [open_stream() for _ in range(count)]
         for text in ("one", "two"):
             assert keeper.ask(f"announce/{text}") == count
             assert {reply.read1() for _, reply in streams} == {f"data: {text}\n\n".encode()}
-        record_property(f"MiB added to the agent by {count} streams", (agents_kib() - before_kib) >> 10)
+        record_property(f"MiB added to the proxy by {count} streams", (proxys_kib() - before_kib) >> 10)
 
         for connection, _ in streams[::2]:
             connection.close()

@@ -10,6 +10,7 @@ import httpx
 import pytest
 
 from tests.hosts.keeper import Keeper, guest_request
+from tests.hosts.proxy_workers import start_all_workers
 from tests.scenarios.shell import run
 from tests.scenarios.websocket import close_code, websocket
 
@@ -137,10 +138,10 @@ def small_sandbox(host, baseline, amount):
 @portable
 def test_large_transfers_keep_their_checksum_and_the_agents_memory_flat(host, small_sandbox, amount, record_property):
     sandbox, (file_mib, stdout_mib) = small_sandbox, amount((96, 8), (2048, 100), lab=None)
-    status, sent = Path(f"/proc/{host.agent_pid()}/status"), 0
+    statuses, sent = [Path(f"/proc/{pid}/status") for pid in (host.agent_pid(), *start_all_workers(host, sandbox))], 0
 
     def peak_mib():
-        return int(re.search(r"VmHWM:\s*(\d+)", status.read_text())[1]) >> 10
+        return sum(int(re.search(r"VmHWM:\s*(\d+)", status.read_text())[1]) for status in statuses) >> 10
 
     def upload():
         nonlocal sent
@@ -150,7 +151,8 @@ def test_large_transfers_keep_their_checksum_and_the_agents_memory_flat(host, sm
 
     token = host.api("GET", f"/sandboxes/{sandbox.sandbox_id}").json()["envdAccessToken"]
     headers = {"X-Access-Token": token, "Content-Type": "application/octet-stream"}
-    status.with_name("clear_refs").write_text("5")  # forget the peak so far
+    for status in statuses:
+        status.with_name("clear_refs").write_text("5")  # forget the peak so far
     before, received = peak_mib(), 0
     options = guest_request(host, sandbox.sandbox_id, 49983, **headers)
     httpx.post(f"{host.url}/files?path=big", content=upload(), **options).raise_for_status()
@@ -164,5 +166,5 @@ def test_large_transfers_keep_their_checksum_and_the_agents_memory_flat(host, sm
         stdout_mib << 20,
         zlib.crc32(line.encode() * (stdout_mib << 16)),
     )
-    record_property("MiB added to the agent's peak", peak_mib() - before)
+    record_property("MiB added to the peaks of the agent and its workers", peak_mib() - before)
     assert peak_mib() - before < 24

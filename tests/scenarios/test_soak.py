@@ -10,6 +10,7 @@ from e2b import Sandbox
 
 from tests.hosts.files import allocated_bytes, files_below
 from tests.hosts.footprint import footprints
+from tests.hosts.proxy_workers import start_all_workers
 from tests.scenarios.shell import at_once, run
 
 CLIENTS = 2
@@ -146,6 +147,8 @@ def test_a_soak_ends_with_descriptors_memory_devices_and_disk_as_at_its_start(ho
         end.update(usage(host))
         return not excess()
 
+    with host.create() as first:
+        start_all_workers(host, first)
     soak(host, baseline, ["warm-up"], 12)  # the first of each operation imports code and starts threads
     start, end, count = usage(host), {}, amount(40, 1000, lab=(24, 24))
     done = soak(host, baseline, range(CLIENTS), count // CLIENTS)

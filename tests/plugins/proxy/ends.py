@@ -19,6 +19,14 @@ def in_time(work):
     return asyncio.wait_for(work, 10 * TIMEOUT_SCALE)
 
 
+async def until(condition):
+    async def poll():
+        while not condition():
+            await asyncio.sleep(0.002)
+
+    await in_time(poll())
+
+
 class End:
     def __init__(self, reader, writer):
         self.reader, self.writer, self.send = reader, writer, writer.write

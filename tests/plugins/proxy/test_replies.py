@@ -11,7 +11,7 @@ from agentenv_host.plugin.network import GUEST_ADDRESS
 from agentenv_host.plugin.proxy import Peer, Route
 from agentenv_host.testing.web_guests import PORT
 from tests.hosts.host import TIMEOUT_SCALE
-from tests.plugins.proxy.ends import CHUNKED, OK, SANDBOX, UPGRADE, in_time, opened, request
+from tests.plugins.proxy.ends import CHUNKED, OK, SANDBOX, UPGRADE, in_time, opened, request, until
 
 START = b"HTTP/1.1 200 OK\r\n"
 SWITCH = b"HTTP/1.1 101 Switching Protocols\r\n" + UPGRADE + b"\r\n"
@@ -164,7 +164,7 @@ async def test_a_guest_is_held_back_by_a_client_that_does_not_read_until_its_vm_
     assert rig.guest.routes_open == 1
     rig.guest.route.ended.set_result("it was killed")
     await guest.rest()
-    assert rig.guest.routes_open == 0
+    await until(lambda: not rig.guest.routes_open)
     assert not (await client.rest()).endswith(b"0\r\n\r\n")
 
 
@@ -212,9 +212,10 @@ async def test_a_client_that_has_finished_sending_and_does_not_read_has_left(rig
     await guest.flood(bytes(1 << 20))
     client.writer.write_eof()
     await guest.rest()
-    assert rig.guest.routes_open == 0
+    await until(lambda: not rig.guest.routes_open)
 
 
+@pytest.mark.parametrize("workers", [0])
 async def test_at_its_end_the_proxy_closes_the_idle_lets_the_quick_finish_and_resets_the_rest(rig, monkeypatch):
     monkeypatch.setattr("agentenv_plugins.proxy.provider.LINGER_AT_EXIT_S", 0.3 * TIMEOUT_SCALE)
     idle, (quick, guest), (endless, _) = await rig.connect(), await opened(rig), await opened(rig)
@@ -238,6 +239,6 @@ async def test_idle_connections_are_closed_but_silent_streams_are_not(hasty, rig
 
 @pytest.fixture
 def hasty(monkeypatch):
-    monkeypatch.setattr("agentenv_plugins.proxy.provider.SWEEP_S", 0.01)
-    monkeypatch.setattr("agentenv_plugins.proxy.provider.IDLE_CONNECTION_S", 0.3 * TIMEOUT_SCALE)
+    monkeypatch.setattr("agentenv_plugins.proxy.clients.SWEEP_S", 0.01)
+    monkeypatch.setattr("agentenv_plugins.proxy.clients.IDLE_CONNECTION_S", 0.3 * TIMEOUT_SCALE)
     monkeypatch.setattr("agentenv_plugins.proxy.pools.IDLE_UPSTREAM_S", 0)
