@@ -11,6 +11,11 @@ FETCHED_SHARE = 0.25
 """Of the limit, left for the data of remote layers whenever there are any."""
 STEP_SIZE = 100
 """The entries, snapshots or layers of one transaction, so that other work gets its turn."""
+SAVE_USES = (
+    """UPDATE cached_snapshots SET used_at = max(used_at, (SELECT at FROM uses WHERE id = snapshot_id))
+    WHERE snapshot_id IN (SELECT id FROM uses)""",
+    "DELETE FROM uses",
+)
 
 _IN_USE = """
     SELECT layer_id FROM sandboxes CROSS JOIN snapshot_layers AS used
@@ -56,7 +61,9 @@ class Cache:
 
 def _evict_some(db: Connection, limit_bytes: int) -> bool:
     """False if all is in use. An entry that would free nothing is spared, and not looked at again until it would."""
-    entries = db.execute(_UNSPARE).execute(_OLDEST, (STEP_SIZE,)).fetchall()
+    for statement in (*SAVE_USES, _UNSPARE):
+        db.execute(statement)
+    entries = db.execute(_OLDEST, (STEP_SIZE,)).fetchall()
     for key, in_use in entries:
         if in_use is None:
             db.execute("UPDATE cached_snapshots SET spared = 1 WHERE key = ?", (key,))

@@ -1,16 +1,16 @@
 """The snapshots on this host, and what keeps each alive.
 
 A snapshot lives while a template, a sandbox, the cache or a lease refers to it, and a layer while a snapshot or a
-lease does. Leases cover work in flight. They are rows of temporary tables, so they are taken in the same
-transaction as the read that they protect, and end with the agent.
+lease does. Leases cover work in flight. They are taken in the database's thread, with the read that they protect, and
+kept in memory, where queries see them as the view `leases`.
 """
 
 import asyncio
-import itertools
+import functools
 import json
 import time
 import uuid
-from collections.abc import AsyncIterator, Callable, Iterable
+from collections.abc import AsyncIterator, Callable, Iterable, Sequence
 from contextlib import asynccontextmanager
 from dataclasses import astuple
 from sqlite3 import Connection
@@ -20,22 +20,34 @@ from agentenv_host.plugin.manifest import Manifest
 from agentenv_host.plugin.snapshots import Lease, Lookup, Snapshot
 from agentenv_host.plugin.storage import Layer, Layers
 from agentenv_host.snapshots import compaction
+from agentenv_host.snapshots.cache import SAVE_USES
 from agentenv_host.state.database import Database
 from agentenv_host.state.ids import new_id
 
+RELEASE_DELAY_S = 5
+"""What a VM or a reader lets go of is seldom garbage, so the collector looks no sooner than this."""
+
+# A use costs no commit of its own: it is saved with the next sandbox, or before an eviction.
+_IN_MEMORY = f"""
+    CREATE TEMP VIEW leases AS SELECT value AS id FROM json_each(leased());
+    CREATE TEMP TABLE uses (id TEXT PRIMARY KEY, at REAL);
+    CREATE TEMP TRIGGER save_uses AFTER INSERT ON sandboxes BEGIN {"; ".join(SAVE_USES)}; END
+"""
+_parse_manifest = functools.lru_cache(256)(Manifest.model_validate_json)
+
 
 class _Lease(Lease):
-    def __init__(self, catalog: "Catalog", database: Database, number: int) -> None:
+    def __init__(self, catalog: "Catalog", database: Database) -> None:
         self._catalog = catalog
         self._database = database
-        self._number = number
+        self.held: set[str] = set()
+        self.may_have_written = False
 
     async def get(self, snapshot_id: str) -> Snapshot:
-        return await self._database.run(lambda db: self._get(db, snapshot_id))
+        return await self._database.run(lambda db: self._get(db, snapshot_id), durable=False)
 
     async def new_layer_id(self) -> str:
-        layer_id = str(uuid.uuid4())
-        await self._database.run(lambda db: self._keep(db, [layer_id]))
+        await self.keep([layer_id := str(uuid.uuid4())])
         return layer_id
 
     async def cached(self, key: str) -> Snapshot | None:
@@ -43,7 +55,7 @@ class _Lease(Lease):
             row = db.execute("SELECT snapshot_id, image_id FROM cached_snapshots WHERE key = ?", (key,)).fetchone()
             if row is None:
                 return None
-            db.execute("UPDATE cached_snapshots SET used_at = ? WHERE snapshot_id IN (?, ?)", (time.time(), *row))
+            db.execute("REPLACE INTO uses VALUES (?2, ?1), (coalesce(?3, ?2), ?1)", (time.time(), *row))
             return self._get(db, row[0])
 
         return await self._database.run(find, durable=False)
@@ -54,6 +66,7 @@ class _Lease(Lease):
             db.execute("REPLACE INTO cached_snapshots VALUES (?, ?, ?, ?, 0)", row)
             db.execute("UPDATE cached_snapshots SET used_at = ? WHERE snapshot_id = ?", (now, row[2]))
 
+        self.may_have_written = True
         await self._database.run(insert)
 
     async def known_layer(self, key: str) -> Layer | None:
@@ -61,7 +74,7 @@ class _Lease(Lease):
             query = "SELECT layer_id, stored_bytes, remote FROM known_layers WHERE key = ?"
             if (row := db.execute(query, (key,)).fetchone()) is None:
                 return None
-            self._keep(db, [row[0]])
+            self._keep([row[0]])
             return Layer(row[0], row[1], bool(row[2]))
 
         return await self._database.run(find)
@@ -69,12 +82,12 @@ class _Lease(Lease):
     async def remember_layer(self, key: str, layer: Layer) -> None:
         def insert(db: Connection) -> None:
             db.execute("REPLACE INTO known_layers VALUES (?, ?, ?, ?)", (key, *astuple(layer)))
-            self._keep(db, [layer.id])
+            self._keep([layer.id])
 
         await self._database.run(insert, durable=False)
 
     async def keep(self, ids: Iterable[str]) -> None:
-        await self._database.run(lambda db: self._keep(db, ids))
+        await self._database.run(lambda _: self._keep(ids), durable=False)
 
     async def add(self, build: Callable[[Lookup], Manifest], vmm_state: bytes | None = None) -> Snapshot:
         def insert(db: Connection) -> Snapshot:
@@ -82,7 +95,7 @@ class _Lease(Lease):
             manifest = build(lambda parent_id: _manifest_of(db, parent_id))
             db.execute("INSERT INTO snapshots VALUES (?, '', 0, ?)", (snapshot_id, vmm_state))
             _set_manifest(db, snapshot_id, manifest)
-            self._keep(db, [snapshot_id, *manifest.layer_ids()])
+            self._keep([snapshot_id, *manifest.layer_ids()])
             return Snapshot(snapshot_id, manifest, vmm_state)
 
         snapshot = await self._database.run(insert, durable=False)
@@ -95,17 +108,19 @@ class _Lease(Lease):
     def _get(self, db: Connection, snapshot_id: str) -> Snapshot:
         manifest = _manifest_of(db, snapshot_id)
         (state,) = db.execute("SELECT vmm_state FROM snapshots WHERE id = ?", (snapshot_id,)).fetchone()
-        self._keep(db, [snapshot_id, *manifest.layer_ids()])
+        self.held |= {snapshot_id, *manifest.layer_ids()}
         return Snapshot(snapshot_id, manifest, state)
 
-    def _keep(self, db: Connection, ids: Iterable[str]) -> None:
-        db.executemany("INSERT INTO leases VALUES (?, ?)", [(self._number, held) for held in ids])
+    def _keep(self, ids: Iterable[str]) -> None:
+        self.held.update(ids)
+        self.may_have_written = True
 
 
 class Catalog:
     def __init__(self, database: Database) -> None:
         self._database = database
-        self._lease_numbers = itertools.count()
+        self._leases: set[_Lease] = set()
+        self._release_is_noted = False
         self.changed = asyncio.Event()
         """Set whenever something may have become collectable or too deep."""
         self.freeing = asyncio.Lock()
@@ -113,16 +128,34 @@ class Catalog:
         self.last_garbage: set[str] = set()
 
     async def start(self) -> None:
-        await self._database.run(lambda db: db.execute("CREATE TEMP TABLE leases (number INTEGER, id TEXT)").close())
+        def prepare(db: Connection) -> None:
+            db.create_function("leased", 0, lambda: json.dumps([id for each in list(self._leases) for id in each.held]))
+            db.executescript(_IN_MEMORY)
+
+        await self._database.run(prepare)
 
     @asynccontextmanager
     async def lease(self) -> AsyncIterator[Lease]:
-        number = next(self._lease_numbers)
+        self._leases.add(lease := _Lease(self, self._database))
         try:
-            yield _Lease(self, self._database, number)
+            yield lease
+        except BaseException:
+            lease.may_have_written = True
+            raise
         finally:
-            await self._database.run(lambda db: db.execute("DELETE FROM leases WHERE number = ?", (number,)).close())
+            self._leases.remove(lease)
+            (self.changed.set if lease.may_have_written else self.note_release)()
+
+    def note_release(self) -> None:
+        """Sets `changed` within RELEASE_DELAY_S."""
+
+        def wake() -> None:
+            self._release_is_noted = False
             self.changed.set()
+
+        if not self._release_is_noted:
+            self._release_is_noted = True
+            asyncio.get_running_loop().call_later(RELEASE_DELAY_S, wake)
 
     async def peek(self, snapshot_id: str | None, key: str | None = None) -> Manifest | None:
         """By id or by its key in the cache, for looking at. To use its layers, take a lease."""
@@ -170,7 +203,7 @@ class Catalog:
         """Those that have left their last snapshot, or are known and have not joined one."""
         return await self._database.run(lambda db: [each for (each,) in db.execute("SELECT id FROM loose_layers")])
 
-    async def unreferenced(self, layer_ids: Iterable[str]) -> set[str]:
+    async def unreferenced(self, layer_ids: Sequence[str]) -> set[str]:
         """Those of the layers that nothing in the catalog refers to, and from now on nothing can find."""
 
         def forget(db: Connection) -> set[str]:
@@ -218,7 +251,7 @@ def _manifest_of(db: Connection, snapshot_id: str) -> Manifest:
     row = db.execute("SELECT manifest FROM snapshots WHERE id = ?", (snapshot_id,)).fetchone()
     if row is None:
         raise NotFoundError("the snapshot has just been deleted")
-    return Manifest.model_validate_json(row[0])
+    return _parse_manifest(row[0])
 
 
 def _set_manifest(db: Connection, snapshot_id: str, manifest: Manifest) -> None:

@@ -133,7 +133,7 @@ class TemplateNames:
         return await self._select(query, (of_sandboxes, sandbox_id, name, tag, *(after or (float("inf"), "")), limit))
 
     async def _select(self, query: str, values: Sequence[object]) -> list[Template]:
-        return await self._database.run(lambda db: [Template(*row) for row in db.execute(query, values)])
+        return await self._database.run(lambda db: [Template(*row) for row in db.execute(query, values)], durable=False)
 
 
 def _check_replaceable(existing: Template | None, *, by_snapshot: bool) -> None:

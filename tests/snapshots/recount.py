@@ -45,7 +45,8 @@ class Recount:
     def keys_left_by_trim(self, limit_bytes):
         """The least recently used go until the rest fit, but none whose counted layers are all in use."""
         rows = self._db.execute(
-            "SELECT key, snapshot_id FROM cached_snapshots ORDER BY used_at, image_id IS NULL, rowid"
+            "SELECT key, snapshot_id FROM cached_snapshots LEFT JOIN uses ON id = snapshot_id "
+            "ORDER BY max(used_at, coalesce(at, 0)), image_id IS NULL, cached_snapshots.rowid"
         )
         left = {key: self.layers[snapshot_id] & self.counted for key, snapshot_id in rows}
         in_use = self._layers_of(self.of_sandboxes) | self._column("id FROM leases")

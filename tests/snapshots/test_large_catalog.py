@@ -16,7 +16,8 @@ from agentenv_host.sandboxes.records import RecordStore
 from agentenv_host.snapshots import gc
 from agentenv_host.snapshots.cache import Cache
 from agentenv_host.snapshots.catalog import Catalog
-from agentenv_host.state.database import MIGRATIONS, open_database
+from agentenv_host.state.database import open_database
+from agentenv_host.state.schema import MIGRATIONS
 from agentenv_host.templates import job_table
 from agentenv_host.templates.job_table import JobTable
 from agentenv_host.templates.names import TemplateNames
