@@ -3,6 +3,7 @@
 import asyncio
 import ctypes
 import faulthandler
+import gc
 import logging
 import os
 import signal
@@ -18,6 +19,8 @@ from agentenv_host.state.config import Config, load_config
 log = logging.getLogger(__name__)
 
 _M_ARENA_MAX = -8
+_ALLOCATIONS_BETWEEN_COLLECTIONS = 5000
+"""At Python's 700, each create would be walked several times before its objects die."""
 
 
 async def serve(config: Config, plugins: PluginManager, address: str) -> None:
@@ -28,6 +31,8 @@ async def serve(config: Config, plugins: PluginManager, address: str) -> None:
     loop.add_signal_handler(signal.SIGHUP, signals.put_nowait, signal.SIGHUP)
     async with open_agent(config, plugins) as agent:
         credentials = Credentials(config.agent)
+        gc.freeze()  # what start-up has made stays, and no later collection need walk it
+        gc.set_threshold(_ALLOCATIONS_BETWEEN_COLLECTIONS)
         for number in (signal.SIGTERM, signal.SIGINT):
             loop.add_signal_handler(number, signals.put_nowait, number)
         async with listening(agent, address, credentials):

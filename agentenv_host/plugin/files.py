@@ -1,5 +1,6 @@
 """Writing files so that no crash leaves half of one."""
 
+import io
 import os
 from pathlib import Path
 
@@ -9,17 +10,19 @@ def write_whole(path: Path, text: str, *, mode: int = 0o600, durable: bool = Tru
 
     Without `durable` it does not wait for the disk, and a loss of power may leave the file empty.
     """
-    draft = path.with_name(f".{path.name}.draft")
+    folder, name = os.path.split(path)
+    fd = os.open(draft := os.path.join(folder, f".{name}.draft"), os.O_WRONLY | os.O_CREAT | os.O_TRUNC, 0o600)
     try:
-        with open(os.open(draft, os.O_WRONLY | os.O_CREAT | os.O_TRUNC, 0o600), "w", encoding="utf-8") as file:
-            os.fchmod(file.fileno(), mode)  # whatever the umask is
-            file.write(text)
+        with open(fd, "wb", buffering=io.DEFAULT_BUFFER_SIZE) as file:
+            os.fchmod(fd, mode)  # whatever the umask is
+            file.write(text.encode())
             file.flush()
             if durable:
-                os.fsync(file.fileno())
-        draft.replace(path)
-    finally:
-        draft.unlink(missing_ok=True)
+                os.fsync(fd)
+        os.replace(draft, path)
+    except BaseException:
+        os.unlink(draft)
+        raise
     if durable:
         sync(path.parent)
 

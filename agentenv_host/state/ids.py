@@ -4,11 +4,13 @@ import secrets
 import time
 
 _ALPHABET = "abcdefghijklmnopqrstuvwxyz0123456789"
+_PLACES = [len(_ALPHABET) ** power for power in range(20)]
 
 
 def new_id() -> str:
     """Lower-case and without hyphens, since E2B's host names are `<port>-<id>`. About 103 bits."""
-    return "".join(secrets.choice(_ALPHABET) for _ in range(20))
+    number = int(new_token(), 16)
+    return "".join([_ALPHABET[number // place % len(_ALPHABET)] for place in _PLACES])
 
 
 def new_token() -> str:

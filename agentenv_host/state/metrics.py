@@ -1,6 +1,7 @@
 """What the agent counts and times: in all for Prometheus, and for each request."""
 
 import collections
+import functools
 from collections.abc import Iterator
 from contextlib import contextmanager
 from contextvars import ContextVar
@@ -31,6 +32,7 @@ PLUGIN_FAILURES = Counter(
     "agentenv_plugin_failures", "Calls of hooks that raised, hung or were dropped.", ["plugin"], registry=REGISTRY
 )
 
+_series = functools.cache(Histogram.labels)
 current_operation = ContextVar[str | None]("current_operation", default=None)
 
 
@@ -39,7 +41,7 @@ class _Stopwatch:
 
     def __init__(self) -> None:
         self.durations_s: dict[str, float] = {}
-        self._open = collections.Counter[str]()
+        self._open = collections.defaultdict[str, int](int)
         self._since: dict[str, float] = {}
 
     def enter(self, name: str, at: float) -> None:
@@ -73,7 +75,7 @@ def operation(name: str) -> Iterator[None]:
         yield
         outcome = "ok"
     finally:
-        _OPERATIONS.labels(name, outcome).observe(perf_counter() - started)
+        _series(_OPERATIONS, name, outcome).observe(perf_counter() - started)
         current_operation.reset(token)
 
 
@@ -85,4 +87,4 @@ def phase(name: str) -> Iterator[None]:
         yield
     finally:
         watch.leave(name, ended := perf_counter())
-        _PHASES.labels(current_operation.get() or "other", name).observe(ended - started)
+        _series(_PHASES, current_operation.get() or "other", name).observe(ended - started)

@@ -34,7 +34,7 @@ class Admission:
         self._free_starts = config.sandboxes.parallel_starts
         self._claims: set[Claim] = set()
         self._returning, self._new = deque[_Waiter](), deque[_Waiter]()
-        self._host = host_usage.read_host(self._home)
+        self._capacity = Capacity(config.capacity, host_usage.read_host(self._home), ())
         self._closed = False
         # Not the default pool, where slow work could hold up a measurement until the OOM killer has run.
         self._measuring = ThreadPoolExecutor(1, "measure")
@@ -50,7 +50,9 @@ class Admission:
         return not self._free_starts
 
     def capacity(self) -> Capacity:
-        return Capacity(self._config.capacity, self._host, self._claims)
+        if self._capacity.settings is not self._config.capacity:  # they have been reloaded
+            self._capacity = Capacity(self._config.capacity, self._capacity.host, self._claims)
+        return self._capacity
 
     def lack(self, claim: Claim) -> str | None:
         """Why a new sandbox would not be admitted now."""
@@ -59,12 +61,13 @@ class Admission:
     async def measure(self) -> None:
         """Until the next call, all is decided by this reading."""
         pids = {claim: claim.pid for claim in self._claims if claim.pid}
-        self._host, sizes = await asyncio.get_running_loop().run_in_executor(
+        host, sizes = await asyncio.get_running_loop().run_in_executor(
             self._measuring,
             lambda: (host_usage.read_host(self._home), [host_usage.private_bytes(pid) for pid in pids.values()]),
         )
         for claim, size in zip(pids, sizes, strict=True):
             claim.private, claim.peak = size, max(claim.peak, size)
+        self._capacity = Capacity(self._config.capacity, host, self._claims)
         self._advance()
 
     async def shared_bytes(self) -> int:
@@ -82,7 +85,7 @@ class Admission:
         queue, turn = self._returning if returning else self._new, asyncio.get_running_loop().create_future()
         queue.append(waiter := _Waiter(claim, returning, time.monotonic() + self._config.capacity.max_wait_s, turn))
         if replacing:  # only now, or another would take its place
-            self._claims.discard(replacing)
+            self._discard(replacing)
         self._advance()
         succeeded = False
         try:
@@ -96,15 +99,22 @@ class Admission:
             elif waiter in queue:
                 queue.remove(waiter)
             if not succeeded:
-                self._claims.discard(claim)
+                self._discard(claim)
             self._advance()
 
     def adopt(self, claim: Claim) -> None:
-        self._claims.add(claim)
+        if claim not in self._claims:
+            self._claims.add(claim)
+            self._capacity.count(claim, 1)
 
     def release(self, claim: Claim) -> None:
-        self._claims.discard(claim)
+        self._discard(claim)
         self._advance()
+
+    def _discard(self, claim: Claim) -> None:
+        if claim in self._claims:
+            self._claims.remove(claim)
+            self._capacity.count(claim, -1)
 
     def close(self) -> None:
         """From now on nobody waits for room."""
@@ -125,7 +135,7 @@ class Admission:
             if not (lack := self.capacity().lack(first.claim, returning=first.returning)):
                 queue.popleft()
                 if not first.turn.cancelled():
-                    self._claims.add(first.claim)
+                    self.adopt(first.claim)
                     self._free_starts -= 1
                     first.turn.set_result(None)
         if not lack:  # a wait for a turn alone is sure to end by itself

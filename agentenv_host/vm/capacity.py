@@ -1,8 +1,9 @@
 """The memory and disk that VMs have been promised and that the host has, and whether one more fits. No I/O."""
 
 import enum
-from collections.abc import Collection
+from collections.abc import Iterable
 from dataclasses import dataclass
+from typing import Literal
 
 from agentenv_host.state.config import CapacitySettings
 from agentenv_host.vm.host_usage import HostReading
@@ -33,27 +34,37 @@ class Claim:
 
 
 class Capacity:
-    def __init__(self, settings: CapacitySettings, host: HostReading, claims: Collection[Claim]) -> None:
-        self._settings = settings
+    """Running totals, which hold until the host or a claim is measured again."""
+
+    def __init__(self, settings: CapacitySettings, host: HostReading, claims: Iterable[Claim]) -> None:
+        self.settings = settings
         self.host = host
-        self.vm_count = len(claims)
         self.budget = min(settings.memory_mib << 20, host.memory_total) if settings.memory_mib else host.memory_total
-        self.promised = sum(claim.memory for claim in claims)
-        self.promised_disk = sum(claim.disk for claim in claims)
-        self.private = sum(claim.private for claim in claims)
-        self.reclaimed = sum(claim.peak - claim.private for claim in claims)
-        self.free = max(min(host.memory_available, self.budget - self.private), 0)
+        self.vm_count = self.promised = self.promised_disk = self.private = self.reclaimed = self._set_aside = 0
+        for claim in claims:
+            self.count(claim, 1)
+
+    def count(self, claim: Claim, sign: Literal[1, -1]) -> None:
+        self.vm_count += sign
+        self.promised += sign * claim.memory
+        self.promised_disk += sign * claim.disk
+        self.private += sign * claim.private
+        self.reclaimed += sign * (claim.peak - claim.private)
         # A new VM holds almost nothing yet, so by measurement alone a burst would be admitted without end.
-        self._set_aside = sum(max(self._least(claim) - claim.private, 0) for claim in claims)
+        self._set_aside += sign * max(self._least(claim) - claim.private, 0)
+
+    @property
+    def free(self) -> int:
+        return max(min(self.host.memory_available, self.budget - self.private), 0)
 
     @property
     def pressure(self) -> Pressure:
-        settings = self._settings
+        settings = self.settings
         marks = settings.reclaim_below, settings.refuse_below, settings.hibernate_below, settings.hibernate_below / 2
         return Pressure(sum(self.free < mark * self.budget for mark in marks))
 
     def could_ever_hold(self, claim: Claim) -> bool:
-        settings = self._settings
+        settings = self.settings
         return (
             self._least(claim) <= (1 - settings.refuse_below) * self.budget
             and claim.disk <= settings.disk_overcommit * self.host.disk_total
@@ -61,7 +72,7 @@ class Capacity:
 
     def lack(self, claim: Claim, *, returning: bool) -> str | None:
         """Why it does not fit now. A sandbox that was admitted before needs only the room to run."""
-        settings = self._settings
+        settings = self.settings
         if self.vm_count >= settings.max_vms:
             return f"it runs {self.vm_count} VMs, which is capacity.max_vms"
         if self.pressure >= (Pressure.HIBERNATE if returning else Pressure.REFUSE):
@@ -77,4 +88,4 @@ class Capacity:
         return None
 
     def _least(self, claim: Claim) -> int:
-        return int(claim.memory / self._settings.memory_overcommit)
+        return int(claim.memory / self.settings.memory_overcommit)

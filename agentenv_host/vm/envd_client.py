@@ -97,6 +97,7 @@ def guest_session(open_socket: Callable[[], socket.socket]) -> aiohttp.ClientSes
         timeout=aiohttp.ClientTimeout(),
         cookie_jar=aiohttp.DummyCookieJar(),
         auto_decompress=False,
+        skip_auto_headers=("Accept", "Accept-Encoding", "User-Agent"),
         max_line_size=envd.MAX_HEADER_BYTES,
         max_field_size=envd.MAX_HEADER_BYTES,
     )

@@ -21,19 +21,18 @@ class HostReading:
 
 
 def read_host(home: Path) -> HostReading:
-    memory, disk = _sizes("/proc/meminfo"), shutil.disk_usage(home)
-    return HostReading(memory["MemTotal"], memory["MemAvailable"], disk.total, disk.free)
+    (total, available), disk = _sizes("/proc/meminfo", b"MemTotal|MemAvailable"), shutil.disk_usage(home)
+    return HostReading(total, available, disk.total, disk.free)
 
 
 def private_bytes(pid: int) -> int:
     """Its anonymous pages and page tables. The kernel keeps these counts, so they are cheap."""
-    sizes = _sizes_while_alive(f"/proc/{pid}/status")
-    return sum(sizes.get(name, 0) for name in ("RssAnon", "VmSwap", "VmPTE"))
+    return _sum_while_alive(f"/proc/{pid}/status", b"RssAnon|VmSwap|VmPTE")
 
 
 def shared_bytes(pids: Iterable[int]) -> int:
     """The pages of files that they map, each counted once. This walks their page tables."""
-    return sum(_sizes_while_alive(f"/proc/{pid}/smaps_rollup").get("Pss_File", 0) for pid in pids)
+    return sum(_sum_while_alive(f"/proc/{pid}/smaps_rollup", b"Pss_File") for pid in pids)
 
 
 def cpu_seconds(pid: int) -> float:
@@ -54,13 +53,14 @@ def folder_bytes(folder: Path) -> int:
     return sum(blocks.values()) * 512
 
 
-def _sizes_while_alive(path: str) -> dict[str, int]:
+def _sum_while_alive(path: str, names: bytes) -> int:
     try:
-        return _sizes(path)
+        return sum(_sizes(path, names))
     except (FileNotFoundError, ProcessLookupError):
-        return {}
+        return 0
 
 
-def _sizes(path: str) -> dict[str, int]:
-    with open(path, errors="replace") as file:
-        return {name: int(kib) << 10 for name, kib in re.findall(r"(?m)^(\w+):\s+(\d+) kB$", file.read())}
+def _sizes(path: str, names: bytes) -> list[int]:
+    """In the file's order. `names` is a pattern."""
+    with open(path, "rb", buffering=0) as file:
+        return [int(kib) << 10 for kib in re.findall(rb"(?m)^(?:%b):\s+(\d+) kB$" % names, file.read(1 << 16))]

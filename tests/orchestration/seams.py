@@ -50,7 +50,7 @@ def _replace_machine(monkeypatch, host, runtime_root):
         (host_usage, "private_bytes", host.private_bytes),
         (pool, "_PROCESSORS", 2),
         (pool, "_FILLERS", 2),
-        (ids, "secrets", SimpleNamespace(choice=seeded.choice, token_hex=lambda size: seeded.randbytes(size).hex())),
+        (ids, "secrets", SimpleNamespace(token_hex=lambda size: seeded.randbytes(size).hex())),
     ):
         monkeypatch.setattr(owner, name, value)
 
