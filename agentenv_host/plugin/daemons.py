@@ -2,13 +2,15 @@
 
 import asyncio
 from collections.abc import Awaitable, Callable
-from contextlib import closing
 from pathlib import Path
 
 from agentenv_host.plugin.errors import HostError, host_failure
 from agentenv_host.plugin.host import Host
 from agentenv_host.plugin.supervisor import Program
 
+KEEPING_OPEN = b" \t\n"
+"""A reply that ends in this, and not in a bare newline, offers its connection for further calls."""
+_MAX_IDLE = 64
 _START_TIMEOUT_S = 30
 _MAX_REPLY_BYTES = 1 << 30
 
@@ -31,15 +33,22 @@ class Daemon:
         self._socket = socket
         self._is_provided = is_provided
         self._starting = asyncio.Lock()
+        self._idle: list[_Streams] = []
 
     async def call(self, line: bytes, timeout_s: float) -> bytes:
-        """One line each way, on a new connection."""
+        """One line each way. No two calls are on one connection at once."""
+        reply = b""
         with host_failure(f"reach the {self._program.description}"):
             async with asyncio.timeout(timeout_s * self._host.timeout_scale):
-                reader, writer = await self._connect()
-                with closing(writer):
+                reader, writer = streams = self._take_idle() or await self._connect()
+                try:
                     writer.write(line)
                     reply = await reader.readline()
+                finally:
+                    if reply.endswith(KEEPING_OPEN) and len(self._idle) < _MAX_IDLE:
+                        self._idle.append(streams)
+                    else:
+                        writer.close()
         if not reply.endswith(b"\n"):
             raise HostError(f"the {self._program.description} died during a call", hint="try again")
         return reply
@@ -49,6 +58,16 @@ class Daemon:
         with host_failure(f"reach the {self._program.description}"):
             _, writer = await self._connect()
         writer.close()
+
+    def close(self) -> None:
+        """Closes the idle connections."""
+        while self._idle:
+            self._idle.pop()[1].close()
+
+    def _take_idle(self) -> _Streams | None:
+        if self._idle and (self._idle[-1][0].at_eof() or self._idle[-1][1].is_closing()):  # the server has died
+            self.close()
+        return self._idle.pop() if self._idle else None
 
     async def _connect(self) -> _Streams:
         if streams := await self._try_connect():

@@ -1,4 +1,4 @@
-"""Runs on a host, and prints what the agent and its daemons hold. Arguments: each one's pid."""
+"""Runs on a host, and prints what the agent and its daemons hold. Arguments: each one's pid, the agent's first."""
 
 import json
 import os
@@ -16,6 +16,14 @@ def clients_sockets():
     return {f"socket:[{row[9]}]" for row in rows if row[3] == ESTABLISHED}
 
 
+def connections_to_daemons():
+    """The daemons' ends. The agent keeps as many as it has needed at once, up to a limit for each daemon."""
+    table = Path("/proc", sys.argv[1], "net/unix").read_text()
+    ends = {f"socket:[{inode}]" for inode in re.findall(r" 03 +(\d+) \S+/(?:blockd|netd)/socket", table)}
+    assert len(ends) <= 2 * 64
+    return ends
+
+
 def describe(process, ignored):
     targets = []
     for descriptor in (process / "fd").iterdir():
@@ -28,4 +36,7 @@ def describe(process, ignored):
     }
 
 
-print(json.dumps([describe(Path("/proc", pid), clients_sockets()) for pid in sys.argv[1:]]))
+kept = connections_to_daemons()
+held = [describe(Path("/proc", pid), clients_sockets() | kept) for pid in sys.argv[1:]]
+held[0]["descriptors"] -= len(kept)
+print(json.dumps(held))
