@@ -8,9 +8,7 @@
 #include <stdatomic.h>
 #include <stdlib.h>
 #include <string.h>
-#include <time.h>
 
-#define NS_PER_SECOND 1000000000
 #define BRIEF_WRITE_NS 15000  /* about what it costs to sleep and be woken */
 #define SLOW_WRITE_NS 1000000 /* longer than the page cache takes over the largest request */
 
@@ -156,13 +154,6 @@ static int patch_block(struct disk *disk, const char *data, uint64_t length, uin
     return upper_write(disk->uppers[disk->upper_count - 1], block, sizeof block, offset - within);
 }
 
-static uint64_t now_ns(void)
-{
-    struct timespec now;
-    clock_gettime(CLOCK_MONOTONIC, &now);
-    return (uint64_t)now.tv_sec * NS_PER_SECOND + now.tv_nsec;
-}
-
 /* Queueing behind a quick write is not worth another thread, which would only join the queue. Any write may
  * turn out slow, though, so the wait begins at the latest when it is our turn. */
 static void begin_write(struct disk *disk)
@@ -217,6 +208,22 @@ static int change(struct disk *disk, const char *data, uint64_t length, uint64_t
 int disk_write(struct disk *disk, const void *data, uint64_t length, uint64_t offset)
 {
     return change(disk, data, length, offset);
+}
+
+bool disk_try_write(struct disk *disk, const void *data, uint64_t length, uint64_t offset)
+{
+    if ((length | offset) % BLOCK_BYTES || !in_bounds(disk, length, offset) ||
+        pthread_mutex_trylock(&disk->write_lock))
+        return false;
+    bool written = false;
+    if (!pthread_rwlock_tryrdlock(&disk->layers_lock)) {
+        atomic_store_explicit(&disk->was_used, true, memory_order_relaxed);
+        written =
+            disk->upper_count && !upper_write(disk->uppers[disk->upper_count - 1], data, length, offset);
+        pthread_rwlock_unlock(&disk->layers_lock);
+    }
+    pthread_mutex_unlock(&disk->write_lock);
+    return written;
 }
 
 int disk_discard(struct disk *disk, uint64_t length, uint64_t offset)

@@ -29,6 +29,11 @@ int disk_flush_for_guest(struct disk *disk); /* the same, but a failure sets DIS
 /* A non-blocking read. False if it would block or if it fails; call disk_read then. */
 bool disk_read_nowait(struct disk *disk, void *buffer, uint64_t length, uint64_t offset);
 
+/* A write of whole blocks that waits for no other request and no fetch. The host's filesystem may still make
+ * it wait, since ext4 has no buffered write that never does. False if it was not done; call disk_write then.
+ */
+bool disk_try_write(struct disk *disk, const void *data, uint64_t length, uint64_t offset);
+
 enum disk_failure {
     DISK_READ_FAILED = 1,
     DISK_WRITE_FAILED = 2

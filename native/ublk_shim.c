@@ -26,6 +26,11 @@
 #define MAX_WRITERS 2
 /* Small writes that follow one another are answered together, which wakes the ring thread once. */
 #define BATCH_BYTES (64 << 10)
+/* A write that took this long has waited for the host's disk, and every device with it. The ring thread then
+ * leaves writes to the workers for so many times as long, which bounds the share of its time that it waits.
+ */
+#define WAITED_NS 10000000
+#define BACKOFF_FACTOR 100
 #define DESCRIPTOR_BYTES (QUEUE_DEPTH * sizeof(struct ublksrv_io_desc))
 
 /* A tag is always in one place: the kernel, its queue's held writes, the list to serve, a worker,
@@ -51,7 +56,8 @@ struct ublk_queue {
 
 static struct {
     struct workers workers;
-    struct io_uring ring; /* the ring thread's alone */
+    struct io_uring ring; /* the ring thread's alone, as is the next */
+    uint64_t no_writes_until_ns;
     int wake_fd;
 
     pthread_mutex_t lock; /* guards the rest, and each queue's counts and list */
@@ -112,6 +118,19 @@ static int write_piece(const struct tag *tag, void *buffer, uint64_t length, uin
 {
     return read_exactly(tag->queue->fd, buffer, length, REQUEST_DATA_OFFSET(tag->number) + done)
                ?: disk_write(tag->queue->disk, buffer, length, offset_of(tag) + done);
+}
+
+static int try_write_piece(const struct tag *tag, void *buffer, uint64_t length, uint64_t done)
+{
+    uint64_t began_ns = now_ns();
+    if (began_ns < shim.no_writes_until_ns ||
+        read_exactly(tag->queue->fd, buffer, length, REQUEST_DATA_OFFSET(tag->number) + done))
+        return -EAGAIN;
+    bool written = disk_try_write(tag->queue->disk, buffer, length, offset_of(tag) + done);
+    uint64_t taken_ns = now_ns() - began_ns;
+    if (taken_ns > WAITED_NS)
+        shim.no_writes_until_ns = began_ns + taken_ns * BACKOFF_FACTOR;
+    return written ? 0 : -EAGAIN;
 }
 
 /* Returns the bytes moved, or -errno. */
@@ -264,14 +283,22 @@ static void queue_handed_tags(void)
         queue_command(tag);
 }
 
-/* False unless it is a read that the page cache can answer, and fits in what is left of `allowance`. */
-static bool serve_nowait(struct tag *tag, uint64_t *allowance)
+/* With one processor a worker could not run beside this thread, so to hand it a copy would gain nothing. */
+static uint64_t unless_alone(uint64_t limit_bytes)
+{
+    return shim.workers.processors > 1 ? limit_bytes : UINT64_MAX;
+}
+
+/* False unless the page cache can take or answer it, and it fits in what is left of `allowance`. */
+static bool serve_at_once(struct tag *tag, uint64_t *allowance)
 {
     static _Alignas(BLOCK_BYTES) char buffer[PIECE_BYTES];
-    if (ublksrv_get_op(request_of(tag)) != UBLK_IO_OP_READ || length_of(tag) > *allowance)
+    unsigned operation = ublksrv_get_op(request_of(tag));
+    bool is_small_write = operation == UBLK_IO_OP_WRITE && length_of(tag) <= unless_alone(BATCH_BYTES);
+    if ((operation != UBLK_IO_OP_READ && !is_small_write) || length_of(tag) > *allowance)
         return false;
     *allowance -= length_of(tag);
-    if ((tag->result = move_in_pieces(tag, buffer, read_piece_nowait)) < 0)
+    if ((tag->result = move_in_pieces(tag, buffer, is_small_write ? try_write_piece : read_piece_nowait)) < 0)
         return false;
     tag->command = UBLK_IO_COMMIT_AND_FETCH_REQ;
     queue_command(tag);
@@ -305,7 +332,7 @@ static void end_tag(struct tag *tag)
 static void receive(void)
 {
     struct tag_list for_workers = STAILQ_HEAD_INITIALIZER(for_workers);
-    uint64_t allowance = MAX_REQUEST_BYTES; /* every device waits while this thread copies */
+    uint64_t allowance = unless_alone(MAX_REQUEST_BYTES); /* every device waits while this thread copies */
     struct io_uring_cqe *cqes[RING_ENTRIES];
     unsigned count = io_uring_peek_batch_cqe(&shim.ring, cqes, RING_ENTRIES);
     for (unsigned i = 0; i < count; i++) {
@@ -314,7 +341,7 @@ static void receive(void)
             listen_for_handed_tags();
         else if (tag && cqes[i]->res != UBLK_IO_RES_OK)
             end_tag(tag); /* the device has stopped */
-        else if (tag && !serve_nowait(tag, &allowance))
+        else if (tag && !serve_at_once(tag, &allowance))
             STAILQ_INSERT_TAIL(&for_workers, tag, link);
     }
     io_uring_cq_advance(&shim.ring, count);

@@ -1,8 +1,9 @@
 /* ublk's data path over io_uring, for all devices at once.
  *
  * The kernel wants every command of a queue from one thread, so one ring thread fetches and commits all
- * requests. It never waits for a disk: it serves reads from the page cache, up to a limit for each batch, and
- * leaves the rest to the workers. Each thread copies between the request and its own buffer.
+ * requests. It serves reads from the page cache and small writes into it, up to a limit for each batch, and
+ * leaves the rest to the workers. So it does with all writes for a while, after the host has made one wait.
+ * Each thread copies between the request and its own buffer.
  * Any thread may call the functions below. */
 #pragma once
 #include "disk.h"

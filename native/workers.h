@@ -6,6 +6,10 @@
 #pragma once
 #include <pthread.h>
 #include <stdatomic.h>
+#include <stdint.h>
+#include <time.h>
+
+#define NS_PER_SECOND 1000000000
 
 enum {
     MAX_REQUEST_BYTES = 1 << 20,
@@ -47,3 +51,10 @@ void worker_end_stall(void);
 
 /* Start a detached thread that takes no signals: those are Python's. */
 int start_thread(void *(*run)(void *), void *argument);
+
+static inline uint64_t now_ns(void)
+{
+    struct timespec now;
+    clock_gettime(CLOCK_MONOTONIC, &now);
+    return (uint64_t)now.tv_sec * NS_PER_SECOND + now.tv_nsec;
+}

@@ -7,6 +7,7 @@ import uuid
 
 import pytest
 
+from agentenv_plugins.ublk_overlaybd._engine import lib
 from agentenv_plugins.ublk_overlaybd.engine import Disk
 from agentenv_plugins.ublk_overlaybd.layer_store import LayerStore
 from tests.plugins.ublk_overlaybd.spec_reader import read_stack
@@ -65,6 +66,15 @@ class Walk:
         offset, length = self.span()
         self.disk.write(offset, data := self.data(length))
         self.change(offset, data)
+
+    def try_write(self):
+        """As ublk's ring thread does. It takes only whole blocks."""
+        unit = self.rng.choice([1, BLOCK])
+        offset, length = (number // unit * unit for number in self.span())
+        is_taken = lib.disk_try_write(self.disk.native, data := self.data(length), length, offset)
+        assert is_taken == (offset % BLOCK == length % BLOCK == 0)
+        if is_taken:
+            self.change(offset, data)
 
     def discard(self):
         offset, length = self.span()
@@ -129,7 +139,7 @@ def test_a_disk_reads_as_a_byte_array_would(tmp_path, seed):
     rare = [walk.flush, walk.evict, walk.switch, walk.seal, walk.merge, walk.add_difference]
     rare += [walk.reopen, walk.lose_power]
     for number in range(STEPS):
-        step = walk.rng.choice([*[walk.write] * 10, *[walk.discard] * 4, *rare])
+        step = walk.rng.choice([*[walk.write] * 8, *[walk.try_write] * 4, *[walk.discard] * 4, *rare])
         step()
         offset, length = (0, SIZE) if step in rare else walk.span()
         same = walk.disk.read(offset, length) == walk.model[offset : offset + length]
