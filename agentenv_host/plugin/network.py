@@ -78,6 +78,13 @@ class Networking(Provider, ABC):
     def open_socket(self, slot: int) -> socket.socket:
         """A TCP socket, not yet connected, for which GUEST_ADDRESS is this slot's guest."""
 
+    async def wipe(self, slot: int) -> bool:
+        """Its VMM has ended. Make it as `attach` and the last `set_policy` left it, with no trace of that guest.
+
+        With False, `release` follows.
+        """
+        return False
+
     @abstractmethod
     async def release(self, slot: int) -> None:
         """Remove what `attach` and `set_policy` made, or the part of it that exists."""

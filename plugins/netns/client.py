@@ -2,6 +2,7 @@
 
 import asyncio
 import contextvars
+import functools
 import logging
 import sys
 
@@ -26,18 +27,26 @@ class NetworkDaemon:
         self._watcher: asyncio.Task[None] | None = None
 
     async def assign(self, slot: int, assignment: Assignment | None) -> None:
-        call = Call(slot=slot, assignment=assignment).model_dump_json().encode() + b"\n"
-        reply = await self._daemon.call(call, CALL_TIMEOUT_S)
+        await self._call(_line(Call(slot=slot, assignment=assignment)))
+
+    async def wipe(self, slot: int) -> bool:
+        """An older daemon removes the slot's assignment, and so says no."""
+        return (await self._call(_wiping(slot))).wiped
+
+    async def _call(self, call: bytes) -> Reply:
+        line = await self._daemon.call(call, CALL_TIMEOUT_S)
         if not self._watcher or self._watcher.done():
             # In a new context, or its log lines would carry this sandbox's id.
             self._watcher = asyncio.create_task(self._keep_running(), context=contextvars.Context())
-        if error := Reply.model_validate_json(reply).error:
-            raise HostError(error)
+        if (reply := Reply.model_validate_json(line)).error:
+            raise HostError(reply.error)
+        return reply
 
     async def stop_watching(self) -> None:
         if self._watcher:
             self._watcher.cancel()
             await asyncio.wait([self._watcher])
+        self._daemon.close()
 
     async def end(self) -> None:
         await self._supervisor.end(self._unit)
@@ -53,3 +62,12 @@ class NetworkDaemon:
                 await self._daemon.ensure_running()
         except (AgentenvError, OSError) as error:
             log.error("cannot restart the network daemon: %s", error)
+
+
+@functools.cache
+def _wiping(slot: int) -> bytes:
+    return _line(Call(slot=slot, assignment=None, wipe=True))
+
+
+def _line(call: Call) -> bytes:
+    return call.model_dump_json().encode() + b"\n"

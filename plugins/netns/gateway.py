@@ -19,13 +19,17 @@ from pydantic import BaseModel, ConfigDict
 
 from agentenv_host.plugin.files import write_whole
 from agentenv_host.plugin.network import GATEWAY_ADDRESS
-from agentenv_plugins.netns import namespace, nftables, sandbox_rules, upstream
+from agentenv_plugins.netns import conntrack, leftovers, namespace, nftables, sandbox_rules, upstream
 from agentenv_plugins.netns.dns_server import DnsServer
 from agentenv_plugins.netns.policy import Policy
 from agentenv_plugins.netns.protocol import DNS_PORT, Assignment, Places
 from agentenv_plugins.netns.statements import Json
 
 MAX_LEARNED = 1024
+OWN_SOCKETS = 2
+"""The resolver's."""
+VACANCY_WAITS_S = (0, 0.002, 0.01, 0.03, 0.1, 0.3)
+"""Clients' sockets close a moment after the VM ends, and the kernel frees some a moment after that."""
 
 
 class State(BaseModel):
@@ -58,6 +62,7 @@ class Gateway:
         self._policy = Policy.of(state.assignment.egress)
         self._changing = asyncio.Lock()
         self._closed = False
+        self._stray_packets = 0
         with namespace.entered(self._namespace):
             self._server = DnsServer((GATEWAY_ADDRESS, DNS_PORT), self._answer)
 
@@ -81,6 +86,39 @@ class Gateway:
         async with self._changing:  # a change in progress must not reach the slot's next namespace
             self._closed = True
             self._server.close()
+
+    # Between guests.
+
+    def was_used(self) -> bool:
+        with namespace.entered(self._namespace):
+            return leftovers.stray_packets() != self._stray_packets
+
+    def note_unused(self) -> None:
+        with namespace.entered(self._namespace):
+            self._stray_packets = leftovers.stray_packets()
+
+    def first_state(self) -> State:
+        return State(assignment=self._state.assignment)
+
+    async def forget_traffic(self) -> None:
+        def forget() -> None:
+            conntrack.forget_from(self._state.assignment.address)  # on the host first, so that no more arrives
+            with namespace.entered(self._namespace):
+                conntrack.forget_all()
+                leftovers.forget_routes()
+
+        await asyncio.to_thread(forget)
+
+    async def is_vacant(self) -> bool:
+        for wait_s in VACANCY_WAITS_S:
+            if wait_s:
+                await asyncio.sleep(wait_s)
+            with namespace.entered(self._namespace):
+                if leftovers.has_only(OWN_SOCKETS):
+                    return True
+        return False
+
+    # DNS.
 
     async def _answer(self, query: dns.message.Message) -> dns.message.Message:
         (question,) = query.question

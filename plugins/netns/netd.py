@@ -9,11 +9,12 @@ import os
 import resource
 import sys
 from collections import defaultdict
-from contextlib import closing
+from contextlib import closing, suppress
 from pathlib import Path
 
 from systemd import daemon
 
+from agentenv_host.plugin.daemons import KEEPING_OPEN
 from agentenv_host.plugin.errors import AgentenvError, host_failure
 from agentenv_plugins.netns import namespace
 from agentenv_plugins.netns.gateway import Gateway, State
@@ -32,37 +33,62 @@ class Gateways:
         self._recovered = asyncio.Event()
 
     async def recover(self) -> None:
-        for slot in self._places.slots_with_state():
+        slots = self._places.slots_with_state()
+        namespace.find_again([self._places.namespace(slot) for slot in slots])
+        for slot in slots:
             try:
                 state = State.model_validate_json(self._places.state(slot).read_bytes())
                 self._gateways[slot] = await Gateway.open(self._places, slot, state)
+            except FileNotFoundError:
+                log.info("slot %d has no VM, and its namespace has gone with the last agent", slot)
             except (AgentenvError, OSError, ValueError) as error:
                 log.error("slot %d has no DNS until it is next given a policy: %s", slot, error)
         self._recovered.set()
 
     async def serve(self, reader: asyncio.StreamReader, writer: asyncio.StreamWriter) -> None:
-        with closing(writer):
-            if not (line := await reader.readline()).endswith(b"\n"):
-                return  # a liveness probe from the agent
-            call, reply = Call.model_validate_json(line), Reply()
-            await self._recovered.wait()
-            try:
-                with host_failure("apply the sandbox's network policy"):
-                    async with self._locks[call.slot]:
-                        await self._apply(call)
-            except AgentenvError as error:
-                reply = Reply(error=str(error))
-            writer.write(reply.model_dump_json().encode() + b"\n")
+        with closing(writer), suppress(ConnectionError):  # the agent has died, and the next one cleans up
+            while (line := await reader.readline()).endswith(b"\n"):
+                call = Call.model_validate_json(line)
+                await self._recovered.wait()
+                try:
+                    with host_failure("apply the sandbox's network policy"):
+                        async with self._locks[call.slot]:
+                            reply = await self._apply(call)
+                except AgentenvError as error:
+                    reply = Reply(error=str(error))
+                writer.write(reply.model_dump_json().encode() + KEEPING_OPEN)
 
-    async def _apply(self, call: Call) -> None:
-        if not call.assignment:
-            if gateway := self._gateways.pop(call.slot, None):
-                await gateway.close()
-            self._places.state(call.slot).unlink(missing_ok=True)
-        elif gateway := self._gateways.get(call.slot):
+    async def _apply(self, call: Call) -> Reply:
+        gateway = self._gateways.get(call.slot)
+        if call.assignment and gateway:
             await gateway.reassign(call.assignment)
-        else:
+        elif call.assignment:
             self._gateways[call.slot] = await Gateway.open(self._places, call.slot, State(assignment=call.assignment))
+        elif call.wipe:
+            return Reply(wiped=bool(gateway and await self._wipe(call.slot, gateway)))
+        else:
+            await self._remove(call.slot)
+        return Reply()
+
+    async def _wipe(self, slot: int, gateway: Gateway) -> bool:
+        """A gateway that its guest has used is replaced, and so are its firewall's sets and rate limits."""
+        if gateway.was_used():
+            await self._gateways.pop(slot).close()
+            await gateway.forget_traffic()
+            gateway = self._gateways[slot] = await Gateway.open(self._places, slot, gateway.first_state())
+            gateway.note_unused()
+        return await gateway.is_vacant()
+
+    async def _remove(self, slot: int) -> None:
+        if gateway := self._gateways.pop(slot, None):
+            await gateway.close()
+            try:
+                if gateway.was_used():  # the slot's next namespace has the same address on the host
+                    await gateway.forget_traffic()
+            except OSError as error:
+                log.warning("the connections of slot %d stay tracked until they time out: %s", slot, error)
+        self._places.state(slot).unlink(missing_ok=True)
+        namespace.let_go(self._places.namespace(slot))
 
 
 async def _run(places: Places) -> None:

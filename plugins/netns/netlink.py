@@ -1,4 +1,4 @@
-"""rtnetlink, for threads that move between namespaces. Every call blocks.
+"""Netlink, for threads that move between namespaces. Every call blocks.
 
 pyroute2 encodes the requests. That takes far longer than the kernel's work, so callers cache the encoded bytes.
 """
@@ -6,6 +6,7 @@ pyroute2 encodes the requests. That takes far longer than the kernel's work, so 
 import os
 import socket
 import struct
+from collections.abc import Iterator
 from contextlib import closing
 from pathlib import Path
 
@@ -22,16 +23,26 @@ def new_batch() -> closing[IPBatch]:
     return closing(IPBatch())
 
 
-def send(requests: bytes) -> None:
+def send(requests: bytes, protocol: int = socket.NETLINK_ROUTE) -> None:
     """Sends them in the calling thread's namespace. Raises OSError at the first that fails."""
-    with socket.socket(socket.AF_NETLINK, socket.SOCK_RAW, socket.NETLINK_ROUTE) as kernel:
-        while requests:
-            (length,) = _LENGTH.unpack_from(requests)
-            kernel.send(requests[:length])
-            requests = requests[length + -length % 4 :]
-            (error,) = _ACKNOWLEDGEMENT.unpack_from(kernel.recv(_MAX_REPLY_BYTES))
-            if error:
-                raise OSError(-error, os.strerror(-error))
+    with socket.socket(socket.AF_NETLINK, socket.SOCK_RAW, protocol) as kernel:
+        for request in split(requests):
+            exchange(kernel, request)
+
+
+def exchange(kernel: socket.socket, request: bytes) -> None:
+    kernel.send(request)
+    (error,) = _ACKNOWLEDGEMENT.unpack_from(kernel.recv(_MAX_REPLY_BYTES))
+    if error:
+        raise OSError(-error, os.strerror(-error))
+
+
+def split(messages: bytes) -> Iterator[bytes]:
+    at = 0
+    while at < len(messages):
+        (length,) = _LENGTH.unpack_from(messages, at)
+        yield messages[at : at + length]
+        at += length + -length % 4
 
 
 def disable_ipv6(link: str) -> None:

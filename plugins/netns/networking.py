@@ -1,21 +1,24 @@
 """The networking provider: a namespace for each VM, and from its first egress policy on, an uplink to the host.
 
-The agent opens its sockets to a guest inside the namespace, so a connection cannot reach a later guest of the same
-slot. The host's own networking is not touched until some sandbox needs an uplink.
+The agent opens its sockets to a guest inside the namespace. That gets another guest only once no such socket is left,
+so a connection cannot reach a later guest of the same slot. The host's own networking is not touched until some sandbox
+needs an uplink.
 """
 
 import asyncio
+import contextvars
 import socket
 import struct
 from collections.abc import Sequence
+from contextlib import ExitStack
 from ipaddress import IPv4Address, IPv4Network
 from pathlib import Path
 
-from agentenv_host.plugin import network
+from agentenv_host.plugin import linux, network
 from agentenv_host.plugin.errors import host_failure
 from agentenv_host.plugin.host import Host
 from agentenv_host.plugin.provider import Check, Demand
-from agentenv_plugins.netns import address_blocks, host_router, host_rules, namespace, nftables, tap, uplink
+from agentenv_plugins.netns import address_blocks, host_links, host_router, host_rules, namespace, nftables, tap, uplink
 from agentenv_plugins.netns.client import NetworkDaemon
 from agentenv_plugins.netns.limits import network_checks
 from agentenv_plugins.netns.protocol import Assignment, Places
@@ -35,11 +38,15 @@ class NamespaceNetworking(network.Networking):
         self._daemon = NetworkDaemon(host, self._places)
         self._block: IPv4Network | None = None
         self._preparing = asyncio.Lock()
+        self._link_watcher: asyncio.Task[None] | None = None
 
     def checks(self) -> Sequence[Check]:
         return [
             Check(f"tap devices ({tap.TUN})", tap.TUN.exists(), "modprobe tun"),
             Check(nftables.LIBRARY, nftables.is_installed(), "apt install libnftables1"),
+            Check(
+                "Linux 5.14, to tell network namespaces apart", linux.kernel_version() >= (5, 14), "upgrade the kernel"
+            ),
         ]
 
     def checks_for(self, demand: Demand) -> Sequence[Check]:
@@ -48,8 +55,14 @@ class NamespaceNetworking(network.Networking):
     async def start(self) -> None:
         self._places.namespaces.mkdir(exist_ok=True)
         self._places.folder.mkdir(exist_ok=True)
+        namespace.find_again(paths := list(map(self._places.namespace, self._places.slots_with_namespace())))
+        for path in paths:
+            namespace.point_here(path)
 
     async def stop(self) -> None:
+        if self._link_watcher:
+            self._link_watcher.cancel()
+            await asyncio.wait([self._link_watcher])
         await self._daemon.stop_watching()
         if self._places.host_namespace.exists() and not self._places.slots_with_state():
             await self._daemon.end()
@@ -63,7 +76,8 @@ class NamespaceNetworking(network.Networking):
     async def set_policy(self, slot: int, policy: network.EgressPolicy) -> None:
         with host_failure("give the sandbox a way out"):
             async with self._preparing:
-                self._block = self._block or await asyncio.to_thread(self._prepare_host)
+                if not self._block:
+                    self._block = await self._prepare_host()
             assignment = Assignment(
                 egress=policy,
                 address=self._block[slot],
@@ -82,17 +96,29 @@ class NamespaceNetworking(network.Networking):
         connection.setsockopt(socket.SOL_SOCKET, socket.SO_LINGER, struct.pack("ii", 1, 0))
         return connection
 
+    async def wipe(self, slot: int) -> bool:
+        return await self._daemon.wipe(slot)
+
     async def release(self, slot: int) -> None:
         await asyncio.to_thread(uplink.remove, host_rules.link_name(self._host.tag, slot))
         if self._block or self._places.state(slot).exists():  # a call that timed out may still take effect
             await self._daemon.assign(slot, None)
         await asyncio.to_thread(namespace.remove, self._places.namespace(slot))
 
-    def _prepare_host(self) -> IPv4Network:
+    async def _prepare_host(self) -> IPv4Network:
+        with ExitStack() as undo:
+            events = undo.enter_context(host_links.subscribe())  # first, so that no link is missed
+            block = await asyncio.to_thread(self._set_up_host)
+            undo.pop_all()
+        self._link_watcher = asyncio.create_task(host_links.keep_forwarding(events), context=contextvars.Context())
+        return block
+
+    def _set_up_host(self) -> IPv4Network:
         """The namespace is pinned first and unpinned last, so the pin tells a later agent that cleanup is needed."""
         namespace.remove(self._places.host_namespace)
         namespace.pin(self._places.host_namespace)
         host_router.install(self._host.tag)
+        host_router.forward_replies()
         return address_blocks.claim(self._host.runtime, self._settings.address_pool)
 
     def _clean_up_host(self) -> None:
@@ -101,6 +127,5 @@ class NamespaceNetworking(network.Networking):
         namespace.remove(self._places.host_namespace)
 
     def _connect(self, slot: int, address: IPv4Address) -> None:
-        host_router.forward_replies()
         if not uplink.exists(link := host_rules.link_name(self._host.tag, slot)):
             uplink.build(link, self._places.namespace(slot), address)

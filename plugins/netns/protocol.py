@@ -1,5 +1,9 @@
-"""The protocol between the agent and the network daemon. A call is one line of JSON, and so is its reply."""
+"""The protocol between the agent and the network daemon. A call is one line of JSON, and so is its reply.
 
+The daemon is not restarted when the agent is upgraded. An older one ignores fields that it does not know.
+"""
+
+import functools
 from dataclasses import dataclass
 from ipaddress import IPv4Address, IPv4Network
 from pathlib import Path
@@ -20,7 +24,7 @@ class Places:
 
     runtime: Path
 
-    @property
+    @functools.cached_property
     def namespaces(self) -> Path:
         return self.runtime / "netns"
 
@@ -38,13 +42,21 @@ class Places:
         return self.folder / "host"
 
     def namespace(self, slot: int) -> Path:
-        return self.namespaces / str(slot)
+        return _child(self.namespaces, slot)
+
+    def slots_with_namespace(self) -> list[int]:
+        return [int(path.name) for path in self.namespaces.glob("[0-9]*")]
 
     def state(self, slot: int) -> Path:
         return self.folder / f"{slot}.json"
 
     def slots_with_state(self) -> list[int]:
         return [int(path.stem) for path in self.folder.glob("*.json")]
+
+
+@functools.cache
+def _child(folder: Path, slot: int) -> Path:
+    return folder / str(slot)
 
 
 class Assignment(BaseModel):
@@ -63,7 +75,10 @@ class Call(BaseModel):
     slot: int
     assignment: Assignment | None
     """None stops the slot's resolver and deletes its state."""
+    wipe: bool = False
+    """With no assignment: the slot keeps the one that it has, if it can be made fit for another guest."""
 
 
 class Reply(BaseModel):
     error: str | None = None
+    wiped: bool = False

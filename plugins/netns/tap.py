@@ -13,11 +13,15 @@ from agentenv_plugins.netns.netlink import NUD_PERMANENT, disable_ipv6
 TUN = Path("/dev/net/tun")
 _TUNSETIFF, _TUNSETPERSIST, _TUNSETOWNER = 0x400454CA, 0x400454CB, 0x400454CC
 _IFF_TAP, _IFF_NO_PI, _IFF_VNET_HDR = 0x2, 0x1000, 0x4000
+_KEEPING_NOTHING = {"tcp_max_tw_buckets": "0", "tcp_no_metrics_save": "1"}
+"""Of a connection that has closed, since the namespace may get another guest."""
 
 
 def build(path: Path, uid: int) -> None:
     with namespace.created(path):
         disable_ipv6("default")  # no rule filters IPv6, and solicitations would wake the guest for nothing
+        for name, value in _KEEPING_NOTHING.items():
+            Path("/proc/sys/net/ipv4", name).write_text(value)
         with TUN.open("r+b", buffering=0) as tun:
             request = struct.pack("16sH22x", network.TAP.encode(), _IFF_TAP | _IFF_NO_PI | _IFF_VNET_HDR)
             fcntl.ioctl(tun, _TUNSETIFF, request)
