@@ -1,13 +1,14 @@
 """The block storage provider: keeps layers, and presents stacks of them as disks and memory images."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Collection, Mapping
+from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import BinaryIO
 
 from agentenv_host.plugin.blobs import Blob
 from agentenv_host.plugin.provider import Provider
+from agentenv_host.plugin.supervisor import Bind
 
 
 @dataclass(frozen=True)
@@ -33,6 +34,17 @@ class DiskFault:
     """A sentence for the sandbox's owner."""
     fatal: bool
     """No request will be served again."""
+
+
+@dataclass(frozen=True)
+class Attachment:
+    """A memory image, a writable disk, or else a read-only disk, for a VMM to find at `target`."""
+
+    target: str
+    layers: Layers
+    memory_key: str | None = None
+    drive: int | None = None
+    writable: bool = False
 
 
 class BlockStorage(Provider, ABC):
@@ -65,6 +77,18 @@ class BlockStorage(Provider, ABC):
         With `write_open` it can be opened for writing, for a VMM that insists.
         """
 
+    async def attach_all(self, slot: int, attachments: Sequence[Attachment]) -> list[Bind]:
+        """All that one VM needs. A provider with a server can make it one call."""
+
+        async def attach(each: Attachment) -> Path:
+            if each.memory_key is not None:
+                return await self.attach_memory(slot, each.memory_key, each.layers, write_open=each.writable)
+            if each.drive is not None:
+                return await self.attach_disk(slot, each.drive, each.layers)
+            return await self.attach_read_only(slot, each.layers)
+
+        return [Bind(await attach(each), each.target, each.writable) for each in attachments]
+
     def note_restored(self, key: str, layers: Layers, pid: int) -> None:
         """The guest of that VMM has woken from that memory image, so the pages it maps are worth reading ahead."""
 
@@ -72,13 +96,22 @@ class BlockStorage(Provider, ABC):
     async def release(self, slot: int) -> None:
         """Detach all that the slot has, if anything, and delete its unsealed layers. Its VMM has ended."""
 
+    async def recycle(self, slot: int, size_bytes: int) -> Path | None:
+        """As `release` and then `prepare_disk`. A device may be kept, if nothing of its last disk can be read."""
+        await self.release(slot)
+        return await self.prepare_disk(slot, size_bytes)
+
     @abstractmethod
     async def trim_page_cache(self) -> None:
         """Called every few seconds: drop what the host caches for one guest alone, or for none."""
 
     @abstractmethod
     async def faults(self) -> Mapping[int, DiskFault]:
-        """By slot, the gravest since each was attached. Called every few seconds, and before a VM is stopped."""
+        """By slot, the gravest since each was attached. Called every few seconds."""
+
+    async def fault_of(self, slot: int) -> DiskFault | None:
+        """Called before a VM is stopped."""
+        return (await self.faults()).get(slot)
 
     # The steps of a capture, in order. After a failure at any of them, the next capture is still whole.
 

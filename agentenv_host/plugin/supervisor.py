@@ -17,6 +17,8 @@ class Bind:
     source: Path
     target: str
     writable: bool
+    is_file: bool = False
+    """It is known to be a regular file, so nobody need wait for its server to say so."""
 
 
 @dataclass(frozen=True)
@@ -87,9 +89,15 @@ class Process(ABC):
 
 
 class Supervisor(Provider, ABC):
+    has_aliases = False
+
     @abstractmethod
     async def run(self, program: Program) -> Process:
         """Start the program, and return once it has been executed."""
+
+    async def add_alias(self, name: str, alias: str, process: Process, sandbox_id: str) -> None:
+        """From now on either name will do in every call, and the process's output is labelled with this id."""
+        raise NotImplementedError
 
     @abstractmethod
     async def amend(self, name: str, confinement: Confinement) -> None:

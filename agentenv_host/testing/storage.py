@@ -15,7 +15,7 @@ from agentenv_host.plugin import linux
 from agentenv_host.plugin.blobs import FileBlob
 from agentenv_host.plugin.errors import SourceError
 from agentenv_host.plugin.host import Host
-from agentenv_host.plugin.storage import BlockStorage, Layer, Layers
+from agentenv_host.plugin.storage import Attachment, BlockStorage, Layer, Layers
 from agentenv_host.testing.provider import ProviderSuite
 
 BLOCK_BYTES = 4096
@@ -99,6 +99,18 @@ class StorageSuite(ProviderSuite[BlockStorage]):
             await provider.release(slot)
         assert await provider.detached_layers() == {layer.id for layer in (*base, *sealed)}
         assert await self.content((*base, *sealed)) == {**BASE, 1: 10}
+
+    async def test_a_recycled_slot_has_nothing_of_its_last_disk(self, provider: BlockStorage, base: Layers) -> None:
+        other = (await self.write_layer({5: 5}, ()),)
+        with _opened(await provider.attach_disk(0, 0, base)) as fd:
+            _write(fd, {1: 10, 7: 11})
+        await provider.recycle(0, BLOCKS * BLOCK_BYTES)
+        assert await provider.detached_layers() == {base[0].id, other[0].id}
+        wanted = Attachment("/root", other, drive=0, writable=True), Attachment("/shared", base)
+        binds = await provider.attach_all(0, wanted)
+        assert [(each.target, each.writable) for each in binds] == [("/root", True), ("/shared", False)]
+        assert [_read(each.source) for each in binds] == [{5: 5}, BASE]
+        assert not await provider.fault_of(0)
 
     async def test_what_slots_share_never_changes_and_outlasts_each_of_them(
         self, provider: BlockStorage, base: Layers

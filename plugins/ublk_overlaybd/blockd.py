@@ -27,13 +27,15 @@ class _Server(socketserver.ThreadingUnixStreamServer):
     exports: Exports
 
 
-class _Call(socketserver.StreamRequestHandler):
+class _Connection(socketserver.StreamRequestHandler):
     server: _Server
 
     def handle(self) -> None:
-        line = self.rfile.readline()
-        if not line.endswith(b"\n"):
-            return  # a liveness probe, or the agent has died
+        with suppress(ConnectionError):  # the agent has died, and the next one cleans up
+            while (line := self.rfile.readline()).endswith(b"\n"):
+                self._answer(line)
+
+    def _answer(self, line: bytes) -> None:
         try:
             method, arguments = protocol.decode_call(line)
             with host_failure(f"{method.replace('_', ' ')} in the block server"):
@@ -49,7 +51,7 @@ class _Call(socketserver.StreamRequestHandler):
                 os._exit(0)
 
     def _reply(self, line: bytes) -> None:
-        with suppress(ConnectionError):  # the agent has died, and the next one cleans up
+        with suppress(ConnectionError):
             self.wfile.write(line)
 
 
@@ -78,10 +80,10 @@ def main(home: Path, timeout_scale: float) -> None:
     except BlockingIOError:
         sys.exit(f"a block server is already running for {home}")
 
-    places.socket.with_name(protocol.ALLOWS_TRUNCATE).touch()
+    places.socket.with_name(protocol.SECOND_RELEASE).touch()
     # Listening first makes calls wait for the recovery rather than fail.
     places.socket.unlink(missing_ok=True)
-    with _Server(str(places.socket), _Call) as server:
+    with _Server(str(places.socket), _Connection) as server:
         server.exports = Exports(places, tag_of(home), timeout_scale)
         signal.signal(signal.SIGTERM, lambda *_: _stop(server.exports))
         daemon.notify("READY=1")

@@ -31,6 +31,7 @@ class BlockServer:
         if process and await self.call("close_if_unused"):
             await process.wait()
             await self._supervisor.end(self._own_unit)
+        self._daemon.close()
 
     async def _is_installed(self) -> bool:
         """Whether the installed unit serves this home, which it does only if a server has listened here before."""

@@ -1,6 +1,5 @@
 """One disk or memory image that the block server serves, and the record from which a restarted server recovers it."""
 
-import dataclasses
 import json
 import os
 import threading
@@ -13,7 +12,8 @@ from agentenv_host.plugin.files import write_whole
 from agentenv_plugins.ublk_overlaybd.engine import Disk
 from agentenv_plugins.ublk_overlaybd.protocol import Kind
 
-FORMAT = 1
+FORMAT = 2
+"""Version 1 had no `size`, and gave a blank disk an upper layer."""
 TRIM_ROUNDS = (0, 1, 2, 4, 8, 16, 32)
 """The rounds after a disk's last use in which its cache is dropped. The first only starts writeback, which is slow."""
 UNMAPPED_KEPT_S = 30
@@ -28,16 +28,17 @@ class ExportRecord:
     number: int
     """The ublk device's number, or the FUSE node's id."""
     layers: list[str]
-    """Empty for a blank disk, made ahead of its sandbox."""
+    """Empty for a blank disk, which waits for its slot's next sandbox."""
     uppers: list[str]
     slots: list[int]
     drive: int
     """Which of its slot's disks a writable one is."""
+    size: int = 0
 
     @classmethod
     def load(cls, path: Path) -> "ExportRecord":
         fields = json.loads(path.read_bytes())
-        if fields.pop("format") != FORMAT:
+        if fields.pop("format") > FORMAT:
             raise ValueError(f"{path} was written by a newer block server")
         return cls(**fields | {"kind": Kind(fields["kind"])})
 
@@ -77,6 +78,6 @@ class Export:
 
     def update(self, **changes: Any) -> None:
         """Saves the changed record. It is on a tmpfs, so an atomic rename is enough to survive a kill."""
-        record = dataclasses.replace(self.record, **changes)
+        record = ExportRecord(**vars(self.record) | changes)
         write_whole(self.record_path, json.dumps({"format": FORMAT} | vars(record)), durable=False)
         self.record = record

@@ -1,20 +1,24 @@
-"""The block server's table of exports. Its public methods are the calls that the agent can make."""
+"""The calls that the agent can make of the block server, which are the public methods of `Exports`."""
 
 import hashlib
 import logging
 import threading
 import time
-from collections.abc import Iterator
+import weakref
+from collections.abc import Iterator, Sequence
 from contextlib import ExitStack, contextmanager
+from dataclasses import replace
+from pathlib import Path
+from typing import Any
 
 from agentenv_host.plugin.errors import AgentenvError, CapacityError, HostError
 from agentenv_plugins.ublk_overlaybd.chunk_cache import ChunkCache
 from agentenv_plugins.ublk_overlaybd.engine import Disk, Stack
 from agentenv_plugins.ublk_overlaybd.export import Export, ExportRecord
+from agentenv_plugins.ublk_overlaybd.export_table import ExportTable
 from agentenv_plugins.ublk_overlaybd.faults import Fault, Faults
 from agentenv_plugins.ublk_overlaybd.fuse_front import FuseFront
 from agentenv_plugins.ublk_overlaybd.layer_store import LayerStore
-from agentenv_plugins.ublk_overlaybd.lsmt import NO_PARENT
 from agentenv_plugins.ublk_overlaybd.prefetch import Prefetcher
 from agentenv_plugins.ublk_overlaybd.protocol import UBLK_CONTROL, Kind, Places
 from agentenv_plugins.ublk_overlaybd.trace_writer import TraceWriter
@@ -39,84 +43,124 @@ class Exports:
         self._fuse = FuseFront(places.fuse)
         self._ublk_arguments = tag, timeout_scale
         self._ublk_front: UblkFront | None = None
-        self._lock = threading.RLock()
-        self._exports: dict[str, Export] = {}
-        """By name, least recently attached first."""
+        self._table = ExportTable()
+        self._lock = self._table.lock
+        self._first_attach = weakref.WeakValueDictionary[str, threading.Lock]()
         self._recover()
 
     # Attaching and releasing.
 
     def prepare(self, slot: int, key: str, size: int) -> str:
         """A blank ublk device, which `attach` fills if it comes with this key and layers of this size."""
-        name = _name_of(Kind.DISK, True, key)
-        with self._lock:
-            self._create(ExportRecord(name, Kind.DISK, True, 0, [], [], [slot], 0), Stack(size=size))
-            return str(self._exports[name].path)
+        record = ExportRecord(_name_of(Kind.DISK, True, key), Kind.DISK, True, 0, [], [], [slot], 0)
+        return str(self._create(record, Stack(size=size)).path)
 
     def attach(self, slot: int, kind: str, key: str, layers: list[str], ublk: bool, drive: int) -> str:
         """Slots that ask for the same kind and key get the same export."""
-        name = _name_of(kind, ublk, key)
-        shared = None if kind == Kind.DISK else self._exports.get(name)
-        sealed = shared.disk.sealed if shared else self._store.stack(layers)  # slow, so outside the lock
-        with self._lock:
-            if kind == Kind.DISK:
-                self._take_over_blank(name, layers, sealed)
-            if name not in self._exports:
-                self._create(ExportRecord(name, Kind(kind), ublk, 0, layers, [], [slot], drive), sealed)
-            if kind == Kind.DISK and not drive:  # before its guest has run
-                self._forget_faults(slot)
-            export = self._exports[name] = self._exports.pop(name)
-            if slot not in export.record.slots:
-                self._note_failures(export)  # earlier ones are not this slot's
-                export.update(slots=[*export.record.slots, slot])
-            return str(export.path)
+        record = ExportRecord(_name_of(kind, ublk, key), Kind(kind), ublk, 0, layers, [], [slot], drive)
+        return str((self._attach_disk if kind == Kind.DISK else self._attach_shared)(slot, record).path)
 
-    def _take_over_blank(self, name: str, layers: list[str], sealed: Stack) -> None:
-        if not (export := self._exports.get(name)):
-            return
-        if export.record.layers:
-            raise HostError(f"slot {export.record.slots[0]} already has a disk {export.record.drive}")
-        if export.disk.size != sealed.size:
-            self._remove(export)
-            return
-        blank, upper = export.record.uppers, self._store.create_upper(sealed.size, layers[-1])
-        export.update(layers=layers, uppers=[upper.info.uuid])
+    def attach_all(self, slot: int, wanted: list[dict[str, Any]]) -> list[str]:
+        return [self.attach(slot, **each) for each in wanted]
+
+    def _attach_shared(self, slot: int, record: ExportRecord) -> Export:
+        with self._lock:
+            first_attach = self._first_attach.setdefault(record.name, threading.Lock())
+        with first_attach:  # so that a burst makes one device
+            with self._lock:
+                if export := self._table.get(record.name):
+                    if slot not in export.record.slots:
+                        self._note_failures(export)  # earlier ones are not this slot's
+                        self._table.join(export, slot)
+                    return export
+            return self._create(record, self._store.stack(record.layers))
+
+    def _attach_disk(self, slot: int, record: ExportRecord) -> Export:
+        sealed = self._store.stack(record.layers)
+        with self._lock:
+            if not record.drive:  # before its guest has run
+                self._forget_faults(slot)
+            if blank := self._table.get(record.name):
+                if blank.record.layers:
+                    raise HostError(f"slot {slot} already has a disk {record.drive}")
+                if blank.disk.size == sealed.size:
+                    self._fill(blank, record.layers, sealed)
+                    return blank
+                self._table.drop(blank)
+        self._destroy([blank] if blank else [])
+        return self._create(record, sealed)
+
+    def _fill(self, export: Export, layers: list[str], sealed: Stack) -> None:
+        """Needs the lock, or the new upper layer could be taken for garbage."""
+        earlier, upper = export.record.uppers, self._store.create_upper(sealed.size, layers[-1])
+        with ExitStack() as undo:
+            undo.callback(self._store.delete, [upper.info.uuid])
+            export.update(layers=layers, uppers=[upper.info.uuid])
+            undo.pop_all()
         export.disk.set_layers(sealed, [upper])
-        self._store.delete(blank)
+        self._store.delete(earlier)  # the first release gave a blank disk one
 
     def _forget_faults(self, slot: int) -> None:
         """Clears faults from the slot's time in the warm pool, which are not its new sandbox's."""
-        for export in self._exports.values():
-            if export.record.kind is Kind.READ_ONLY_DISK and slot in export.record.slots:
+        for export in self._table.of_slot(slot):
+            if export.record.kind is Kind.READ_ONLY_DISK:
                 self._note_failures(export)
         self._faults.clear(slot)
 
     def release(self, slot: int) -> None:
+        self._release(slot, None)
+
+    def recycle(self, slot: int, key: str) -> str | None:
+        """As `release`, but the ublk device of this key, if there is one, is kept as `prepare` would make it."""
+        if not (root := self._table.get(_name_of(Kind.DISK, True, key))):
+            self._release(slot, None)
+            return None
+        with root.lock:
+            uppers = root.record.uppers
+            root.disk.set_layers(Stack(size=root.disk.size), [])
+            root.disk.take_failures()
+            root.update(layers=[], uppers=[], size=root.disk.size)
+        for layer_id in uppers:
+            self._store.delete_upper(layer_id)
+        self._release(slot, root)
+        return str(root.path)
+
+    def _release(self, slot: int, kept: Export | None) -> None:
         with self._lock:
-            for export in [export for export in self._exports.values() if slot in export.record.slots]:
-                if export.record.kind is Kind.DISK:
-                    self._remove(export)
-                else:
-                    export.update(slots=[other for other in export.record.slots if other != slot])
+            doomed = []
+            for export in self._table.of_slot(slot):
+                if export.record.kind is not Kind.DISK:
+                    self._table.leave(export, slot)
+                elif export is not kept:
+                    doomed.append(export)
             self._faults.clear(slot)
-            for export in self._idle()[:-MAX_IDLE_EXPORTS]:
-                self._remove(export)
+            doomed += self._table.idle()[:-MAX_IDLE_EXPORTS]
+            for export in doomed:
+                self._table.drop(export)
+        self._destroy(doomed)
 
     def close_if_unused(self) -> bool:
         """Remove every export and the FUSE folder, unless some slot is using one."""
-        with self._lock:
-            if len(self._idle()) < len(self._exports):
+        with self._lock:  # throughout, since the server is about to exit
+            if any(export.record.slots for export in self._table):
                 return False
-            for export in self._idle():
-                self._remove(export)
+            for export in self._table.idle():
+                self._table.drop(export)
+                self._destroy([export])
             self._fuse.close()
             return True
 
     def faults(self) -> list[tuple[int, Fault]]:
         with self._lock:  # or a slot that is being released could pass its fault on to its next user
-            for export in self._exports.values():
+            for export in self._table:
                 self._note_failures(export)
         return list(self._faults.by_slot().items())
+
+    def fault_of(self, slot: int) -> Fault | None:
+        with self._lock:
+            for export in self._table.of_slot(slot):
+                self._note_failures(export)
+        return self._faults.by_slot().get(slot)
 
     def _note_failures(self, export: Export) -> None:
         """A shared export cannot tell whose request failed, so all of its slots have the fault."""
@@ -163,7 +207,7 @@ class Exports:
 
     def trim_page_cache(self) -> list[str]:
         """Returns the paths whose cache the caller must drop, since a server must never wait on its own devices."""
-        return [str(export.path) for export in list(self._exports.values()) if export.trim_page_cache()]
+        return [str(export.path) for export in self._table if export.trim_page_cache()]
 
     def merge(self, layer_id: str, layers: list[str], reserve_bytes: int) -> tuple[str, int]:
         self._store.reserve_bytes = reserve_bytes  # in the block server, only merges use it
@@ -175,28 +219,24 @@ class Exports:
     def detached_layers(self) -> list[str]:
         stored = self._store.ids()  # slow, so outside the lock
         with self._lock:
-            stored -= self._layers_in_use()
+            stored -= self._table.layers_in_use()
         return list(stored)
 
     def delete_layers(self, layers: list[str]) -> None:
         with self._lock:
-            unused = set(layers) - self._layers_in_use()
-            for export in self._idle():
-                if not unused.isdisjoint(export.record.layers):
-                    self._remove(export)
+            unused = set(layers) - self._table.layers_in_use()
+            doomed = [export for export in self._table.idle() if not unused.isdisjoint(export.record.layers)]
+            for export in doomed:
+                self._table.drop(export)
+        self._destroy(doomed)
         self._store.delete(unused)
-
-    def _layers_in_use(self) -> set[str]:
-        records = (export.record for export in self._exports.values())
-        return {layer for record in records if record.slots for layer in record.layers + record.uppers}
-
-    def _idle(self) -> list[Export]:
-        return [export for export in self._exports.values() if not export.record.slots]
 
     @contextmanager
     def _disk_of(self, slot: int, drive: int) -> Iterator[Export]:
-        for export in list(self._exports.values()):
-            if export.record.kind is Kind.DISK and (export.record.slots, export.record.drive) == ([slot], drive):
+        with self._lock:
+            exports = self._table.of_slot(slot)
+        for export in exports:
+            if export.record.kind is Kind.DISK and export.record.drive == drive:
                 with export.lock:
                     yield export
                 return
@@ -205,57 +245,70 @@ class Exports:
     # Creating, removing and recovering exports.
 
     def _ublk(self) -> UblkFront:
-        self._ublk_front = self._ublk_front or UblkFront(*self._ublk_arguments)
-        return self._ublk_front
+        with self._lock:
+            self._ublk_front = self._ublk_front or UblkFront(*self._ublk_arguments)
+            return self._ublk_front
 
     def _open_disk(self, record: ExportRecord) -> Disk:
         uppers = [self._store.open_upper(layer_id) for layer_id in record.uppers]
-        sealed = self._store.stack(record.layers) if record.layers else Stack(size=uppers[0].info.virtual_bytes)
-        return Disk(sealed, uppers, uncached=record.kind.is_memory)
+        if record.layers:
+            return Disk(self._store.stack(record.layers), uppers, uncached=record.kind.is_memory)
+        return Disk(Stack(size=record.size or uppers[0].info.virtual_bytes), uppers)
 
-    def _add_device(self, disk: Disk, *, is_blank: bool) -> int:
+    def _add_device(self, disk: Disk, record: ExportRecord) -> int:
         """At the kernel's device limit, a blank device is removed to make room for one that a sandbox needs."""
-        try:
-            return self._ublk().add(disk)
-        except CapacityError:
-            blanks = [export for export in self._exports.values() if not export.record.layers]
-            if is_blank or not blanks:
-                raise
-        self._remove(blanks[-1])
-        return self._ublk().add(disk)
+        while True:
+            try:
+                return self._ublk().add(disk, writable=record.kind is Kind.DISK)
+            except CapacityError:
+                with self._lock:
+                    if not (record.layers and (blanks := [each for each in self._table if not each.record.layers])):
+                        raise
+                    self._table.drop(blanks[-1])
+            self._destroy(blanks[-1:])
 
-    def _create(self, record: ExportRecord, sealed: Stack) -> None:
-        with ExitStack() as undo:
-            disk = Disk(sealed, uncached=record.kind.is_memory)
-            if record.kind is Kind.DISK:
-                parent = record.layers[-1] if record.layers else NO_PARENT
-                disk.set_layers(sealed, [self._store.create_upper(disk.size, parent)])
-            uppers = [upper.info.uuid for upper in disk.uppers]
-            undo.callback(self._store.delete, uppers)
-            if record.ublk:
-                number = self._add_device(disk, is_blank=not record.layers)
-                undo.callback(self._ublk().remove, number)
-                path = self._ublk().node(number)
-            else:
+    def _add_front(self, disk: Disk, record: ExportRecord) -> tuple[int, Path]:
+        if not record.ublk:
+            with self._lock:
                 number = time.monotonic_ns()  # never the same twice while the folder is mounted
-                path = self._fuse.add(number, disk, record.kind)
-                undo.callback(self._fuse.remove, number)
-            export = Export(record, disk, path, self._records / f"{record.name}.json")
-            export.update(number=number, uppers=uppers)
+                return number, self._fuse.add(number, disk, record.kind)
+        number = self._add_device(disk, record)
+        with ExitStack() as undo:
+            undo.callback(self._ublk().remove, number)
+            path = self._ublk().node(number)
             undo.pop_all()
-        self._exports[record.name] = export
+        return number, path
 
-    def _remove(self, export: Export) -> None:
-        with export.lock:
-            record = export.record
-            # First, since the kernel reuses device numbers. From here a crash leaves only an orphaned device.
-            export.record_path.unlink(missing_ok=True)
-            (self._ublk() if record.ublk else self._fuse).remove(record.number)
-            del self._exports[record.name]
-            for layer_id in record.uppers:
-                self._store.delete_maps(layer_id)
-            # A sealed layer may be in a snapshot by now, so it is left to the agent's garbage collector.
-            self._store.delete([layer for layer in record.uppers if not self._store.is_sealed(layer)])
+    def _create(self, record: ExportRecord, sealed: Stack) -> Export:
+        disk = Disk(sealed, uncached=record.kind.is_memory)
+        number, path = self._add_front(disk, record)
+        record = replace(record, number=number, size=disk.size)
+        export = Export(record, disk, path, self._records / f"{record.name}.json")
+        with ExitStack() as undo:
+            undo.callback(self._destroy, [export])
+            with self._lock:
+                if record.kind is Kind.DISK and record.layers:
+                    self._fill(export, record.layers, sealed)
+                else:
+                    export.update()
+                self._table.add(export)
+            undo.pop_all()
+        return export
+
+    def _destroy(self, exports: Sequence[Export]) -> None:
+        """Of those that have left the table. One that fails returns to it, for the call to be made again."""
+        for at, export in enumerate(exports):
+            try:
+                with export.lock:
+                    (self._ublk() if export.record.ublk else self._fuse).remove(export.record.number)
+            except BaseException:
+                with self._lock:
+                    for each in exports[at:]:
+                        if not self._table.get(each.record.name):
+                            self._table.add(each)
+                raise
+            for layer_id in export.record.uppers:
+                self._store.delete_upper(layer_id)
 
     def _recover(self) -> None:
         for record_path in self._records.glob("*.json"):
@@ -274,10 +327,10 @@ class Exports:
                 self._faults.add(record.slots, Fault.LOST)
                 record_path.unlink()
             else:
-                self._exports[record.name] = Export(record, disk, path, record_path)
+                self._table.add(Export(record, disk, path, record_path))
         self._fuse.serve()
         if UBLK_CONTROL.exists():
-            known = [export.record.number for export in self._exports.values() if export.record.ublk]
+            known = [export.record.number for export in self._table if export.record.ublk]
             for number in self._ublk().orphans(known):
                 log.warning("removing ublk device %d, which was left half made", number)
                 self._ublk().remove(number)

@@ -4,6 +4,7 @@
 layer whose data is in a registry or the snapshot store.
 """
 
+import functools
 import io
 import os
 import shutil
@@ -11,6 +12,7 @@ import threading
 import uuid
 import weakref
 from collections.abc import Callable, Iterable, Sequence
+from contextlib import suppress
 from pathlib import Path
 from typing import BinaryIO
 
@@ -47,7 +49,11 @@ class LayerStore:
         self._files = weakref.WeakValueDictionary[str, LayerFile]()
 
     def path(self, layer_id: str) -> Path:
-        return self.folder / f"{uuid.UUID(layer_id)}.lsmt"
+        return Path(self._file(layer_id, "lsmt"))
+
+    def _file(self, layer_id: str, suffix: str, folder: Path | None = None) -> str:
+        """Every start makes and deletes an upper layer, and pathlib would take longer than the kernel."""
+        return f"{folder or self.folder}/{_canonical(layer_id)}.{suffix}"
 
     def ids(self) -> set[str]:
         names = os.listdir(self.folder)  # as paths, tens of thousands would take several times as long
@@ -161,10 +167,10 @@ class LayerStore:
     def create_upper(self, size: int, parent_id: str) -> Upper:
         info = lsmt.LayerInfo(str(uuid.uuid4()), parent_id, size)
         try:
-            self.path(info.uuid).write_bytes(lsmt.encode_header(info))
-            for path in self._map_paths(info.uuid):
-                path.touch()
-            return self.open_upper(info.uuid)
+            paths = self._file(info.uuid, "lsmt"), *self._map_paths(info.uuid)
+            data, live_map, saved_map = (_SharedFile(path, "x+") for path in paths)
+            _write_all(data.fileno(), lsmt.encode_header(info), 0)
+            return Upper(info, data, live_map, saved_map, self._folder_fd)
         except BaseException:
             self.delete([info.uuid])
             raise
@@ -172,7 +178,7 @@ class LayerStore:
     def open_upper(self, layer_id: str) -> Upper:
         """The layer has every acknowledged write; or, if the host has rebooted since, every flushed one."""
         live_map, saved_map = self._map_paths(layer_id)
-        if not live_map.exists():
+        if not os.path.exists(live_map):
             shutil.copyfile(saved_map, live_map)
         data = _SharedFile(self.path(layer_id), "r+")
         info = lsmt.decode_header(data.read(lsmt.HEADER_BYTES))
@@ -190,18 +196,31 @@ class LayerStore:
         upper.flush()
         return self._finish(upper.data, upper.info, upper.index())
 
+    def delete_upper(self, layer_id: str) -> None:
+        """One that has been sealed may be in a snapshot by now, so it is left to the agent's garbage collector."""
+        self.delete_maps(layer_id)
+        with suppress(FileNotFoundError):  # the collector has been quicker
+            if not self.is_sealed(layer_id):
+                os.unlink(self._file(layer_id, "lsmt"))
+
     def is_sealed(self, layer_id: str) -> bool:
         # The header, not the trailer: an open layer ends in bytes that the guest chose.
-        with self.path(layer_id).open("rb") as file:
+        with open(self._file(layer_id, "lsmt"), "rb", buffering=0) as file:
             return lsmt.decode_header(file.read(lsmt.HEADER_BYTES)).index_offset > 0
 
     def delete_maps(self, layer_id: str) -> None:
         for path in self._map_paths(layer_id):
-            path.unlink(missing_ok=True)
+            with suppress(FileNotFoundError):
+                os.unlink(path)
 
-    def _map_paths(self, layer_id: str) -> tuple[Path, Path]:
-        saved_map = self.path(layer_id).with_suffix(".map")
-        return self._live_maps / saved_map.name, saved_map
+    def _map_paths(self, layer_id: str) -> tuple[str, str]:
+        return self._file(layer_id, "map", self._live_maps), self._file(layer_id, "map")
+
+
+@functools.lru_cache(1024)
+def _canonical(layer_id: str) -> str:
+    """Raises ValueError for what is no UUID, and so could lead out of the folder."""
+    return str(uuid.UUID(layer_id))
 
 
 def _read_index(fd: int) -> tuple[lsmt.LayerInfo, Index]:

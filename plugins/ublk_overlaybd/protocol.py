@@ -1,4 +1,4 @@
-"""The protocol between the agent and the block server. A call is one line of JSON each way, on a new connection.
+"""The protocol between the agent and the block server. A call is one line of JSON each way.
 
 The block server is not restarted when the agent is upgraded, so calls may be added but never changed.
 """
@@ -10,11 +10,13 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
+from agentenv_host.plugin.daemons import KEEPING_OPEN
 from agentenv_host.plugin.errors import AgentenvError, CapacityError, HostError
 
 VERSION = 1
-ALLOWS_TRUNCATE = "allows-truncate"
-"""A file that a server makes beside its socket, if its FUSE disks can be truncated to their own size."""
+SECOND_RELEASE = "second-release"
+"""A file beside the socket of a server that has `attach_all`, `fault_of` and `recycle`, and whose FUSE disks can be
+truncated to their own size."""
 UBLK_CONTROL = Path("/dev/ublk-control")
 
 
@@ -64,11 +66,12 @@ def decode_call(line: bytes) -> tuple[str, dict[str, Any]]:
 
 
 def encode_result(result: object) -> bytes:
-    return _line({"result": result})
+    return _line({"result": result}, KEEPING_OPEN)
 
 
 def encode_error(error: AgentenvError) -> bytes:
-    return _line({"error": error.message, "hint": error.hint, "capacity": isinstance(error, CapacityError)})
+    fields = {"error": error.message, "hint": error.hint, "capacity": isinstance(error, CapacityError)}
+    return _line(fields, KEEPING_OPEN)
 
 
 def decode_reply(line: bytes) -> Any:
@@ -78,5 +81,5 @@ def decode_reply(line: bytes) -> Any:
     return reply["result"]
 
 
-def _line(message: object) -> bytes:
-    return json.dumps(message).encode() + b"\n"
+def _line(message: object, end: bytes = b"\n") -> bytes:
+    return json.dumps(message).encode() + end

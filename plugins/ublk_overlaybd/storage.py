@@ -4,6 +4,7 @@ import errno
 import os
 import re
 from collections.abc import Callable, Collection, Mapping, Sequence
+from functools import partial
 from pathlib import Path
 from typing import BinaryIO, TypeVar
 
@@ -14,13 +15,14 @@ from agentenv_host.plugin.blobs import Blob
 from agentenv_host.plugin.errors import host_failure
 from agentenv_host.plugin.host import Host, Settings
 from agentenv_host.plugin.provider import Check, Demand
-from agentenv_host.plugin.storage import BlockStorage, DiskFault, Layer, Layers
+from agentenv_host.plugin.storage import Attachment, BlockStorage, DiskFault, Layer, Layers
+from agentenv_host.plugin.supervisor import Bind
 from agentenv_host.plugin.threads import in_own_thread
 from agentenv_plugins.ublk_overlaybd import layer_blobs, limits
 from agentenv_plugins.ublk_overlaybd.client import BlockServer
 from agentenv_plugins.ublk_overlaybd.faults import Fault
 from agentenv_plugins.ublk_overlaybd.layer_store import LayerStore
-from agentenv_plugins.ublk_overlaybd.protocol import ALLOWS_TRUNCATE, UBLK_CONTROL, Kind, Places
+from agentenv_plugins.ublk_overlaybd.protocol import SECOND_RELEASE, UBLK_CONTROL, Kind, Places
 from agentenv_plugins.ublk_overlaybd.working_sets import WorkingSets
 
 ResultT = TypeVar("ResultT")
@@ -47,6 +49,7 @@ class FuseStorage(BlockStorage):
     name = "fuse"
     layer_format = "overlaybd"
     uses_ublk = False
+    _has_new_server = False
 
     def __init__(self, host: Host) -> None:
         self._places = Places.of(host.home, host.runtime)
@@ -76,30 +79,53 @@ class FuseStorage(BlockStorage):
         else:
             self._places.write_traces.unlink(missing_ok=True)
         await self.faults()  # starts the server now, rather than under the first create
-        self.allows_truncate = self.uses_ublk or self._places.socket.with_name(ALLOWS_TRUNCATE).exists()
+        self._has_new_server = self._places.socket.with_name(SECOND_RELEASE).exists()
+        self.allows_truncate = self.uses_ublk or self._has_new_server
 
     async def stop(self) -> None:
         await self._server.stop_if_unused()
 
     async def attach_disk(self, slot: int, drive: int, layers: Layers) -> Path:
-        return await self._attach(slot, Kind.DISK, _disk_key(slot, drive), layers, ublk=self.uses_ublk, drive=drive)
+        return await self._attach(slot, Attachment("", layers, drive=drive, writable=True))
 
     async def attach_read_only(self, slot: int, layers: Layers) -> Path:
-        key = " ".join(_ids(layers))
-        return await self._attach(slot, Kind.READ_ONLY_DISK, key, layers, ublk=self.uses_ublk)
+        return await self._attach(slot, Attachment("", layers))
 
     async def attach_memory(self, slot: int, key: str, layers: Layers, *, write_open: bool) -> Path:
-        kind = Kind.MEMORY_WRITE_OPEN if write_open else Kind.MEMORY
-        image = await self._attach(slot, kind, key, layers, ublk=False)
-        self._working_sets.prefetch(key, layers, image)
-        return image
+        return await self._attach(slot, Attachment("", layers, memory_key=key, writable=write_open))
+
+    async def _attach(self, slot: int, attachment: Attachment) -> Path:
+        return (await self.attach_all(slot, [attachment]))[0].source
+
+    async def attach_all(self, slot: int, attachments: Sequence[Attachment]) -> list[Bind]:
+        wanted = [self._arguments(slot, each) for each in attachments]
+        if self._has_new_server:
+            paths = await self._server.call("attach_all", slot=slot, wanted=wanted)
+        else:
+            paths = [await self._server.call("attach", slot=slot, **arguments) for arguments in wanted]
+        binds = []
+        for each, arguments, path in zip(attachments, wanted, map(Path, paths), strict=True):
+            if each.memory_key is not None:
+                self._working_sets.prefetch(each.memory_key, each.layers, path)
+            elif each.drive == 0 and self.uses_ublk:  # it may have been blank, and udev or blkid has cached that
+                with host_failure("drop a disk's page cache"):
+                    await in_own_thread(partial(_drop_caches, [str(path)]))
+            binds.append(Bind(path, each.target, each.writable, is_file=not arguments["ublk"]))
+        return binds
+
+    def _arguments(self, slot: int, attachment: Attachment) -> dict[str, object]:
+        layers, drive, key = _ids(attachment.layers), attachment.drive, attachment.memory_key
+        if key is not None:
+            kind = Kind.MEMORY_WRITE_OPEN if attachment.writable else Kind.MEMORY
+        else:
+            kind, key = (
+                (Kind.READ_ONLY_DISK, " ".join(layers)) if drive is None else (Kind.DISK, _disk_key(slot, drive))
+            )
+        ublk = self.uses_ublk and not kind.is_memory
+        return {"kind": kind, "key": key, "layers": layers, "ublk": ublk, "drive": drive or 0}
 
     def note_restored(self, key: str, layers: Layers, pid: int) -> None:
         self._working_sets.record(key, layers, pid)
-
-    async def _attach(self, slot: int, kind: Kind, key: str, layers: Layers, *, ublk: bool, drive: int = 0) -> Path:
-        what = {"kind": kind, "key": key, "layers": _ids(layers), "ublk": ublk}
-        return Path(await self._server.call("attach", slot=slot, drive=drive, **what))
 
     async def release(self, slot: int) -> None:
         await self._server.call("release", slot=slot)
@@ -111,6 +137,12 @@ class FuseStorage(BlockStorage):
 
     async def faults(self) -> Mapping[int, DiskFault]:
         return {slot: _FAULTS[Fault(fault)] for slot, fault in await self._server.call("faults")}
+
+    async def fault_of(self, slot: int) -> DiskFault | None:
+        if not self._has_new_server:
+            return await super().fault_of(slot)
+        fault = await self._server.call("fault_of", slot=slot)
+        return _FAULTS[Fault(fault)] if fault else None
 
     async def flush_disk(self, slot: int, drive: int) -> None:
         await self._write_back(slot, drive)
@@ -179,12 +211,15 @@ class UblkStorage(FuseStorage):
     async def prepare_disk(self, slot: int, size_bytes: int) -> Path:
         return Path(await self._server.call("prepare", slot=slot, key=_disk_key(slot, 0), size=size_bytes))
 
-    async def attach_disk(self, slot: int, drive: int, layers: Layers) -> Path:
-        device = await super().attach_disk(slot, drive, layers)
-        if drive == 0:  # it may have been a blank device, which udev or blkid has read and so cached
-            with host_failure("drop a disk's page cache"):
-                await in_own_thread(lambda: _drop_caches([str(device)]))
-        return device
+    async def recycle(self, slot: int, size_bytes: int) -> Path | None:
+        """The root disk's device stays, at the size that it has."""
+        if not self._has_new_server:
+            return await super().recycle(slot, size_bytes)
+        if not (device := await self._server.call("recycle", slot=slot, key=_disk_key(slot, 0))):
+            return await self.prepare_disk(slot, size_bytes)
+        with host_failure("wipe a disk's page cache"):
+            await in_own_thread(lambda: _discard_dirty_pages(device))
+        return Path(device)
 
 
 def ublk_checks(kernel_release: str) -> list[Check]:
@@ -232,6 +267,16 @@ def _ids(layers: Layers) -> list[str]:
 def _fsync(device: str) -> None:
     with open(device, "rb", buffering=0) as file:
         os.fsync(file.fileno())
+
+
+def _discard_dirty_pages(blank_device: str) -> None:
+    """The kernel does so at the last close. If another program has the device open, they would reach its next disk."""
+    try:
+        _fsync(blank_device)
+    except OSError as error:
+        if error.errno != errno.EIO:  # a blank device refuses them
+            raise
+    _drop_caches([blank_device])
 
 
 def _drop_caches(paths: Sequence[str]) -> None:

@@ -1,4 +1,4 @@
-"""Adds, recovers and deletes ublk devices."""
+"""Adds, recovers and deletes ublk devices. Calls about different devices may overlap."""
 
 import errno
 import os
@@ -28,7 +28,7 @@ class UblkFront:
         self._queues: dict[int, tuple[int, Any]] = {}
         check(lib.ublk_serve())
 
-    def add(self, disk: Disk) -> int:
+    def add(self, disk: Disk, *, writable: bool) -> int:
         """Returns the device's number."""
         number: int = lib.ublk_add(self._control, self._owner)
         if number == -errno.EACCES:
@@ -40,7 +40,7 @@ class UblkFront:
         with ExitStack() as undo:
             undo.callback(self.remove, number)
             self._attach(number, disk)
-            check(lib.ublk_start(self._control, number, disk.size, bool(disk.uppers)))
+            check(lib.ublk_start(self._control, number, disk.size, writable))
             undo.pop_all()
         return number
 

@@ -65,7 +65,7 @@ with ExitStack() as undo:
     def device_over(file):
         upper = store.create_upper(len(CONTENT), str(uuid.uuid4()))
         disks.append(Disk(Stack().under(file, index, len(CONTENT)), [upper]))
-        undo.callback(front.remove, number := front.add(disks[-1]))
+        undo.callback(front.remove, number := front.add(disks[-1], writable=True))
         undo.callback(os.close, fd := os.open(front.node(number), os.O_RDWR | os.O_DIRECT))
         return front.node(number), fd
 
