@@ -1,6 +1,7 @@
 """A program, as the properties of a transient unit. No I/O."""
 
 import signal
+from pathlib import Path
 
 from agentenv_host.plugin.supervisor import Confinement, Program
 
@@ -13,6 +14,10 @@ _MS_REC = 0x4000
 
 
 def unit_properties(program: Program) -> Properties:
+    return _common(program) | (_confined(program.confinement) if program.confinement else _SERVICE)
+
+
+def _common(program: Program) -> Properties:
     common: Properties = {
         "Description": ("s", program.description),
         # Arguments travel as a list, and without expansion, so none is ever parsed as unit syntax.
@@ -22,8 +27,19 @@ def unit_properties(program: Program) -> Properties:
         "Before": ("as", ["agentenv-drain.service"]),
     }
     if program.sandbox_id:
-        common["LogExtraFields"] = "aay", [f"SANDBOX_ID={program.sandbox_id}".encode()]
-    return common | (_confined(program.confinement) if program.confinement else _SERVICE)
+        common["LogExtraFields"] = "aay", [label(program.sandbox_id)]
+    return common
+
+
+def label(sandbox_id: str) -> bytes:
+    return f"SANDBOX_ID={sandbox_id}".encode()
+
+
+def alias_properties(unit: str, pid_file: Path, sandbox_id: str) -> Properties:
+    """A unit that starts nothing, and takes another's process for its main one. To stop it ends that process."""
+    program = Program("", f"agentenv sandbox, run by {unit}.service", ["/bin/true"], sandbox_id=sandbox_id)
+    following: Properties = {"Type": ("s", "forking"), "PIDFile": ("s", str(pid_file))}
+    return _common(program) | _VMM | following
 
 
 _SERVICE: Properties = {
@@ -33,6 +49,14 @@ _SERVICE: Properties = {
     "FileDescriptorStoreMax": ("u", 1),
     "OOMScoreAdjust": ("i", -900),
 }
+_VMM: Properties = {
+    "Slice": ("s", "agentenv.slice"),
+    "After": ("as", ["agentenv-blockd.service"]),
+    # However it ends, the unit stays to say how, even while no agent runs.
+    "RemainAfterExit": ("b", True),
+    "KillSignal": ("i", int(signal.SIGKILL)),  # a VMM has nothing to save
+    "SuccessExitStatus": ("(aiai)", [[], [int(signal.SIGKILL)]]),
+}
 
 
 def _confined(jail: Confinement) -> Properties:
@@ -41,13 +65,8 @@ def _confined(jail: Confinement) -> Properties:
 
     return {
         "Type": ("s", "exec"),
-        "Slice": ("s", "agentenv.slice"),
-        "After": ("as", ["agentenv-blockd.service"]),
-        # However it ends, the unit stays to say how, even while no agent runs.
-        "RemainAfterExit": ("b", True),
+        **_VMM,
         "OOMPolicy": ("s", "kill"),
-        "KillSignal": ("i", int(signal.SIGKILL)),  # a VMM has nothing to save
-        "SuccessExitStatus": ("(aiai)", [[], [int(signal.SIGKILL)]]),
         # Only a dynamic user may be a number that the user database lacks. It also makes the root read-only.
         "DynamicUser": ("b", True),
         "User": ("s", str(jail.uid)),

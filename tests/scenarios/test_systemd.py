@@ -60,6 +60,32 @@ def test_ending_its_unit_ends_a_sandbox_and_the_journal_has_its_story(host, sand
     assert journal(host, "SANDBOX_ID=forged") == []
 
 
+@pytest.mark.parametrize(
+    ("action", "reason"),
+    [
+        ("stop", "stopped"),
+        *(pytest.param(*each, marks=pytest.mark.full) for each in [("kill", "stopped"), (None, "guest_crash")]),
+    ],
+)
+def test_a_sandbox_that_resumes_in_a_waiting_vmm_has_its_unit_all_the_same(host, sandbox, action, reason):
+    unit = f"agentenv-vm-{sandbox.sandbox_id}"
+    sandbox.pause()
+    assert host.spares()[1] == 1
+    (waiting,) = host.sh("ps -C firecracker -o pid=").split()
+    sandbox.connect()
+    status = host.run("systemctl", "status", "--no-pager", unit)
+    assert ("active (running)" in status, f"Main PID: {waiting} (firecracker)" in status) == (True, True), status
+    run(sandbox, "echo resumed >/dev/ttyS0", user="root")
+    host.wait(lambda: "resumed" in host.agentenv("logs", sandbox.sandbox_id))
+
+    if action:
+        host.run("systemctl", action, unit)
+    else:
+        host.restart_agent(crash=True)
+        run(sandbox, "(sleep 1; echo c >/proc/sysrq-trigger) &", user="root")
+    assert host.ending(sandbox)["reason"] == reason
+
+
 @pytest.mark.full
 def test_a_guest_cannot_flood_the_journal(host, sandbox):
     run(sandbox, "yes | head -n 4000 >/dev/ttyS0", user="root")
