@@ -3,7 +3,7 @@
 import asyncio
 import json
 import re
-from contextlib import closing
+from contextlib import suppress
 
 from agentenv_host.plugin.errors import HostError
 from agentenv_host.plugin.vmm import Jail
@@ -16,15 +16,15 @@ async def call(jail: Jail, method: str, path: str, body: dict[str, object]) -> N
     """Uses a new connection each time, so that the late reply to a cancelled call cannot answer the next."""
     payload = json.dumps(body).encode()
     head = f"{method} {path} HTTP/1.1\r\nContent-Type: application/json\r\nContent-Length: {len(payload)}\r\n\r\n"
-    reader, writer = await asyncio.open_unix_connection(sock=await jail.connect(SOCKET), limit=MAX_REPLY_BYTES)
-    try:
-        with closing(writer):
-            writer.write(head.encode() + payload)
-            reply = await reader.readuntil(b"\r\n\r\n")
-            if reply.startswith(b"HTTP/1.1 2"):
+    loop, reply = asyncio.get_running_loop(), b""
+    with await jail.connect(SOCKET) as connection, suppress(ConnectionError):
+        connection.setblocking(False)
+        await loop.sock_sendall(connection, head.encode() + payload)
+        while len(reply) < MAX_REPLY_BYTES and (more := await loop.sock_recv(connection, MAX_REPLY_BYTES)):
+            reply_head, blank_line, fault = (reply := reply + more).partition(b"\r\n\r\n")
+            if blank_line and reply_head.startswith(b"HTTP/1.1 2"):
                 return
-            length = re.search(rb"(?i)content-length: (\d+)", reply)
-            fault = await reader.readexactly(min(int(length[1]), MAX_REPLY_BYTES) if length else 0)
-    except (ConnectionError, asyncio.IncompleteReadError, asyncio.LimitOverrunError):
-        raise HostError(f"Firecracker did not answer {method} {path}") from None
-    raise HostError(f"Firecracker refused {method} {path}: {fault.decode(errors='replace')}")
+            length = re.search(rb"(?i)content-length: (\d+)", reply_head)
+            if blank_line and len(fault) >= int(length[1] if length else 0):
+                raise HostError(f"Firecracker refused {method} {path}: {fault.decode(errors='replace')}")
+    raise HostError(f"Firecracker did not answer {method} {path}")

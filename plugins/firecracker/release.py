@@ -31,6 +31,8 @@ class FirecrackerSettings(Settings):
     release_sha256: str = Field(
         default="d4a32ab2322d887ca1bc4a4e7afa9cc35393e6362dfc2b3becb389d362e4275a", pattern="^[0-9a-f]{64}$"
     )
+    async_disks: bool = False
+    """Firecracker's io_uring engine, which it calls a developer preview. Without it a slow disk stops every device."""
 
 
 def download(url: str, sha256: str, target: Path) -> None:

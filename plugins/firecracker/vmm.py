@@ -16,6 +16,7 @@ from agentenv_plugins.firecracker import api, limits, release
 from agentenv_plugins.firecracker.features import OLDEST, Features
 
 _BINARY = "/firecracker"
+_DEVICES, _NO_DISK = (cpu.KVM, Path("/dev/net/tun"), Path("/dev/urandom")), Path("/dev/null")
 _STATE, _PAGES = "state", "pages"
 # A keyboard controller reset is how a guest ends Firecracker. The rest skips probing for absent hardware.
 _KERNEL_ARGUMENTS = ("reboot=k", "pci=off", "i8042.noaux", "i8042.nomux", "i8042.dumbkbd")
@@ -103,7 +104,7 @@ class Firecracker(Vmm):
         if jail.started:
             return
         jail.expose(self._binary, _BINARY)
-        for device in (cpu.KVM, Path("/dev/net/tun"), Path("/dev/urandom")):
+        for device in _DEVICES:
             jail.expose(device, str(device), writable=True)
         await jail.run([_BINARY, "--api-sock", f"{WORK}/{api.SOCKET}", "--level", "Warning"])
 
@@ -118,6 +119,7 @@ class Firecracker(Vmm):
         for path, read_only in machine.disks():
             # Without Writeback the guest is offered no flush, and its fsync stops in our page cache.
             mode = {"is_read_only": read_only, "cache_type": "Unsafe" if read_only else "Writeback"}
+            mode["io_engine"] = "Async" if self._settings.async_disks and path != vmm.TOOLS_DISK else "Sync"
             name = Path(path).stem
             yield f"/drives/{name}", {"drive_id": name, "path_on_host": path, "is_root_device": False, **mode}
         card = {"host_dev_name": network.TAP, "guest_mac": network.GUEST_MAC}
@@ -178,7 +180,7 @@ class _FirecrackerVm(Vm):
 def _fill_empty_drives(jail: Jail, machine: Machine) -> None:
     """Firecracker opens a file for every drive. The guest binds no driver to these."""
     for path in machine.empty:
-        jail.expose(Path("/dev/null"), path, writable=True)
+        jail.expose(_NO_DISK, path, writable=True)
 
 
 def _safe_growth_mib(pid: int) -> int:

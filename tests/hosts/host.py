@@ -64,7 +64,7 @@ def toml_text(tables, more):
     )
 
 
-def config_text(home, *, scale, production, registry, memory_mib=512, firecracker=None, **more):
+def config_text(home, *, scale, production, registry, memory_mib=512, firecracker_binary=None, **more):
     """The providers are named, so that a host that lacks one fails rather than use another. `more` has tables."""
     supervisor, vmm, storage = ("systemd", "firecracker", "ublk") if production else ("process", "qemu", "fuse")
     tables = {
@@ -73,7 +73,7 @@ def config_text(home, *, scale, production, registry, memory_mib=512, firecracke
         "sandboxes": {"memory_mib": memory_mib},
         "pool": SMALL_POOL,
         "netns": {"dns_servers": [internet.RESOLVER], "open_private_ranges": [internet.OPENED_RANGE]},
-        "firecracker": {"binary": str(firecracker)} if firecracker else {},
+        "firecracker": {"binary": str(firecracker_binary)} if firecracker_binary else {},
         "oci": {
             "docker_config": str(home / DOCKER_CONFIG),
             "mirrors": {"docker.io": f"{registry}/hub"},

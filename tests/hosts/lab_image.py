@@ -25,12 +25,13 @@ DISK_BYTES = 8 << 30
 PYTHON = "3.13"
 SITE = f"usr/local/lib/python{PYTHON}/dist-packages"
 PACKAGES = [
-    *("dbus", "systemd", "systemd-sysv", "udev", "e2fsprogs", "iproute2", "nftables", "procps"),
+    *("dbus", "systemd", "systemd-sysv", "udev", "e2fsprogs", "iproute2", "nftables", "procps", "strace"),
     *("python3", "python3-systemd", "liburing2"),
 ]
 MODULES = [
     *("virtio_mmio", "virtio_blk", "virtio_net", "kvm-amd", "ublk_drv", "loop", "tun", "veth"),
     *("nft_chain_nat", "nft_connlimit", "nft_ct", "nft_limit", "nft_masq", "nft_nat", "nft_reject_ipv4"),
+    "nf_conntrack_netlink",
 ]
 
 
@@ -47,7 +48,7 @@ def build_kernel(folder):
 
 
 def lab_config(**options):
-    inside = {"firecracker": "/usr/local/bin/firecracker", "agent": {"listen": "0.0.0.0:7480"}}
+    inside = {"firecracker_binary": "/usr/local/bin/firecracker", "agent": {"listen": "0.0.0.0:7480"}}
     return config_text(HOME, production=True, registry=REGISTRY, **inside, **options)
 
 

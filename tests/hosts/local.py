@@ -68,7 +68,7 @@ class LocalHost(Host):
 
     def _configure(self, **tables):
         firecracker = firecracker_for_tests() if self.production else None
-        options = {"production": self.production, "registry": self.registry, "firecracker": firecracker}
+        options = {"production": self.production, "registry": self.registry, "firecracker_binary": firecracker}
         lasting = {"pool": self.pool} | self.lasting_settings
         tables = {name: lasting.get(name, {}) | tables.get(name, {}) for name in lasting | tables}
         self.config.write_text(config_text(self.home, scale=self.scale, **options, **tables))

@@ -5,11 +5,12 @@ import random
 import threading
 from collections import Counter
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import ExitStack
 from pathlib import Path
 from types import SimpleNamespace
 
 import pytest
-from e2b import CommandExitException
+from e2b import CommandExitException, Sandbox
 
 from tests.hosts.files import files_below
 from tests.hosts.local import local_host
@@ -118,6 +119,37 @@ def test_a_slow_fetch_stalls_only_its_reader_and_a_bad_one_is_an_io_error(host, 
         assert len(registry.passed) > 1, "it was tried again"
     registry.interfere = lambda _: None
     assert reads_right(second, "/data/b")
+
+
+@pytest.mark.production
+def test_with_async_disks_a_guest_answers_while_its_disk_waits(host, registry, name):
+    stalled, release = threading.Event(), threading.Event()
+
+    def stall(exchange):
+        if exchange.gives_blob:
+            stalled.set()
+            release.wait(600 * host.scale)
+
+    with ExitStack() as undo:
+        undo.callback(host.restart_agent)
+        undo.callback(host.reload)
+        host.reload(firecracker={"async_disks": True})
+        host.restart_agent()
+        booted = host.api("POST", "/sandboxes", {"templateID": name, "memory": False, "timeout": 3600})
+        sandbox = Sandbox.connect(booted.raise_for_status().json()["sandboxID"], **host.sdk_options())
+        sandbox.files.write("/dev/shm/note", "in memory")
+        run(sandbox, f"echo kept >/root/file; {READ_MIDDLE}/data/c", user="root")
+        sandbox.pause()
+        sandbox.connect()
+
+        registry.interfere = stall
+        undo.callback(release.set)
+        reading = sandbox.commands.run(f"{READ_MIDDLE}/data/a", background=True, timeout=0)
+        host.wait(stalled.is_set)
+        assert sandbox.files.read("/dev/shm/note", request_timeout=10 * host.scale) == "in memory"
+        release.set()
+        assert reading.wait().exit_code == 0
+        assert run(sandbox, "cat /root/file", user="root") == "kept\n"
 
 
 @pytest.mark.portable
