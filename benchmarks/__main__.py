@@ -16,7 +16,7 @@ from tests.hosts import STACKS, can_run_production, open_host
 
 ON_A_HOST = (
     *("create", "burst", "resume", "snapshot", "fork", "images", "pull", "lazy"),
-    *("envd", "block", "proxy", "scale", "catalog", "density", "image_density"),
+    *("envd", "block", "proxy", "scale", "catalog", "density", "image_density", "systemd"),
 )
 WITHOUT_A_HOST = ("control", "cluster")
 TOO_LARGE_FOR_THE_LAB = ("proxy", "scale", "density")
@@ -68,7 +68,7 @@ def print_rows(rows):
 @click.option("--json", "as_json", is_flag=True, help="Print JSON.")
 def main(names, stack, as_json):
     """Run some benchmarks, or all. Figures are medians; keep the machine quiet meanwhile."""
-    names = names or ON_A_HOST + WITHOUT_A_HOST
+    names = names or [name for name in ON_A_HOST + WITHOUT_A_HOST if name != "systemd" or stack == "production"]
     left_out = TOO_LARGE_FOR_THE_LAB if stack == "production" and not can_run_production() else ()
     found = []
     with stdout_to_stderr(), tempfile.TemporaryDirectory(dir="/var/tmp") as folder:

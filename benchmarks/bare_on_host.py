@@ -37,10 +37,10 @@ class Chroot(VmJail):
     """Only there because a snapshot names its files by fixed paths. Its first VM fills it."""
 
     def __init__(self, number):
-        super().__init__(Path(f"root{number}").absolute(), 0, "", "", None)
+        super().__init__(Path(f"root{number}").absolute(), {}, 0, "", "", None)
         self._namespace, self._child, self._exposed = Path(f"net{number}").absolute(), None, set()
-        self._work.mkdir(parents=True)
-        linux.mount("work", self._work, "tmpfs")
+        os.makedirs(self._work)
+        linux.mount("work", Path(self._work), "tmpfs")
         self.expose(FILES, "/vm")
         self.expose(Path("/proc"), "/proc")
         tap.build(self._namespace, 0)
@@ -48,7 +48,7 @@ class Chroot(VmJail):
     def expose(self, source, target, *, writable=False):
         if target not in self._exposed:
             self._exposed.add(target)
-            inside = self._inside(target)
+            inside = Path(self._inside(target))
             inside.parent.mkdir(parents=True, exist_ok=True)
             inside.mkdir() if source.is_dir() else inside.touch()
             linux.mount(str(source), inside, flags=linux.MS_BIND)
@@ -83,7 +83,7 @@ class Chroot(VmJail):
         self._child.kill()
         self._child.wait()
         self._child = None
-        for path in self._work.iterdir():
+        for path in Path(self._work).iterdir():
             path.unlink()
 
 

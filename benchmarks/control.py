@@ -15,7 +15,7 @@ from agentenv_host.vm.host_usage import cpu_seconds
 from benchmarks.rows import Row
 from benchmarks.stand_in import stand_in_host
 from tests.hosts.host import API_KEY
-from tests.hosts.overhead import KINDS, counted, daemons_of
+from tests.hosts.overhead import counted, daemons_of
 
 CLIENTS = 50
 TURNS, TURN_S = 4, 15
@@ -145,7 +145,7 @@ def _counts(hosts):
             one_at_a_time(host, COUNTED_CYCLES)
             host.spares()
         totals.append(counts)
-    for kind in KINDS:
+    for kind in (kind for kind in totals[0] if kind != "ublk commands"):  # its disks are FUSE files
         yield Row(f"{kind} in a cycle", *(counts[kind] / COUNTED_CYCLES for counts in totals), unit="")
 
 

@@ -121,7 +121,7 @@ async def _start(
     # VMs.
     backends = Backends(providers.supervisor, providers.jailer, providers.vmm, storage, providers.network)
     slots, admission = SlotTable(database), Admission(config)
-    teardown = Teardown(backends, slots, admission, catalog.changed)
+    teardown = Teardown(backends, slots, admission, catalog)
     provisioner = Provisioner(backends, slots, teardown, config)
     pool, guests = Pool(provisioner, teardown, catalog, admission, config), GuestStore(host.home, database)
     launcher = Launcher(backends, providers.density, guests, admission, pool, provisioner, teardown, scale)
@@ -161,6 +161,7 @@ async def _start(
     collector = GarbageCollector(catalog, cache, storage, uploader.wake if uploader else lambda: None)
     _run_in_background(stack, collector.run_forever())
     stack.push_async_callback(pool.empty)
+    _run_in_background(stack, repeat("shrink the pool", pool.shrink))
     _run_in_background(stack, repeat("remove leftover VMs", teardown.retry))
     stack.push_async_callback(_disconnect_all, registry)
     stack.push_async_callback(providers.density.finish)

@@ -29,6 +29,10 @@ class ManagedJail(Jail, ABC):
         """Give a VMM that was started ahead these limits, and all that has been exposed since."""
 
     @abstractmethod
+    async def wipe(self) -> None:
+        """As `remove`, but what the slot's next jail will have too, and no VMM could change, may stay."""
+
+    @abstractmethod
     async def remove(self) -> None:
         """Whatever exists of it. Its VMM has ended."""
 

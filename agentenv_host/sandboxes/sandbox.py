@@ -236,9 +236,10 @@ class Sandbox:
 
     async def _go(self, reason: str, ending: Ending | None) -> None:
         self._enter(lifecycle.after(self.state, Event.KILL), ending)
-        self._services.catalog.changed.set()
         if self.vm:
             await self._stop_vm(reason)
+        else:
+            self._services.catalog.changed.set()
 
     # Changing its record.
 
@@ -255,7 +256,7 @@ class Sandbox:
         await self.update(egress=egress)
         if self.vm:
             try:
-                await self._services.launcher.set_egress(self.vm.slot, egress)
+                await self._services.launcher.set_egress(self.vm, egress)
             except BaseException:
                 await self.update(egress=before)
                 raise

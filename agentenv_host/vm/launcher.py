@@ -4,10 +4,11 @@ import asyncio
 import logging
 from collections.abc import AsyncIterator, Hashable, Sequence
 from contextlib import AbstractContextManager, AsyncExitStack, asynccontextmanager
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
+from functools import lru_cache, partial
 
 from agentenv_host.plugin import network, vmm
-from agentenv_host.plugin.density import Density
+from agentenv_host.plugin.density import Balloon, Density
 from agentenv_host.plugin.errors import (
     AgentenvError,
     ConflictError,
@@ -30,11 +31,11 @@ from agentenv_host.vm.backends import Backends
 from agentenv_host.vm.capacity import Claim
 from agentenv_host.vm.envd_client import EnvdClient, NewDisks, guest_session
 from agentenv_host.vm.exit_reason import exit_reason
-from agentenv_host.vm.guest_files import GuestStore
+from agentenv_host.vm.guest_files import Guest, GuestStore
 from agentenv_host.vm.pool import Pool, Reservation, SpareProfile
-from agentenv_host.vm.provisioner import Provisioner, VmResources
-from agentenv_host.vm.running import VMM_TIMEOUT_S, RunningVm
-from agentenv_host.vm.slots import Slot, unit_of
+from agentenv_host.vm.provisioner import Provisioner
+from agentenv_host.vm.running import VMM_TIMEOUT_S, RunningVm, attach_and_thaw
+from agentenv_host.vm.slots import Slot, VmResources, unit_of
 from agentenv_host.vm.spec import VmSpec
 from agentenv_host.vm.teardown import Teardown
 
@@ -42,6 +43,12 @@ log = logging.getLogger(__name__)
 
 SPARE_DRIVES = (True,) * 4 + (False,) * 4
 """The block devices that a VM is booted with for drives to come. Whether one is read-only cannot change later."""
+
+
+@lru_cache(1)
+def _roomy_platform(identity: vmm.VmmIdentity, balloon: Balloon | None, guest: Guest, can_resize: bool) -> Platform:
+    disks = {"drives": SPARE_DRIVES, "takes_disks": guest.takes_disks and can_resize}
+    return Platform(vmm=identity, balloon=balloon, guest=guest.digest, tools=guest.tools).model_copy(update=disks)
 
 
 @dataclass(frozen=True)
@@ -95,6 +102,7 @@ class Launcher:
                 claim.initial = host_usage.private_bytes(process.pid)
                 self._backends.storage.note_restored(restored.id, memory.layers, process.pid)
             undo.pop_all()
+        vm.resources = resources
         return vm
 
     async def _greet(self, vm: RunningVm, spec: VmSpec) -> None:
@@ -127,12 +135,10 @@ class Launcher:
         """What a VM booted now would run on: with spare drives if it can be given disks later, and these fit."""
         guest, provider = await self._guests.get(), self._backends.vmm
         can_resize = provider.changes_disks and (self._backends.storage.allows_truncate or not provider.truncates_disks)
-        common = Platform(
-            vmm=provider.identity(), balloon=self._density.balloon(), guest=guest.digest, tools=guest.tools
-        )
-        roomy = common.model_copy(update={"drives": SPARE_DRIVES, "takes_disks": guest.takes_disks and can_resize})
-        exact = common.model_copy(update={"drives": tuple(drive.read_only for drive in drives)})
-        return roomy if roomy.has_room_for(drives) else exact
+        roomy = _roomy_platform(provider.identity(), self._density.balloon(), guest, can_resize)
+        if roomy.has_room_for(drives):
+            return roomy
+        return roomy.model_copy(update={"drives": tuple(drive.read_only for drive in drives), "takes_disks": False})
 
     @asynccontextmanager
     async def slot_without_vm(self) -> AsyncIterator[int]:
@@ -179,13 +185,9 @@ class Launcher:
         jail = self._backends.jail_of(slot)
         jail.process = process
         with host_failure("adopt the VM"):
-            async with asyncio.timeout(VMM_TIMEOUT_S * self._timeout_scale), AsyncExitStack() as undo:
-                connection = await self._backends.vmm.attach(jail, slot.platform.machine(size))
-                undo.push_async_callback(connection.disconnect)
-                await connection.thaw()  # that agent may have died in the middle of a capture
-                if slot.platform.balloon:
-                    await connection.resize_balloon(0)
-                undo.pop_all()
+            async with asyncio.timeout(VMM_TIMEOUT_S * self._timeout_scale):  # that agent may have died in a capture
+                machine = slot.platform.machine(size)
+                connection = await attach_and_thaw(self._backends.vmm, jail, machine, deflating=bool(machine.balloon))
         self._admission.adopt(claim := Claim(size.memory_mib << 20, disk_mib << 20))
         vm = self._running(slot, size, claim, process, connection)
         vm.capture_lost = True
@@ -199,15 +201,17 @@ class Launcher:
 
     # While it runs.
 
-    async def set_egress(self, slot: Slot, egress: network.EgressPolicy) -> None:
-        await self._backends.network.set_policy(slot.number, egress)
+    async def set_egress(self, vm: RunningVm, egress: network.EgressPolicy) -> None:
+        resources, vm.resources = vm.resources, None  # after a failure, nobody knows which policy its slot has
+        await self._backends.network.set_policy(vm.slot.number, egress)
+        vm.resources = resources and replace(resources, egress=egress)
 
     async def console(self, vm_id: str) -> list[Line]:
         return await self._backends.supervisor.output(unit_of(vm_id))
 
     async def disk_fault(self, slot: Slot) -> DiskFault | None:
         try:
-            return (await self._backends.storage.faults()).get(slot.number)
+            return await self._backends.storage.fault_of(slot.number)
         except AgentenvError as error:
             log.error("cannot ask about the disks of %s: %s", slot.vm_id, error)
             return DiskFault("the host's block storage was not answering", fatal=False)
@@ -229,11 +233,12 @@ class Launcher:
     async def stop(self, vm: RunningVm, message: str, *, keep_claim: bool = False) -> None:
         """Returns once the VMM has ended, or raises. Its open streams end with `message`."""
         vm.route.ended.set_result(message)
+        recycle = partial(self._pool.recycle, vm.resources) if vm.resources else None
         async with AsyncExitStack() as undo:
             undo.callback(self.release_claim, vm.claim)
             try:
                 with phase("teardown"):
-                    await self._teardown.stop(vm.slot, vm.claim)
+                    await self._teardown.stop(vm.slot, vm.claim, recycle)
             finally:
                 await vm.disconnect()
             if keep_claim:

@@ -1,8 +1,11 @@
 """Slots made ready ahead of need. A spare passes through up to three stages, and each saves a start more work.
 
 1. It has its network and its disk's device. It serves any start.
-2. Its VMM is running, under an id chosen ahead. It serves any VM that has no id yet.
+2. Its VMM is running, under an id chosen ahead. A new sandbox gets that id. A VM that has one already takes the
+   VMM too, if the supervisor can give that an alias.
 3. That VMM has loaded the snapshot which the last two creates both used. It serves another create like those.
+
+The slot of a VM that has ended is wiped, and is a spare again at the first stage.
 
 A spare is in the table of slots and nothing else refers to it, so after a crash it is removed like any leftover.
 """
@@ -25,7 +28,8 @@ from agentenv_host.state import metrics
 from agentenv_host.state.config import Config
 from agentenv_host.state.ids import new_id
 from agentenv_host.vm.admission import Admission
-from agentenv_host.vm.provisioner import Provisioner, VmResources
+from agentenv_host.vm.provisioner import Provisioner
+from agentenv_host.vm.slots import VmResources
 from agentenv_host.vm.teardown import Teardown
 
 log = logging.getLogger(__name__)
@@ -34,6 +38,8 @@ REFILL_DELAY_S = 0.05
 """The reply to the start that took a spare goes first."""
 LOADED_FOR_S = 15
 """A loaded guest's clock runs while it waits, and after 20 s its kernel would take that for a lockup."""
+SURPLUS_FOR_S = 60
+"""Spares beyond the setting are kept for as long as demand has needed them this recently."""
 _PROCESSORS = len(os.sched_getaffinity(0))
 _FILLERS = 1 + _PROCESSORS // 8
 
@@ -86,6 +92,7 @@ class Pool:
         self._last_create: _Create | None = None
         self._repeated: _Create | None = None
         self._under_way = Counter[str]()
+        self._fewest_spares = 0
         self._fillers: set[asyncio.Task[None]] = set()
 
     @property
@@ -128,6 +135,7 @@ class Pool:
         try:
             with self._counted("starts"), host_failure("start the VM"):
                 spare = self._take(vm_id) if profile else None
+                self._fewest_spares = min(self._fewest_spares, self.counts[0])
                 resources = spare or await self._provisioner.new_slot(vm_id, platform)
                 async with self._provisioner.released_on_failure(resources.slot):
                     await self._provisioner.assign(resources, vm_id, platform)
@@ -138,9 +146,34 @@ class Pool:
         finally:
             self._refill()
 
+    async def recycle(self, used: VmResources) -> None:
+        """Makes a spare of the slot of a VM that has ended, or else clears it."""
+        spare = None
+        try:
+            if self._profile and self._config.pool.slots and used.egress:
+                with self._counted("slots"), host_failure("wipe a slot"):
+                    spare = await self._provisioner.wipe(used, self._profile.disk_bytes)
+        except AgentenvError as error:
+            log.warning("slot %d is not used again: %s", used.slot.number, error)
+        finally:
+            if spare and self._profile:
+                self._without_vmm.append(spare)
+                self._catalog.note_release()
+            else:
+                await self._teardown.clear(used.slot)
+            self._refill()
+
+    async def shrink(self) -> float:
+        """A periodic task. Removes the surplus spares that no start has needed since its last run."""
+        for _ in range(min(self._fewest_spares - self._config.pool.slots, len(self._without_vmm))):
+            self._teardown.release_later(self._without_vmm.pop(0).slot)
+        self._fewest_spares = self.counts[0]
+        return SURPLUS_FOR_S * self._scale
+
     async def empty(self) -> None:
         """Until the next start. Also waits for the slots that are being cleared."""
         self._profile = self._last_create = self._repeated = None
+        self._fewest_spares = 0
         if self._fillers:
             await asyncio.wait(self._fillers)
         for vm_id in list(self._loaded):
@@ -182,6 +215,8 @@ class Pool:
     def _take(self, vm_id: str) -> VmResources | None:
         if vm_id in self._reserved:
             return self._reserved.pop(vm_id)
+        if vm_id not in self._keys and self._provisioner.renames_vmms and self._with_vmm:
+            return self._with_vmm.pop(0)
         return self._without_vmm.pop(0) if self._without_vmm else None
 
     def _refill(self) -> None:

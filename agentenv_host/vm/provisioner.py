@@ -2,22 +2,23 @@
 
 import asyncio
 from collections.abc import AsyncIterator
-from contextlib import AsyncExitStack, asynccontextmanager, suppress
-from dataclasses import dataclass, replace
-from pathlib import Path
+from contextlib import asynccontextmanager, suppress
+from dataclasses import replace
 
 from agentenv_host.plugin import network, vmm
 from agentenv_host.plugin.jailer import ManagedJail
 from agentenv_host.plugin.manifest import Manifest, Platform, Size
 from agentenv_host.plugin.network import EgressPolicy
 from agentenv_host.plugin.snapshots import Snapshot
+from agentenv_host.plugin.storage import Attachment
 from agentenv_host.plugin.supervisor import Bind, Limits, Process
 from agentenv_host.state.config import Config
+from agentenv_host.state.ids import new_id
 from agentenv_host.state.metrics import phase
 from agentenv_host.vm.backends import Backends
 from agentenv_host.vm.guest_files import Guest
-from agentenv_host.vm.running import VMM_TIMEOUT_S
-from agentenv_host.vm.slots import Slot, SlotTable
+from agentenv_host.vm.running import VMM_TIMEOUT_S, attach_and_thaw
+from agentenv_host.vm.slots import Slot, SlotTable, VmResources
 from agentenv_host.vm.spec import VmSpec
 from agentenv_host.vm.teardown import Teardown
 
@@ -32,21 +33,6 @@ KERNEL_ARGUMENTS = (
 )
 
 
-@dataclass
-class VmResources:
-    """A slot whose guest has not started yet, with what it has been given so far."""
-
-    slot: Slot
-    namespace: Path
-    egress: EgressPolicy | None = None
-    blank_disk: Path | None = None
-    jail: ManagedJail | None = None
-    loaded_id: str | None = None
-    """The snapshot that its VMM has loaded, and not yet run."""
-    is_stale: bool = False
-    """It has waited too long since loading that."""
-
-
 class Provisioner:
     def __init__(self, backends: Backends, slots: SlotTable, teardown: Teardown, config: Config) -> None:
         self._backends = backends
@@ -54,6 +40,7 @@ class Provisioner:
         self._teardown = teardown
         self._config = config
         self.starts_vmms_ahead = backends.vmm.starts_ahead
+        self.renames_vmms = backends.supervisor.has_aliases
 
     @asynccontextmanager
     async def released_on_failure(self, slot: Slot) -> AsyncIterator[None]:
@@ -81,10 +68,21 @@ class Provisioner:
                 )
 
     async def assign(self, resources: VmResources, vm_id: str, platform: Platform) -> None:
-        if (slot := replace(resources.slot, vm_id=vm_id, platform=platform)) != resources.slot:
+        if (slot := Slot(resources.slot.number, vm_id, platform)) != resources.slot or not resources.is_recorded:
             with phase("slot"):
+                if resources.jail and slot.unit != (unit := resources.slot.unit):  # first, so that either name ends it
+                    await self._backends.supervisor.add_alias(unit, slot.unit, resources.jail.process, vm_id)
                 await self._slots.reassign(slot)
-            resources.slot = slot
+            resources.slot, resources.is_recorded = slot, True
+
+    async def wipe(self, used: VmResources, disk_bytes: int) -> VmResources | None:
+        """Its VMM has ended. Gives the slot with its network and a blank disk, unless the network cannot be kept."""
+        await self._backends.jail_of(used.slot).wipe()
+        if not await self._backends.network.wipe(used.slot.number):
+            return None
+        blank_disk = await self._backends.storage.recycle(used.slot.number, disk_bytes)
+        slot = replace(used.slot, vm_id=new_id())
+        return VmResources(slot, used.namespace, used.egress, blank_disk, is_recorded=False)
 
     async def open_egress(self, resources: VmResources, egress: EgressPolicy | None) -> None:
         if egress and egress != resources.egress:
@@ -98,16 +96,12 @@ class Provisioner:
 
     async def start_vmm_ahead(self, resources: VmResources, size: Size) -> None:
         """With the devices and limits that it is likely to need, since changing those takes time too."""
+        await self.assign(resources, resources.slot.vm_id, resources.slot.platform)
         slot, jail = resources.slot, self._create_jail(resources, size)
         if resources.blank_disk:
-            tools = await self._backends.storage.attach_read_only(slot.number, slot.platform.tools)
-            disks = (
-                Bind(resources.blank_disk, vmm.ROOT_DISK, writable=True),
-                Bind(tools, vmm.TOOLS_DISK, writable=False),
-            )
-            with suppress(
-                FileNotFoundError
-            ):  # a restart of the block server has removed it, so the start makes another
+            tools = await self._backends.storage.attach_all(slot.number, [_tools_of(slot)])
+            disks = [Bind(resources.blank_disk, vmm.ROOT_DISK, writable=True), *tools]
+            with suppress(FileNotFoundError):  # the block server has removed it, so the start makes another
                 await jail.expose_all(disks, only_block_devices=True)
         async with self._vmm_phase():
             await self._backends.vmm.start_ahead(jail)
@@ -130,12 +124,8 @@ class Provisioner:
             await self._backends.storage.release(resources.slot.number)
             resources.jail = resources.loaded_id = None
         if resources.jail and resources.loaded_id:
-            async with self._vmm_phase(), AsyncExitStack() as undo:
-                vm = await provider.attach(resources.jail, machine)
-                undo.push_async_callback(vm.disconnect)
-                await vm.thaw()
-                undo.pop_all()
-            return vm, resources.jail.process
+            async with self._vmm_phase():
+                return await attach_and_thaw(provider, resources.jail, machine), resources.jail.process
         jail = await self._fill_jail(resources, disks, spec.size, memory)
         async with self._vmm_phase():
             if isinstance(memory, Guest):
@@ -154,33 +144,15 @@ class Provisioner:
         """Returns the jail with all in it that the VMM is to open: the disks, and a memory image or a kernel."""
         with phase("disks"):
             jail = resources.jail or self._create_jail(resources, size)
+            files, attachments = [], _disks_of(resources.slot, disks)
             if isinstance(memory, Guest):
                 files = [Bind(memory.kernel, vmm.KERNEL, False), Bind(memory.initramfs, vmm.INITRAMFS, False)]
             else:
-                files = [await self._attach_memory(resources.slot.number, memory)]
-            await jail.expose_all(files + await self._attach_disks(resources.slot, disks))
+                layers, writable = memory.manifest.memory_layers, self._backends.vmm.opens_memory_for_writing
+                attachments.insert(0, Attachment(vmm.MEMORY_IMAGE, layers, memory_key=memory.id, writable=writable))
+            await jail.expose_all(files + await self._backends.storage.attach_all(resources.slot.number, attachments))
             await jail.apply_changes(self._limits(size))
         return jail
-
-    async def _attach_memory(self, number: int, snapshot: Snapshot) -> Bind:
-        layers, write_open = snapshot.manifest.memory_layers, self._backends.vmm.opens_memory_for_writing
-        image = await self._backends.storage.attach_memory(number, snapshot.id, layers, write_open=write_open)
-        return Bind(image, vmm.MEMORY_IMAGE, write_open)
-
-    async def _attach_disks(self, slot: Slot, manifest: Manifest) -> list[Bind]:
-        storage, number = self._backends.storage, slot.number
-        disks = [
-            Bind(await storage.attach_disk(number, 0, manifest.disk), vmm.ROOT_DISK, writable=True),
-            Bind(await storage.attach_read_only(number, slot.platform.tools), vmm.TOOLS_DISK, writable=False),
-        ]
-        places = slot.platform.places(manifest.drives)
-        for index, (place, drive) in enumerate(zip(places, manifest.drives, strict=True), 1):
-            if drive.read_only:
-                path = await storage.attach_read_only(number, drive.disk)
-            else:
-                path = await storage.attach_disk(number, index, drive.disk)
-            disks.append(Bind(path, vmm.drive_path(place), writable=not drive.read_only))
-        return disks
 
     def _create_jail(self, resources: VmResources, size: Size) -> ManagedJail:
         resources.jail = self._backends.jail_of(resources.slot)
@@ -196,3 +168,17 @@ class Provisioner:
             disk_bytes_per_s=self._config.sandboxes.disk_mib_per_s << 20,
             disk_requests_per_s=self._config.sandboxes.disk_requests_per_s,
         )
+
+
+def _tools_of(slot: Slot) -> Attachment:
+    return Attachment(vmm.TOOLS_DISK, slot.platform.tools)
+
+
+def _disks_of(slot: Slot, manifest: Manifest) -> list[Attachment]:
+    disks = [Attachment(vmm.ROOT_DISK, manifest.disk, drive=0, writable=True), _tools_of(slot)]
+    for index, (place, drive) in enumerate(zip(slot.platform.places(manifest.drives), manifest.drives, strict=True), 1):
+        writable = not drive.read_only
+        disks.append(
+            Attachment(vmm.drive_path(place), drive.disk, drive=index if writable else None, writable=writable)
+        )
+    return disks

@@ -2,7 +2,7 @@
 
 import asyncio
 from collections.abc import AsyncIterator, Coroutine
-from contextlib import asynccontextmanager
+from contextlib import AsyncExitStack, asynccontextmanager
 from dataclasses import dataclass, field
 from typing import Any, TypeVar
 
@@ -10,14 +10,24 @@ from agentenv_host.plugin.errors import GuestError, host_failure
 from agentenv_host.plugin.manifest import Size
 from agentenv_host.plugin.proxy import Route
 from agentenv_host.plugin.supervisor import Process
-from agentenv_host.plugin.vmm import Vm
+from agentenv_host.plugin.vmm import Jail, Machine, Vm, Vmm
 from agentenv_host.vm.capacity import Claim
 from agentenv_host.vm.envd_client import EnvdClient
-from agentenv_host.vm.slots import Slot
+from agentenv_host.vm.slots import Slot, VmResources
 
 ResultT = TypeVar("ResultT")
 
 VMM_TIMEOUT_S = 60
+
+
+async def attach_and_thaw(provider: Vmm, jail: Jail, machine: Machine, *, deflating: bool = False) -> Vm:
+    async with AsyncExitStack() as undo:
+        undo.push_async_callback((vm := await provider.attach(jail, machine)).disconnect)
+        await vm.thaw()
+        if deflating:
+            await vm.resize_balloon(0)
+        undo.pop_all()
+    return vm
 
 
 @dataclass(eq=False)
@@ -30,6 +40,8 @@ class RunningVm:
     route: Route
     envd: EnvdClient
     timeout_scale: float
+    resources: VmResources | None = None
+    """For its slot to be used again. Not known of a VM that was adopted."""
     capture_lost: bool = False
     """The VMM has given up changed pages that no snapshot holds."""
     _inflated: bool = False

@@ -5,11 +5,13 @@ crash can have left behind.
 """
 
 from dataclasses import dataclass
+from pathlib import Path
 from sqlite3 import Connection
 
 from agentenv_host.plugin.errors import HOST_IS_FULL, CapacityError
-from agentenv_host.plugin.jailer import MAX_SLOTS
+from agentenv_host.plugin.jailer import MAX_SLOTS, ManagedJail
 from agentenv_host.plugin.manifest import Platform
+from agentenv_host.plugin.network import EgressPolicy
 from agentenv_host.state.database import Database
 
 _LOWEST_FREE = """
@@ -32,6 +34,23 @@ class Slot:
     @property
     def unit(self) -> str:
         return unit_of(self.vm_id)
+
+
+@dataclass
+class VmResources:
+    """A slot, with what it has been given so far."""
+
+    slot: Slot
+    namespace: Path
+    egress: EgressPolicy | None = None
+    blank_disk: Path | None = None
+    jail: ManagedJail | None = None
+    loaded_id: str | None = None
+    """The snapshot that its VMM has loaded, and not yet run."""
+    is_stale: bool = False
+    """It has waited too long since loading that."""
+    is_recorded: bool = True
+    """Or else the table of slots still has the id of the slot's last VM."""
 
 
 class SlotTable:

@@ -6,12 +6,13 @@ A slot stays claimed until all of that is gone, so if the agent exits first, the
 import asyncio
 import contextvars
 import logging
-from collections.abc import Coroutine
+from collections.abc import Callable, Coroutine
 from contextlib import suppress
 from dataclasses import dataclass, field, replace
 from typing import Any
 
 from agentenv_host.plugin.errors import AgentenvError, HostError
+from agentenv_host.snapshots.catalog import Catalog
 from agentenv_host.state import logs, metrics
 from agentenv_host.vm.admission import Admission
 from agentenv_host.vm.backends import Backends
@@ -21,6 +22,7 @@ from agentenv_host.vm.slots import Slot, SlotTable
 log = logging.getLogger(__name__)
 
 RETRY_S = 5
+_Work = Coroutine[Any, Any, None]
 
 
 @dataclass(frozen=True)
@@ -33,19 +35,19 @@ class _Survivor:
 
 
 class Teardown:
-    def __init__(self, backends: Backends, slots: SlotTable, admission: Admission, layers_freed: asyncio.Event) -> None:
+    def __init__(self, backends: Backends, slots: SlotTable, admission: Admission, catalog: Catalog) -> None:
         self._backends = backends
         self._slots = slots
         self._admission = admission
-        self._layers_freed = layers_freed
+        self._catalog = catalog
         self._tasks: set[asyncio.Task[None]] = set()
         self._survivors: dict[int, _Survivor] = {}
         self._uncleared: list[Slot] = []
 
-    async def stop(self, slot: Slot, claim: Claim) -> None:
-        """Returns once the VMM has ended, or raises. The rest follows, since links and devices are slow to delete."""
+    async def stop(self, slot: Slot, claim: Claim, recycle: Callable[[], _Work] | None = None) -> None:
+        """Returns once the VMM has ended, or raises. The rest follows in the background: `recycle`, or else `clear`."""
         await self._end_vmm(slot, claim)
-        self._in_background(slot, self.clear(slot))
+        self._in_background(slot, recycle() if recycle else self.clear(slot))
 
     async def release(self, slot: Slot) -> None:
         """Waits for all of it. A failure is only logged, since this undoes work that has an error of its own."""
@@ -62,7 +64,7 @@ class Teardown:
         try:
             await self._backends.jail_of(slot).remove()
             await self._backends.storage.release(slot.number)
-            self._layers_freed.set()
+            self._catalog.note_release()
             await self._backends.network.release(slot.number)
         except BaseException as error:
             self._uncleared.append(slot)
@@ -112,7 +114,7 @@ class Teardown:
             log.error("cannot end the VMM in slot %d of %s: %s", slot.number, slot.vm_id, error)
             raise HostError(f"the VMM of {slot.vm_id} may still run: {error}", hint="the agent keeps trying") from error
 
-    def _in_background(self, slot: Slot, work: Coroutine[Any, Any, None]) -> None:
+    def _in_background(self, slot: Slot, work: _Work) -> None:
         async def timed() -> None:
             with logs.about(slot.vm_id), metrics.operation("clear"):
                 await work

@@ -55,4 +55,5 @@ def stand_in_host(folder, *, released=False):
         subprocess.run(["agentenv", "setup"], env=os.environ | host.environment, check=True)
         undo.callback(host.shut_down)
         host.start_agent()
+        assert (str(folder / "venv") in Path(f"/proc/{host.agent_pid()}/cmdline").read_text()) == released
         yield host

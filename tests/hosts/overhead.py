@@ -1,18 +1,16 @@
-"""Counts what the agent and its daemons do on a host: commits, connections, mounts, namespaces and processes."""
+"""Counts what the agent and its daemons do on a host: commits, connections, mounts, devices and processes."""
 
 import re
-from collections import Counter
 from contextlib import contextmanager
 
 from agentenv_host.plugin.runtime import tag_of
-
-KINDS = "database commits", "connections to a daemon", "mounts", "network namespaces", "processes"
 
 # SQLite counts transactions in the header of its log's index.
 _COMMITS = 'od -An -tu4 -j8 -N4 "$1/state.db-shm"'
 _TRACE = """
     cd "$1"; shift
-    strace -f -b execve -e trace=connect,mount,umount2,unshare,execve -o calls "${@/#/-p}" >/dev/null 2>attached &
+    calls=connect,mount,umount2,unshare,io_uring_setup,execve
+    strace -f -b execve -e trace=$calls -o calls "${@/#/-p}" >/dev/null 2>attached &
     echo $!
     until [ "$(grep -c attached attached)" -ge $# ]; do kill -0 $!; sleep 0.05; done 2>/dev/null
 """
@@ -21,6 +19,7 @@ _PATTERNS = {
     "connections to a daemon": r'connect\(.*sun_path="[^"]*/(blockd|netd)/socket',
     "mounts": r"u?mount2?\(",
     "network namespaces": r"unshare\(CLONE_NEWNET",
+    "ublk commands": r"io_uring_setup\(",  # each has a ring of its own
 }
 
 
@@ -34,7 +33,7 @@ def daemons_of(host):
 @contextmanager
 def counted(host):
     """Yields the counts of the block, which are filled in as it ends. A VMM's own private mounts are not among them."""
-    counts, folder = Counter(dict.fromkeys(KINDS, 0)), host.run("mktemp", "-d").strip()
+    counts, folder = {}, host.run("mktemp", "-d").strip()
     tracer = host.sh(_TRACE, folder, *daemons_of(host).values()).strip()
     try:
         before = int(host.sh(_COMMITS, host.home))

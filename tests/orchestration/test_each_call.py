@@ -62,6 +62,24 @@ def create_from_a_wrong_load(sim):
     return create
 
 
+def kill_that_leaves_a_spare(sim):
+    sim.configure("pool", slots=1, vmms=0)
+    return Kill(running(sim))
+
+
+def create_in_a_used_slot(sim):
+    create = create_from_a_snapshot(sim, "slots")
+    sim.do(Kill(sim.do(Create("saved"))))
+    sim.settle()
+    sim.do(Create("saved"))  # which takes the spare that is older
+    return create
+
+
+def resume_in_a_waiting_vmm(sim):
+    sim.configure("pool", slots=1, vmms=1, loaded=0)
+    return Resume(after(sim, Pause))
+
+
 CASES = {
     "create that boots the shared guest": lambda sim: Create(),
     "create on the shared guest, with more disks": create_on_the_shared_guest,
@@ -70,15 +88,18 @@ CASES = {
     "create from a waiting VMM": lambda sim: create_from_a_snapshot(sim, "slots", "vmms"),
     "create from a loaded VMM": lambda sim: create_from_a_snapshot(sim, "slots", "vmms", "loaded"),
     "create from a wrong load": create_from_a_wrong_load,
+    "create in a used slot": create_in_a_used_slot,
     "fork": lambda sim: Fork(running(sim)),
     "pause": lambda sim: Pause(changed_since_a_snapshot(sim)),
     "pause without memory": lambda sim: Pause(running(sim), memory=False),
     "resume": lambda sim: Resume(after(sim, Pause)),
+    "resume in a waiting VMM": resume_in_a_waiting_vmm,
     "snapshot": lambda sim: Snapshot(changed_since_a_snapshot(sim, drives=(drive("/write"),))),
     "rollback": lambda sim: RollBack(changed_since_a_snapshot(sim)),
     "hibernate": lambda sim: Hibernate(running(sim)),
     "wake": lambda sim: Request(after(sim, Hibernate)),
     "kill": lambda sim: Kill(running(sim)),
+    "kill that leaves a spare": kill_that_leaves_a_spare,
 }
 each_case = pytest.mark.parametrize("case", CASES)
 

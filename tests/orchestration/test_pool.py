@@ -4,11 +4,12 @@ import pytest
 
 from agentenv_host.plugin.errors import CapacityError, DeniedError, HostError, NotFoundError
 from agentenv_host.plugin.supervisor import Exit
-from agentenv_host.vm.pool import LOADED_FOR_S
+from agentenv_host.vm.pool import LOADED_FOR_S, SURPLUS_FOR_S
 from tests.orchestration.census import assert_all_accounted_for
 from tests.orchestration.contents import contents_of, view, write
 from tests.orchestration.in_memory.calls import Fault, Kind
-from tests.orchestration.operations import Create, DeleteSnapshot, Fork, Kill, Pause, Resume, Snapshot, drive
+from tests.orchestration.in_memory.supervisor import InMemorySupervisor
+from tests.orchestration.operations import Create, DeleteSnapshot, Fork, Kill, Pause, Resume, RollBack, Snapshot, drive
 
 STEPS = "network.attach", "supervisor.run", "vmm.restore"
 
@@ -92,8 +93,22 @@ def test_a_create_of_another_template_leaves_a_loaded_vmm_alone(sim, saved):
     assert create(sim) == (promised, ())
 
 
-def test_a_resume_takes_a_spare_slot_but_not_a_vmm_which_has_an_id_of_its_own(sim, sandbox, saved):
+@pytest.mark.parametrize(("operation", "name"), [(Resume, "resume"), (RollBack, "roll_back")])
+def test_a_sandbox_that_has_an_id_takes_a_waiting_vmm_under_that(sim, sandbox, saved, operation, name):
+    sim.do(Pause(sandbox) if operation is Resume else Snapshot(sandbox))
+    create(sim)
+    waiting = sim.vmm_of(waiting_id(sim))
+    sim.calls.made.clear()
+    sim.do(operation(sandbox))
+    assert [step for step in STEPS if step in sim.calls.names(name)] == list(STEPS[2:])
+    assert (sim.vmm_of(sandbox), contents_of(sim, sandbox)) == (waiting, saved)
+    assert_all_accounted_for(sim)
+
+
+def test_with_a_supervisor_that_has_no_aliases_it_takes_only_a_slot(sim, sandbox, saved, monkeypatch):
+    monkeypatch.setattr(InMemorySupervisor, "has_aliases", False)
     sim.do(Pause(sandbox))
+    sim.restart()
     create(sim)
     promised = waiting_id(sim)
     sim.calls.made.clear()
@@ -176,6 +191,64 @@ def test_a_pool_that_cannot_be_filled_is_tried_again_at_the_next_start(sim, save
     sim.calls.failing.clear()
     create(sim)
     assert spares(sim) == (2, 1, 1)
+
+
+def slots_made(sim, cycles):
+    sim.calls.made.clear()
+    for _ in range(cycles):
+        sim.do(Kill(sim.do(Create("saved"))))
+        sim.wait(SURPLUS_FOR_S / 4)
+    return sim.calls.count("network.attach"), sim.calls.count("network.release")
+
+
+def test_in_a_steady_state_no_slot_is_made_or_removed(sim, saved):
+    sim.configure("pool", loaded=0)  # one that expires takes its slot with it
+    assert slots_made(sim, 2)[0] > 0
+    assert slots_made(sim, 20) == (0, 0)
+    assert_all_accounted_for(sim)
+
+
+def test_a_slot_whose_network_cannot_be_wiped_is_removed(sim, saved):
+    sandbox_id, _ = create(sim)
+    sim.host.spoiled_networks.add(slot := sim.vmm_of(sandbox_id).slot)
+    sim.settle()
+    sim.do(Kill(sandbox_id))
+    assert (spares(sim)[0], slot in sim.slots()) == (2, False)
+
+
+def test_a_used_slot_does_not_keep_the_policy_that_its_sandbox_was_given_later(sim, saved):
+    sim.configure("pool", slots=1, vmms=0)
+    first, _ = create(sim)
+    slot, usual = sim.vmm_of(first).slot, sim.records()[first].egress
+    sim.run(sim.agent.orchestrator.set_egress, first, usual.model_copy(update={"allow": ("10.0.0.1",)}))
+    sim.do(Kill(first))
+    assert slot in [sim.vmm_of(create(sim)[0]).slot for _ in range(2)]
+    assert sim.host.networks[slot] == usual
+
+
+def test_the_slot_that_a_sandbox_has_paused_in_can_go_without_ending_its_next_vm(sim, saved):
+    sandbox_id, _ = create(sim)
+    sim.settle()
+    sim.do(Pause(sandbox_id))
+    sim.settle()
+    sim.do(Resume(sandbox_id))
+    sim.run(sim.agent.node.pool.empty)
+    assert contents_of(sim, sandbox_id) == saved
+    assert_all_accounted_for(sim)
+
+
+def test_the_pool_keeps_the_slots_of_a_crowd_until_demand_has_fallen(sim, saved):
+    sim.configure("pool", loaded=0)
+    crowd = [create(sim)[0] for _ in range(6)]
+    assert spares(sim)[0] == 2
+    for sandbox_id in crowd:
+        sim.do(Kill(sandbox_id))
+    assert spares(sim)[0] == 8
+    sim.wait(SURPLUS_FOR_S - 1)
+    assert spares(sim)[0] == 8
+    sim.wait(SURPLUS_FOR_S + 2)
+    assert spares(sim)[0] == 2
+    assert_all_accounted_for(sim)
 
 
 def vetoed(sim):

@@ -17,7 +17,7 @@ from tests.orchestration.simulation import CrashedError
 
 
 def populate(sim):
-    """A running, a paused and a hibernated sandbox, a snapshot of each, and a spare at each stage."""
+    """A running, a paused and a hibernated sandbox, a snapshot of each, and spares at each stage, some used."""
     sim.configure("pool", slots=3, vmms=2, loaded=1)
     sim.prepare(own_capture=True)
     ids = [sim.do(Create()) for _ in range(3)]
@@ -27,7 +27,7 @@ def populate(sim):
         write(sim, sandbox_id)
         sim.do(operation(sandbox_id))
     sim.settle()
-    assert sim.agent.node.pool.counts == (3, 2, 1)
+    assert sim.agent.node.pool.counts == (4, 2, 1)
     return ids
 
 

@@ -103,7 +103,7 @@ class Pause(Operation):
 
 
 class Resume(Operation):
-    telling_step = "attach_memory"
+    telling_step = "attach_all"
 
     def prepare(self):
         super().prepare()

@@ -26,7 +26,7 @@ def test_sandboxes_are_restored_not_booted_and_have_their_own_kernel_and_network
     run(first, "echo 7 > /proc/sys/vm/swappiness", user="root")
     assert run(second, "cat /proc/sys/vm/swappiness") == "60\n"
     host.empty_pool()
-    namespaces = host.sh('stat -c %i "$1"/netns/*; stat -Lc %i /proc/self/ns/net', host.runtime).split()
+    namespaces = host.sh('stat -Lc %i "$1"/netns/*; stat -Lc %i /proc/self/ns/net', host.runtime).split()
     assert len(set(namespaces)) == 3
 
 

@@ -41,7 +41,7 @@ def test_each_stage_of_a_spare_saves_a_create_more(host):
     assert promised in (False, second.sandbox_id)
     second.kill()
 
-    assert host.spares() == (2, vmms, vmms)
+    assert host.spares()[1:] == (vmms, vmms)
     third, phases = create(host, envVars={"WHOSE": "third"})
     assert ("network" in phases, "disks" in phases) == (False, not host.production)
     before = time.time()
@@ -118,7 +118,7 @@ def test_a_loaded_vmm_is_not_used_once_its_name_means_another_snapshot(host, san
     host.spares()
     for _ in range(2):
         host.create("moving").kill()
-    assert host.spares() == (2, 1, 1)
+    assert host.spares()[1:] == (1, 1)
     keeper.grow(256, 256)
     sandbox.create_snapshot(name="moving")
     promised = waiting_vmm(host)
@@ -131,5 +131,5 @@ def test_a_loaded_vmm_is_not_used_once_its_name_means_another_snapshot(host, san
 def test_a_loaded_vmm_is_given_up_before_its_guest_could_mind_the_wait(host):
     for _ in range(2):
         host.create().kill()
-    assert host.spares() == (2, 1, 1)
-    host.wait(lambda: host.spares() == (2, 1, 0), 2 * LOADED_FOR_S)
+    assert host.spares()[1:] == (1, 1)
+    host.wait(lambda: host.spares()[1:] == (1, 0), 2 * LOADED_FOR_S)

@@ -112,15 +112,14 @@ def test_at_the_kernels_limit_a_create_is_refused_at_once_and_quietly(host, sand
 
 @pytest.mark.lab
 def test_at_the_kernels_limit_a_spares_blank_device_makes_way(host):
-    """A resume can use no spare that has a VMM."""
-    with host.pool_of(1, vmms=1):
-        resumed = host.create()
-        resumed.files.write("own", "kept")
-        resumed.pause()
-        assert host.spares() == (1, 1, 0)
+    """The first spare has a device for the root disk, and the second gives up its own for the drive."""
+    with host.pool_of(2, vmms=1):
+        host.create()
+        assert host.spares() == (2, 1, 0)
         with all_devices_taken(host, 64) as refusals:
-            assert resumed.connect().files.read("own") == "kept"
-            assert len(host.run("cat", refusals).split()) == 1
+            drives = [{"driveID": "scratch", "readOnly": False}]
+            host.api("POST", "/sandboxes", CREATE | {"attachedDrives": drives}).raise_for_status()
+            assert host.run("cat", refusals).split()
         assert run(host.create(), "ls; echo robbed but alive") == "robbed but alive\n"
 
 

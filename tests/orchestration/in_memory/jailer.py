@@ -38,7 +38,14 @@ class InMemoryJail(ManagedJail):
             await self._supervisor.amend(self._unit, self._confinement())
 
     @call_of("jail", OSError)
+    def wipe(self):
+        self._delete()
+
+    @call_of("jail", OSError)
     def remove(self):
+        self._delete()
+
+    def _delete(self):
         self._host.require(not self._host.vmm_in(self._slot), f"the jail of slot {self._slot} is removed under its VMM")
         self._host.jails.pop(self._slot, None)
 

@@ -33,6 +33,12 @@ class InMemoryNetworking(Networking):
         return self._host.vmm_in(slot)
 
     @call_of("network")
+    def wipe(self, slot):
+        self._host.require(not self._host.vmm_in(slot), f"the network of slot {slot} is wiped under its VMM")
+        return bool(self._host.networks[slot]) and slot not in self._host.spoiled_networks
+
+    @call_of("network")
     def release(self, slot):
         self._host.require(not self._host.vmm_in(slot), f"the network of slot {slot} is released under its VMM")
         self._host.networks.pop(slot, None)
+        self._host.spoiled_networks.discard(slot)

@@ -24,6 +24,8 @@ class HostState:
         # By slot.
         self.jails = {}
         self.networks = {}
+        self.spoiled_networks = set()
+        """Those that cannot be wiped."""
         self.devices = {}
         self.disk_faults = {}
         self.handles = set()

@@ -15,6 +15,8 @@ class InMemoryProcess(Process):
         self.pid = pid
         self.slot = confinement.uid - FIRST_UID
         self.confinement = confinement
+        self.first_name = None
+        """If it is listed under an alias."""
         self.guest = None
         self.exit = None
         self._waiters = []
@@ -41,6 +43,7 @@ class InMemoryProcess(Process):
 
 class InMemorySupervisor(Supervisor):
     name = "in-memory"
+    has_aliases = True
 
     def __init__(self, host):
         self._host = host
@@ -52,6 +55,12 @@ class InMemorySupervisor(Supervisor):
         host.require(not host.vmm_in(process.slot), f"slot {process.slot} has a VMM already")
         host.units[program.name] = process
         return process
+
+    @call_of("supervisor")
+    def add_alias(self, name, alias, process, sandbox_id):
+        self._host.require(alias not in self._host.units, f"the name {alias} is in use")
+        self._host.require(self._host.units[name] is process and not process.first_name, f"{name} is another's")
+        process.first_name, self._host.units[alias] = name, self._host.units.pop(name)
 
     @call_of("supervisor")
     def amend(self, name, confinement):
@@ -78,9 +87,12 @@ class InMemorySupervisor(Supervisor):
 
     @call_of("supervisor")
     def end(self, name):
-        if process := self._host.units.pop(name, None):
+        if process := self._host.units.pop(self._listed(name), None):
             process.die(Exit("stopped"))
 
     def _live(self, name):
-        process = self._host.units.get(name)
+        process = self._host.units.get(self._listed(name))
         return process if process and not process.has_ended else None
+
+    def _listed(self, name):
+        return next((alias for alias, process in self._host.units.items() if process.first_name == name), name)

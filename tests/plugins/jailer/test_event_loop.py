@@ -20,7 +20,10 @@ async def test_the_storage_providers_files_are_looked_at_off_the_event_loop(tmp_
     for source in sources:
         source.touch()
     monkeypatch.setattr(Path, "stat", recording_stat)
-    jail, binds = VmJail(tmp_path / "root", 0, "unit", "id", None), [Bind(s, f"/vm/{s.name}", False) for s in sources]
+    jail, binds = (
+        VmJail(tmp_path / "root", {}, 0, "unit", "id", None),
+        [Bind(s, f"/vm/{s.name}", False) for s in sources],
+    )
     await jail.expose_all(binds, only_block_devices=only_block_devices)
     assert calls == [False, False]
     assert sorted(path.name for path in tmp_path.glob("root/vm/*")) == (

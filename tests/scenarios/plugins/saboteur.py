@@ -21,7 +21,8 @@ from agentenv_host.state.database import Database
 from agentenv_host.state.metrics import current_operation
 from agentenv_host.vm.envd_client import EnvdClient
 
-ONLY_LOOK = {"find", "is_wanted", "output", "last_output", "faults", "disk_bytes", "is_healthy", "flush_disk"}
+ONLY_LOOK = {"find", "is_wanted", "output", "last_output", "faults", "fault_of", "disk_bytes", "is_healthy"}
+ONLY_LOOK |= {"flush_disk"}
 IN_BACKGROUND = {"prepare", "clear"}
 """Their steps count only for a plan that names them as `during`."""
 plan = {}
@@ -60,7 +61,7 @@ def counted_if_it_writes(run):
 
         result = await run(database, traced, **options)
         writes = [" ".join(words[:3]) for words in map(str.split, statements) if words[0] != "SELECT"]
-        if lasting := [write for write in writes if not write.endswith(" leases")]:
+        if lasting := [write for write in writes if not write.endswith(" uses")]:
             step(lasting[0])
         return result
 
