@@ -5,6 +5,7 @@ firewall, one change at a time, so a slow answer cannot allow what a newer polic
 """
 
 import asyncio
+import logging
 from collections.abc import Sequence
 from contextlib import ExitStack
 from ipaddress import IPv4Address
@@ -25,10 +26,12 @@ from agentenv_plugins.netns.policy import Policy
 from agentenv_plugins.netns.protocol import DNS_PORT, Assignment, Places
 from agentenv_plugins.netns.statements import Json
 
+log = logging.getLogger(__name__)
+
 MAX_LEARNED = 1024
 OWN_SOCKETS = 2
 """The resolver's."""
-VACANCY_WAITS_S = (0, 0.002, 0.01, 0.03, 0.1, 0.3)
+VACANCY_WAITS_S = (0, 0.002, 0.01, 0.03, 0.1, 0.3, 0.5, 1)
 """Clients' sockets close a moment after the VM ends, and the kernel frees some a moment after that."""
 
 
@@ -114,8 +117,9 @@ class Gateway:
             if wait_s:
                 await asyncio.sleep(wait_s)
             with namespace.entered(self._namespace):
-                if leftovers.has_only(OWN_SOCKETS):
+                if not (left := leftovers.beyond(0 if self._closed else OWN_SOCKETS)):
                     return True
+        log.info("%s is not used again, since these are left in it: %s", self._namespace, left)
         return False
 
     # DNS.

@@ -18,11 +18,12 @@ def stray_packets() -> int:
     return int(counts[b"InReceives"]) - int(counts[b"InSegs"]) + int(counts[b"PassiveOpens"])
 
 
-def has_only(own_sockets: int) -> bool:
-    """No other socket or open tap, through which a later guest could be reached; no fragment or learned neighbour."""
+def beyond(own_sockets: int) -> dict[str, int]:
+    """What cannot be wiped, by kind. Through a socket or an open tap, a later guest could be reached."""
     ((sockets, fragments),) = _SOCKETS.findall(_read("sockstat"))
-    neighbours = _read("arp").count(b"\n") - 1
-    return (int(sockets), int(fragments), neighbours) == (own_sockets, 0, _PERMANENT_NEIGHBOURS)
+    neighbours = _read("arp").count(b"\n") - 1 - _PERMANENT_NEIGHBOURS
+    counts = {"sockets": int(sockets) - own_sockets, "fragments": int(fragments), "neighbours": neighbours}
+    return {kind: count for kind, count in counts.items() if count}
 
 
 def forget_routes() -> None:

@@ -98,10 +98,10 @@ def remove(path: Path) -> None:
 
 
 def _hold(path: Path, source: Path) -> bool:
-    """Pids, descriptors and inodes are all used again, so `source` may by now be anything."""
+    """Pids, descriptors and inodes are used again, so `source` may be anything by now. A mount needs no check."""
     with suppress(OSError), ExitStack() as undo:
         undo.callback(os.close, fd := os.open(source, os.O_RDONLY | os.O_NONBLOCK | os.O_NOCTTY))
-        if not path.is_symlink() or _identity(fd) == _identity_file(path).read_text():
+        if not _identity_file(path).exists() or _identity(fd) == _identity_file(path).read_text():
             _held[path] = fd
             undo.pop_all()
     return path in _held

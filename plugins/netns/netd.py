@@ -72,12 +72,15 @@ class Gateways:
 
     async def _wipe(self, slot: int, gateway: Gateway) -> bool:
         """A gateway that its guest has used is replaced, and so are its firewall's sets and rate limits."""
-        if gateway.was_used():
-            await self._gateways.pop(slot).close()
-            await gateway.forget_traffic()
+        if not gateway.was_used():
+            return await gateway.is_vacant()
+        await self._gateways.pop(slot).close()
+        is_vacant = await gateway.is_vacant()  # before the netlink sockets below, which the kernel is slow to free
+        await gateway.forget_traffic()
+        if is_vacant:
             gateway = self._gateways[slot] = await Gateway.open(self._places, slot, gateway.first_state())
             gateway.note_unused()
-        return await gateway.is_vacant()
+        return is_vacant
 
     async def _remove(self, slot: int) -> None:
         if gateway := self._gateways.pop(slot, None):
