@@ -149,17 +149,10 @@ class Gateway:
             self._state = after
 
     async def _commit(self, state: State, commands: Sequence[Json]) -> None:
-        session = await asyncio.to_thread(self._open_session)
-        try:
-            await asyncio.to_thread(self._write, session, commands, state)
-        finally:
-            asyncio.get_running_loop().run_in_executor(None, session.close)  # slow, and nobody need wait for it
+        def write() -> None:
+            if commands:
+                with namespace.entered(self._namespace):
+                    nftables.run(commands, never_lists=True)
+            write_whole(self._state_file, state.model_dump_json(), durable=False)
 
-    def _open_session(self) -> nftables.Session:
-        with namespace.entered(self._namespace):
-            return nftables.Session()
-
-    def _write(self, session: nftables.Session, commands: Sequence[Json], state: State) -> None:
-        if commands:
-            session.run(commands)
-        write_whole(self._state_file, state.model_dump_json(), durable=False)
+        await asyncio.to_thread(write)

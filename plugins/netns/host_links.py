@@ -43,10 +43,13 @@ async def keep_forwarding(events: socket.socket) -> None:
             await changed.wait()
             recheck.cancel()
             changed.clear()
+            forwarding = loop.run_in_executor(None, host_router.forward_replies)
             try:
-                await asyncio.to_thread(host_router.forward_replies)
+                await asyncio.shield(forwarding)
             except (AgentenvError, OSError) as error:
                 log.error("cannot forward replies to guests from every interface: %s", error)
+            finally:
+                await asyncio.wait([forwarding])  # or it could undo the cleanup that follows
     finally:
         loop.remove_reader(events.fileno())
         events.close()

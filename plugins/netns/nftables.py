@@ -3,9 +3,12 @@
 import ctypes
 import functools
 import json
+import os
+import signal
 import threading
 from collections.abc import Sequence
-from contextlib import closing
+from concurrent.futures import Future
+from contextlib import ExitStack
 from typing import Any
 
 from agentenv_host.plugin.errors import HostError
@@ -13,7 +16,8 @@ from agentenv_plugins.netns.statements import Json
 
 LIBRARY = "libnftables.so.1"
 _OUTPUT_JSON = 1 << 4  # also makes it read JSON
-_lock = threading.RLock()  # the library has global state
+_CLOSE_RANGE_UNSHARE = 2
+_lock = threading.Lock()  # the library has global state
 
 
 @functools.cache
@@ -42,39 +46,50 @@ def is_installed() -> bool:
     return True
 
 
-class Session:
-    """A libnftables context, bound to the namespace that it is created in, whichever thread uses it."""
+def run(commands: Sequence[Json], *, never_lists: bool = False) -> bytes:
+    """Applies the commands atomically, in one transaction.
 
-    def __init__(self) -> None:
-        library = _library()
-        with _lock:
-            self._context = library.nft_ctx_new(0)
-            library.nft_ctx_output_set_flags(self._context, _OUTPUT_JSON)
-            library.nft_ctx_buffer_output(self._context)
-            library.nft_ctx_buffer_error(self._context)
+    The library calls select(), which aborts the process at a descriptor above 1023, and a few hundred sandboxes use up
+    the lower ones. So it runs in a thread that has a descriptor table of its own.
 
-    def run(self, commands: Sequence[Json]) -> bytes:
-        """Applies the commands atomically, in one transaction."""
-        library, request = _library(), json.dumps({"nftables": commands}).encode()
-        with _lock:
-            if library.nft_run_cmd_from_buffer(self._context, request):
-                reason = library.nft_ctx_get_error_buffer(self._context).decode(errors="replace").strip()
-                hint = "the kernel needs nf_tables, with NAT, reject, limit and connlimit"
-                raise HostError(f"nftables refused: {reason[:200]!r}", hint=hint)
-            return bytes(library.nft_ctx_get_output_buffer(self._context))
+    Closing its socket after a change waits out an RCU grace period: tens of milliseconds. A process that `never_lists`
+    need not wait for that, since the only global that the close touches is a cache that a listing fills.
+    """
+    library, request, outcome = _library(), json.dumps({"nftables": commands}).encode(), Future[bytes]()
 
-    def close(self) -> None:
-        """After a change, the kernel makes this wait out an RCU grace period: tens of milliseconds.
+    def work() -> None:
+        try:
+            signal.pthread_sigmask(signal.SIG_BLOCK, signal.valid_signals())  # a handler would write to a descriptor
+            _use_own_descriptor_table()
+            with ExitStack() as later, _lock, ExitStack() as now:
+                context = library.nft_ctx_new(0)
+                (later if never_lists else now).callback(library.nft_ctx_free, context)
+                outcome.set_result(_run_in(context, request))
+        except BaseException as error:
+            outcome.set_exception(error)
 
-        So it takes no lock. The only global that it touches is a cache of link indexes, which only a listing
-        fills; a process that lists must go through `run`.
-        """
-        _library().nft_ctx_free(self._context)
+    (thread := threading.Thread(target=work, daemon=True)).start()  # in the calling thread's namespace
+    if not never_lists:
+        thread.join()
+    return outcome.result()
 
 
-def run(commands: Sequence[Json]) -> bytes:
-    with _lock, closing(Session()) as session:
-        return session.run(commands)
+def _use_own_descriptor_table() -> None:
+    """The calling thread keeps only the standard three. It must end without touching an event loop."""
+    if ctypes.CDLL(None, use_errno=True).close_range(3, -1, _CLOSE_RANGE_UNSHARE):
+        raise OSError(ctypes.get_errno(), os.strerror(ctypes.get_errno()))
+
+
+def _run_in(context: int, request: bytes) -> bytes:
+    library = _library()
+    library.nft_ctx_output_set_flags(context, _OUTPUT_JSON)
+    library.nft_ctx_buffer_output(context)
+    library.nft_ctx_buffer_error(context)
+    if library.nft_run_cmd_from_buffer(context, request):
+        reason = library.nft_ctx_get_error_buffer(context).decode(errors="replace").strip()
+        hint = "the kernel needs nf_tables, with NAT, reject, limit and connlimit"
+        raise HostError(f"nftables refused: {reason[:200]!r}", hint=hint)
+    return bytes(library.nft_ctx_get_output_buffer(context))
 
 
 def find(kind: str, within: Json) -> list[dict[str, Any]]:
