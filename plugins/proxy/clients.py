@@ -19,12 +19,12 @@ SWEEP_S = 30
 
 class Clients:
     def __init__(
-        self, serve: Callable[[Client], Awaitable[None]], pools: Pools, on_gone: Callable[[], None] = lambda: None
+        self, serve: Callable[[Client], Awaitable[None]], pools: Pools, on_closed: Callable[[], None] = lambda: None
     ) -> None:
-        """`on_gone` is called once for each connection, when it has closed or been handed over."""
+        """`on_closed` is called once for each connection that is not handed over."""
         self._serve = serve
         self._pools = pools
-        self._on_gone = on_gone
+        self._on_closed = on_closed
         self._connected: set[Client] = set()
         self._arriving: set[asyncio.Task[None]] = set()
         self._is_closed = False
@@ -43,7 +43,7 @@ class Clients:
             return
         if connection:
             connection.close()
-        self._on_gone()
+        self._on_closed()
 
     def close_idle(self) -> None:
         for client in self._connected:
@@ -97,7 +97,8 @@ class Clients:
 
     def _forget(self, client: Client) -> None:
         self._connected.remove(client)
-        self._on_gone()
+        if not client.is_detached:
+            self._on_closed()
 
     async def _serve_until_closed(self, client: Client) -> None:
         try:

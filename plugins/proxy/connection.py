@@ -147,6 +147,7 @@ class Client(Connection):
         super().__init__(RequestParser())
         self.is_shutting_down = False
         """It is closed after the request in flight."""
+        self.is_detached = False
         self.signer = handover.signer if handover else None
         self._serve = serve
         self._received = handover.received if handover else b""
@@ -173,7 +174,7 @@ class Client(Connection):
         """
         if self.failure or self.transport.is_closing():
             raise self.failure or StreamError("the connection closed")
-        connection = self.duplicate()
+        connection, self.is_detached = self.duplicate(), True
         self.transport.abort()
         return self._parser.unserved(), connection
 

@@ -41,7 +41,7 @@ class Hello(NamedTuple):
 
 
 class Closed(NamedTuple):
-    """It has one client connection fewer."""
+    """One of its clients' connections has closed."""
 
 
 class Ask(NamedTuple):

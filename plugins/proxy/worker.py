@@ -7,6 +7,7 @@ agent has gone it finishes the requests in flight, and exits with its last conne
 import asyncio
 import gc
 import logging
+import os
 import resource
 import socket
 import sys
@@ -25,6 +26,8 @@ from agentenv_plugins.proxy.worker_relay import WorkerRelay
 log = logging.getLogger(__name__)
 
 ACCEPT_RETRY_S = 1
+NICENESS = 5
+"""Between the agent and the VMs. On a busy host a create goes before a download, and that before the guests."""
 
 
 async def run(folder: Path) -> None:
@@ -69,9 +72,16 @@ async def _serve_agents(listener: socket.socket, agent: AgentLink, clients: Clie
             await agent.serve(stream, len(clients))
 
 
+def _lower_priority() -> None:
+    os.setpriority(os.PRIO_PROCESS, 0, NICENESS)
+    if (session := Path("/proc/self/autogroup")).exists() and os.getsid(0) == os.getpid():
+        session.write_text(str(NICENESS))  # where the scheduler groups by session, it heeds only this
+
+
 def main() -> None:
     logging.basicConfig(level=logging.INFO, format="%(levelname)s %(message)s")
     resource.setrlimit(resource.RLIMIT_NOFILE, (resource.getrlimit(resource.RLIMIT_NOFILE)[1],) * 2)
+    _lower_priority()
     gc.freeze()
     uvloop.run(run(Path(sys.argv[1])))
 

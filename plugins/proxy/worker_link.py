@@ -25,13 +25,13 @@ class WorkerLink:
         stream: socket.socket,
         router: Router,
         take_over: Callable[[protocol.Handover, socket.socket | None], None],
-        on_closed_connection: Callable[[], None],
+        on_connection_gone: Callable[[], None],
     ) -> None:
         self.channel = Channel(stream, self._receive)
         self.hello: asyncio.Future[protocol.Hello] = asyncio.Future()
         self._router = router
         self._take_over = take_over
-        self._on_closed_connection = on_closed_connection
+        self._on_connection_gone = on_connection_gone
         self._routes: dict[int, Route] = {}
         """Those that the worker knows, and may have connections through."""
         self._route_numbers: dict[asyncio.Future[str], int] = {}
@@ -76,9 +76,10 @@ class WorkerLink:
     def _receive(self, record: protocol.Record, passed: socket.socket | None) -> None:
         match record:
             case protocol.Handover():
+                self._on_connection_gone()
                 self._take_over(record, passed)
             case protocol.Closed():
-                self._on_closed_connection()
+                self._on_connection_gone()
             case protocol.Ask():
                 self._start(self._answer(record))
             case protocol.Release(lease):

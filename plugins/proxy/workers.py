@@ -179,14 +179,14 @@ class Workers:
     async def _greet(self, worker: _Worker) -> WorkerLink | None:
         """None if nobody listens."""
 
-        def on_closed_connection() -> None:
+        def on_connection_gone() -> None:
             worker.connections -= 1
 
         stream = socket.socket(socket.AF_UNIX, socket.SOCK_STREAM | socket.SOCK_NONBLOCK)
         if stream.connect_ex(str(protocol.socket_in(self._folder / str(worker.number)))):
             stream.close()
             return None
-        link = WorkerLink(stream, self._router, self._clients.take_over, on_closed_connection)
+        link = WorkerLink(stream, self._router, self._clients.take_over, on_connection_gone)
         try:
             outcomes: list[asyncio.Future[Any]] = [link.hello, link.channel.closed]
             await asyncio.wait(outcomes, return_when=asyncio.FIRST_COMPLETED)

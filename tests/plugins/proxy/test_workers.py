@@ -70,6 +70,17 @@ async def test_a_worker_starts_only_for_a_guest_and_only_when_each_has_a_connect
         assert len(rig.supervisor.tasks) == count
 
 
+@pytest.mark.parametrize("workers", [2])
+async def test_a_connection_that_goes_back_and_forth_needs_one_worker(rig):
+    client, guest = await kept(rig)
+    for _ in range(3):
+        client.send(FOR_THE_API + request())
+        await guest.expect(request())
+        guest.send(OK)
+        await client.until(b"0 bytes for api" + OK)
+    assert len(rig.supervisor.tasks) == 1
+
+
 async def test_if_no_worker_can_start_the_agent_says_so_and_carries_the_traffic(rig, caplog):
     async def run(program):
         raise HostError("no room for a process")
