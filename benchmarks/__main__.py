@@ -18,7 +18,7 @@ ON_A_HOST = (
     *("create", "burst", "resume", "snapshot", "fork", "images", "pull", "lazy"),
     *("envd", "block", "proxy", "scale", "catalog", "density", "image_density", "systemd"),
 )
-WITHOUT_A_HOST = ("control", "cluster")
+WITHOUT_A_HOST = ("control", "downloads", "cluster")
 TOO_LARGE_FOR_THE_LAB = ("proxy", "scale", "density")
 LAB_POOL = {"slots": 4, "vmms": 3, "loaded": 2}
 

@@ -56,23 +56,48 @@ nsenter --net="$1" sh -ec 'ip address add {GUEST_ADDRESS}/30 dev eth0; ip link s
 """
 
 
+def set_session_niceness(pid, niceness):
+    """Where the scheduler groups by session, it heeds only that."""
+    if (session := Path(f"/proc/{pid}/autogroup")).exists():
+        session.write_text(str(niceness))
+
+
 @contextmanager
-def nginx(folder, namespace, settings, listener, workers=1):
-    """nginx takes over the sockets that its variable names, so it can listen outside its own namespace."""
+def nginx(folder, namespace, settings, listener, workers=1, niceness=0):
+    """nginx takes over the sockets that its variable names, so it can listen outside its own namespace.
+
+    It has a session of its own, as our workers do, since the scheduler may share the processors by session.
+    """
     folder.mkdir()
     (folder / "nginx.conf").write_text(NGINX.format(settings=settings, workers=workers))
-    argv = ["nsenter", f"--net={namespace}", "nginx", "-e", "stderr", "-p", folder, "-c", "nginx.conf"]
+    argv = [
+        "nice",
+        f"-n{niceness}",
+        "nsenter",
+        f"--net={namespace}",
+        "nginx",
+        "-e",
+        "stderr",
+        "-p",
+        folder,
+        "-c",
+        "nginx.conf",
+    ]
     listener.setblocking(False)
     environment = os.environ | {"NGINX": f"{listener.fileno()};"}
-    with listener, subprocess.Popen(argv, env=environment, pass_fds=[listener.fileno()]) as process:
+    with (
+        listener,
+        subprocess.Popen(argv, env=environment, pass_fds=[listener.fileno()], start_new_session=True) as process,
+    ):
         try:
+            set_session_niceness(process.pid, niceness)
             yield
         finally:
             process.terminate()
 
 
 @contextmanager
-def fast_guest(host):
+def fast_guest(host, niceness=0):
     """Yields the network namespace of a sandbox whose port leads to the test host, and the headers for that port."""
     with ExitStack() as undo:
         folder = Path(undo.enter_context(tempfile.TemporaryDirectory()))
@@ -82,7 +107,7 @@ def fast_guest(host):
         host.run("nsenter", f"--net={near}", "sh", "-ec", DETOUR, "sh", far)
 
         listener = inside(far, lambda: socket.create_server((GUEST_ADDRESS, PORT)))
-        undo.enter_context(nginx(folder / "test_host", far, TEST_HOST, listener))
+        undo.enter_context(nginx(folder / "test_host", far, TEST_HOST, listener, niceness=niceness))
         with (folder / "test_host/bulk").open("wb") as file:
             file.truncate(BULK_MIB << 20)
         headers = {"E2b-Sandbox-Id": sandbox.sandbox_id, "E2b-Sandbox-Port": str(PORT)}
@@ -104,22 +129,23 @@ def as_lines(headers):
     return [f"{name}: {value}" for name, value in headers.items()]
 
 
-def bulk_mib_per_s(url, headers):
-    """On a bare socket, since an HTTP client in Python would be slower than either proxy."""
+def download(url, headers, flags=0):
+    """Yields the size of each read. On a bare socket, since an HTTP client in Python would be slower than any proxy."""
     address, buffer = httpx.URL(url), bytearray(1 << 20)
+    with socket.create_connection((address.host, address.port), timeout=60) as client:
+        client.sendall("\r\n".join(["GET /bulk HTTP/1.1", "Host: bench", *as_lines(headers), "", ""]).encode())
+        head, _, start = client.recv(4096).partition(b"\r\n\r\n")
+        assert head.startswith(b"HTTP/1.1 200"), head
+        left = (BULK_MIB << 20) - len(start)
+        while left:
+            count = client.recv_into(buffer, 0, flags)
+            assert count, "the stream broke off"
+            left -= count
+            yield count
 
-    def download():
-        with socket.create_connection((address.host, address.port), timeout=60) as client:
-            client.sendall("\r\n".join(["GET /bulk HTTP/1.1", "Host: bench", *as_lines(headers), "", ""]).encode())
-            head, _, start = client.recv(4096).partition(b"\r\n\r\n")
-            assert head.startswith(b"HTTP/1.1 200"), head
-            left = (BULK_MIB << 20) - len(start)
-            while left:
-                count = client.recv_into(buffer)
-                assert count, "the stream broke off"
-                left -= count
 
-    return BULK_MIB / timed(download)[0] * 1000
+def bulk_mib_per_s(url, headers):
+    return BULK_MIB / timed(lambda: sum(download(url, headers)))[0] * 1000
 
 
 def small_requests_per_s(url, headers):
