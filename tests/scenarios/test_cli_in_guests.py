@@ -73,7 +73,8 @@ def test_shell_is_a_terminal_that_resizes(host, sandbox):
             os.write(ours, b"stty size\r")
             expect(b"30 100")
             resized = b"until stty size | grep -qx '40 120'; do sleep 0.1; done"
-            os.write(ours, b"(echo is$((6 * 7)); %b; echo is$((7 * 7)); sleep 1000)\r" % resized)
+            # What is to be interrupted prints the mark itself, since bash can lose a signal between two commands.
+            os.write(ours, b"(echo is$((6 * 7)); %b; echo is$((7 * 7)) | cat - /dev/tty)\r" % resized)
             expect(b"is42")
             termios.tcsetwinsize(ours, (40, 120))
             cli.send_signal(signal.SIGWINCH)  # it is not this terminal's foreground process
