@@ -108,12 +108,13 @@ def _start_e2b_envd(host, sandbox, binary):
 
 
 def _beside_e2b(host, binary):
-    output_mib, file_mib, count, rounds = (4, 8, 100, 3) if host.emulated_twice else (100, 256, 1000, 3)
+    """What takes an emulated guest ten seconds or more is timed once."""
+    output_mib, file_mib, count = (4, 8, 100) if host.emulated_twice else (100, 256, 1000)
     large, small = os.urandom(file_mib * MIB), {f"small{number}": os.urandom(SMALL_BYTES) for number in range(count)}
     sandbox = host.create()
     pid = _start_e2b_envd(host, sandbox, binary)
 
-    def compare(name, work, rounds=rounds, prepare=f"rm -rf {FOLDER}", leaves_bytes=None):
+    def compare(name, work, rounds, prepare=f"rm -rf {FOLDER}", leaves_bytes=None):
         """`work` may return a check, which is not timed. E2B's envd polls the guest's ports, so it rests meanwhile."""
         times = {ours: [], theirs: []}
         for _ in range(rounds):
@@ -130,15 +131,15 @@ def _beside_e2b(host, binary):
     with _client(host, sandbox, envd.PORT) as ours, _client(host, sandbox, E2B_PORT) as theirs:
         yield compare("true", lambda client: client.command("true"), 21)
         script = f"head -c {output_mib}M /dev/zero"
-        yield compare(f"{output_mib} MiB of output", lambda client: client.command(script, output_mib * MIB))
-        for name, work, size in (
-            (f"{count} small files in one request", lambda client: client.upload(small), count * SMALL_BYTES),
-            (f"{count} small files, a request each", lambda client: client.upload_each(small), count * SMALL_BYTES),
-            (f"upload of {file_mib} MiB as a form", lambda client: client.upload({"large": large}), len(large)),
-            (f"upload of {file_mib} MiB as a stream", lambda client: client.upload_stream("large", large), len(large)),
+        yield compare(f"{output_mib} MiB of output", lambda client: client.command(script, output_mib * MIB), 1)
+        for name, work, rounds, size in (
+            (f"{count} small files in one request", lambda each: each.upload(small), 3, count * SMALL_BYTES),
+            (f"{count} small files, a request each", lambda each: each.upload_each(small), 1, count * SMALL_BYTES),
+            (f"upload of {file_mib} MiB as a form", lambda each: each.upload({"large": large}), 1, len(large)),
+            (f"upload of {file_mib} MiB as a stream", lambda each: each.upload_stream("large", large), 3, len(large)),
         ):
-            yield compare(name, work, leaves_bytes=size)
-        yield compare(f"download of {file_mib} MiB", lambda client: client.download("large", large), prepare="true")
+            yield compare(name, work, rounds, leaves_bytes=size)
+        yield compare(f"download of {file_mib} MiB", lambda client: client.download("large", large), 5, prepare="true")
     sandbox.kill()
 
 
