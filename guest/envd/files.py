@@ -4,7 +4,6 @@ As in E2B, these act with root's rights. The user only decides where relative pa
 what is written.
 """
 
-import errno
 import os
 import zlib
 from collections.abc import Iterable, Iterator
@@ -18,15 +17,14 @@ from .directories import make_directories
 from .entries import as_unicode
 from .errors import InvalidRequest, explaining
 from .gunzip import GZIP_FORMAT, Gunzip
-from .http_server import Exchange
+from .http_server import Exchange, chunk
 from .http_wire import Head, SizedBody
-from .lent_socket import LentSocket, lend
+from .lent_socket import BLOCK_BYTES, LentSocket, lend
 from .metadata import metadata_in, replace_metadata
 from .multipart import MultipartParser, Part
 from .regular_files import open_regular
 from .worker import Worker, in_thread
 
-BLOCK_BYTES = 256 * 1024
 MAX_FILES_PER_UPLOAD = 10_000
 OCTET_STREAM = "application/octet-stream"
 FORM = "multipart/form-data"
@@ -37,39 +35,37 @@ Piece = bytes | memoryview
 async def download(exchange: Exchange, sandbox: Sandbox) -> None:
     path = _account(exchange, sandbox).resolve(_required_path(exchange.head.query.get("path")))
     with Worker() as worker, explaining("read", path):
-        file, block = await worker.run(_open_and_read, path)
+        file, block, size_bytes = await worker.run(_open_and_read, path)
         worker.on_exit(file.close)
         # HTTP libraries offer a list of encodings unasked. Only a client that names gzip alone wants it enough
         # to spend the guest's CPU on it.
         if exchange.head.headers.get("accept-encoding", "").lower() == "gzip":
             exchange.start_stream(OCTET_STREAM, b"", encoding="gzip")
             await lend(exchange, worker, partial(_send_gzipped, file, block))
-        # The length comes from reading, never from stat: logs grow, and /proc and /sys misstate theirs.
+            exchange.end_stream(b"")
+        # Files in /proc and /sys misstate their size, as nothing or a page, so only reading shows it.
         elif len(block) < BLOCK_BYTES:
             exchange.reply(200, OCTET_STREAM, block)
-            return
-        else:
+        elif size_bytes < len(block):
             exchange.start_stream(OCTET_STREAM, block)
-            await lend(exchange, worker, partial(_send_rest, file))
-        exchange.end_stream(b"")
+            await lend(exchange, worker, partial(_send_in_chunks, file))
+            exchange.end_stream(b"")
+        else:
+            exchange.start_sized(OCTET_STREAM, size_bytes, block)
+            await lend(exchange, worker, lambda client: client.send_file(file.fileno(), len(block), size_bytes))
 
 
-def _send_rest(file: BufferedReader, client: LentSocket) -> None:
-    try:
-        client.send_file(file.fileno(), file.tell())
-    except OSError as error:
-        if error.errno != errno.EINVAL:  # it cannot be spliced, like much of /proc
-            raise
-        while block := file.read(BLOCK_BYTES):
-            client.send_chunk(block)
+def _send_in_chunks(file: BufferedReader, client: LentSocket) -> None:
+    while block := file.read(BLOCK_BYTES):
+        client.send(chunk(block))
 
 
 def _send_gzipped(file: BufferedReader, block: bytes, client: LentSocket) -> None:
     packer = zlib.compressobj(zlib.Z_BEST_SPEED, wbits=GZIP_FORMAT)
     while block:
-        client.send_chunk(packer.compress(block))
+        client.send(chunk(packer.compress(block)))
         block = file.read(BLOCK_BYTES)
-    client.send_chunk(packer.flush())
+    client.send(chunk(packer.flush()))
 
 
 async def upload(exchange: Exchange, sandbox: Sandbox) -> None:
@@ -164,13 +160,14 @@ class _Writer:
                 os.close(fd)
 
 
-def _open_and_read(path: str) -> tuple[BufferedReader, bytes]:
+def _open_and_read(path: str) -> tuple[BufferedReader, bytes, int]:
     with ExitStack() as undo:
         file = undo.enter_context(open(open_regular(path, os.O_RDONLY), "rb"))
         # None comes from the few files in /proc that would rather wait than end.
         block = file.read(BLOCK_BYTES) or b""
+        size_bytes = os.fstat(file.fileno()).st_size
         undo.pop_all()
-        return file, block
+        return file, block, size_bytes
 
 
 def _account(exchange: Exchange, sandbox: Sandbox) -> Account:

@@ -200,18 +200,23 @@ class Exchange:
         keep_alive = self._begin_reply()
         self.connection.transport.write(_reply_head(204, "", keep_alive))
 
+    def start_sized(self, content_type: str, size_bytes: int, data: bytes) -> None:
+        """The handler sends the rest."""
+        headers = f"Content-Type: {content_type}\r\nContent-Length: {size_bytes}\r\n"
+        self.connection.transport.write(_reply_head(200, headers, self._begin_reply()) + data)
+
     def start_stream(self, content_type: str, data: bytes, encoding: str | None = None) -> None:
         headers = f"Content-Type: {content_type}\r\nTransfer-Encoding: chunked\r\n"
         if encoding:
             headers += f"Content-Encoding: {encoding}\r\n"
         keep_alive = self._begin_reply()
-        self.connection.transport.write(_reply_head(200, headers, keep_alive) + _chunk(data))
+        self.connection.transport.write(_reply_head(200, headers, keep_alive) + chunk(data))
 
     def write(self, data: bytes) -> None:
-        self.connection.transport.write(_chunk(data))
+        self.connection.transport.write(chunk(data))
 
     def end_stream(self, data: bytes) -> None:
-        self.connection.transport.write(_chunk(data) + b"0\r\n\r\n")
+        self.connection.transport.write(chunk(data) + b"0\r\n\r\n")
 
     def fail(self, error: RequestError) -> None:
         if self.replying:
@@ -238,7 +243,7 @@ def _reply(status: int, content_type: str, body: bytes, keep_alive: bool) -> byt
     return _reply_head(status, headers, keep_alive) + body
 
 
-def _chunk(data: bytes) -> bytes:
+def chunk(data: bytes) -> bytes:
     return b"%x\r\n%b\r\n" % (len(data), data) if data else b""
 
 

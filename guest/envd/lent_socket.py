@@ -1,20 +1,19 @@
 """A connection in the hands of a request's thread, so that a large transfer need not visit the event loop."""
 
 import asyncio
-import fcntl
+import errno
 import os
 import select
 import socket
 from collections.abc import Callable, Iterator
-from contextlib import ExitStack, suppress
+from contextlib import suppress
 from functools import partial
 
 from .http_server import Exchange
 from .http_wire import SizedBody
 from .worker import Worker
 
-RECEIVE_BYTES = 256 * 1024
-PIPE_BYTES = 1024 * 1024
+BLOCK_BYTES = 256 * 1024
 
 
 class _Disconnected(Exception):
@@ -52,7 +51,7 @@ class LentSocket:
 
     def body(self) -> Iterator[bytes | memoryview]:
         """The rest of the request's body. A piece is valid until the next is asked for."""
-        scratch = memoryview(bytearray(RECEIVE_BYTES))
+        scratch = memoryview(bytearray(BLOCK_BYTES))
         while True:
             if self._buffer and (data := self._take_buffered()):
                 yield data
@@ -63,24 +62,22 @@ class LentSocket:
             else:
                 self._buffer += scratch[: self._receive(scratch[:256])]  # the line between two chunks
 
-    def send_chunk(self, data: bytes) -> None:
-        if data:
-            self._send(b"%x\r\n%b\r\n" % (len(data), data))
+    def send(self, data: bytes) -> None:
+        rest = memoryview(data)
+        while rest:
+            rest = rest[self._when_ready(select.POLLOUT, partial(self._socket.send, rest)) :]
 
-    def send_file(self, fd: int, offset: int) -> None:
-        """In chunks, without copying. They pass through a pipe, since a chunk's size is needed before its content."""
-        with ExitStack() as undo:
-            reading, writing = os.pipe()
-            undo.callback(os.close, reading)
-            undo.callback(os.close, writing)
-            fcntl.fcntl(writing, fcntl.F_SETPIPE_SZ, PIPE_BYTES)
-            while size := os.splice(fd, writing, PIPE_BYTES, offset_src=offset):
-                offset += size
-                self._send(b"%x\r\n" % size, socket.MSG_MORE)
-                while size:
-                    move = partial(os.splice, reading, self._socket.fileno(), size, flags=os.SPLICE_F_MORE)
-                    size -= self._when_ready(select.POLLOUT, move)
-                self._send(b"\r\n", socket.MSG_MORE)
+    def send_file(self, fd: int, offset: int, end: int) -> None:
+        """Without copying, where its filesystem can do that. If the file has shrunk, the connection is reset."""
+        while offset < end:
+            move = partial(os.sendfile, self._socket.fileno(), fd, offset, end - offset)
+            try:
+                offset += self._when_ready(select.POLLOUT, move)
+            except OSError:
+                if not (block := os.pread(fd, min(end - offset, BLOCK_BYTES), offset)):
+                    raise _Disconnected from None
+                self.send(block)
+                offset += len(block)
 
     def _receive_content(self, content: SizedBody, scratch: memoryview) -> memoryview:
         size = self._receive(scratch[: content.left_bytes])
@@ -89,11 +86,6 @@ class LentSocket:
 
     def _receive(self, into: memoryview) -> int:
         return self._when_ready(select.POLLIN, partial(self._socket.recv_into, into))
-
-    def _send(self, data: bytes, flags: int = 0) -> None:
-        rest = memoryview(data)
-        while rest:
-            rest = rest[self._when_ready(select.POLLOUT, partial(self._socket.send, rest, flags)) :]
 
     def _when_ready(self, event: int, move: Callable[[], int]) -> int:
         """Returns how many bytes `move` has moved, which is never none."""
@@ -106,6 +98,7 @@ class LentSocket:
                 waiting.register(self._socket, event | select.POLLRDHUP)
                 if waiting.poll()[0][1] & event:
                     continue
-            except OSError:
-                pass
+            except OSError as error:
+                if error.errno == errno.EINVAL:  # sendfile's refusal of the file
+                    raise
             raise _Disconnected

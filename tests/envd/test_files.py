@@ -65,7 +65,7 @@ def test_a_file_that_misstates_its_size_is_read_whole(sandbox):
     assert sandbox.files.read("/proc/sys/kernel/ostype") == "Linux\n"
 
 
-def test_a_long_file_that_cannot_be_spliced_is_read_whole(envd, sandbox):
+def test_a_long_file_that_states_no_size_is_read_whole(sandbox):
     value = "x" * 100_000
     command = sandbox.commands.run("echo up; read", background=True, stdin=True, envs=dict.fromkeys("ABCD", value))
     next(iter(command))
@@ -173,7 +173,7 @@ def test_an_abandoned_upload_releases_its_file_and_thread(envd, folder, eventual
     assert not holds_file()
 
 
-@pytest.mark.parametrize("ending", ["a close", "a greeting"])
+@pytest.mark.parametrize("ending", ["a close", "a greeting", "a truncation"])
 def test_a_stalled_download_releases_its_file_and_thread(fresh_envd, folder, eventually, ending):
     fresh_envd.init()
     with (folder / "file").open("wb") as file:
@@ -185,9 +185,12 @@ def test_a_stalled_download_releases_its_file_and_thread(fresh_envd, folder, eve
             received += len(client.recv(1 << 20))
         if ending == "a close":
             client.shutdown(socket.SHUT_WR)
-        else:
+        elif ending == "a greeting":
             fresh_envd.init()
-        eventually(lambda: fresh_envd.status("Threads") == "1")
-        assert f"{folder}/file" not in fresh_envd.descriptors()
+        else:
+            os.truncate(folder / "file", 0)
+        if ending != "a truncation":  # which envd notices only once the client reads on
+            eventually(lambda: fresh_envd.status("Threads") == "1")
         with pytest.raises(ConnectionResetError):
             b"".join(iter(lambda: client.recv(1 << 20), b""))
+    eventually(lambda: f"{folder}/file" not in fresh_envd.descriptors())
