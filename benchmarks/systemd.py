@@ -12,7 +12,7 @@ from agentenv_host.api.server_timing import milliseconds_in
 from benchmarks.rows import Row
 from tests.hosts.release import released_host
 
-CYCLES, STARTS = 10, 7
+CYCLES, STARTS = 20, 7
 FEW, MANY = 10, 500
 
 _CPU_US = "cd /sys/fs/cgroup; grep usage_usec init.scope/cpu.stat system.slice/*/cpu.stat"
@@ -36,10 +36,10 @@ def _wait_for_the_pool(host):
 
 def _cpu_of_a_cycle_ms(host, side):
     readings = []
-    for count in (3, CYCLES):
+    for count in (5, CYCLES):
         for _ in range(count):
             _cycle(host)
-            _wait_for_the_pool(host)
+        _wait_for_the_pool(host)
         found = re.findall(r"([^/\n]+)/cpu.stat:usage_usec (\d+)", host.sh(_CPU_US))
         readings.append(Counter({unit: int(us) / CYCLES / 1000 for unit, us in found if unit != _NOT_COUNTED}))
     spent_ms = readings[1] - readings[0]
