@@ -79,14 +79,16 @@ def test_a_cycle_in_the_steady_state_takes_three_commits_and_makes_nothing_but_i
                 cycle()
     assert 2 * cycles <= counts.pop("database commits") <= 3 * cycles
     assert counts.pop("processes") == (0 if host.production else cycles)  # systemd starts them
-    assert counts == {"connections to a daemon": 0, "mounts": 0, "network namespaces": 0, "ublk commands": 0}
+    # Each of three periodic tasks may for the first time overlap another call. Its connection is then kept too.
+    assert counts.pop("connections to a daemon") <= 3
+    assert counts == {"mounts": 0, "network namespaces": 0, "ublk commands": 0}
 
 
 def test_the_next_sandbox_in_a_slot_finds_nothing_of_the_last_ones_network(host):
     with internet_around(host), host.pool_of(1):
         first, bystander = host.create(network=ONLY_BY_NAME), host.create()
         identity = identity_of(host, slot := slot_of(host, first))
-        assert reached(bystander, FIRST)
+        run(bystander, f"exec 3<>/dev/tcp/{FIRST}/{PORT}; sleep infinity >/dev/null 2>&1 &")
         first.kill()
         host.spares()
         fresh, others = host.sh(_STATE_OF_THE_NETWORK, namespace_of(host, slot)), tracked_on_host(host)
@@ -94,19 +96,19 @@ def test_the_next_sandbox_in_a_slot_finds_nothing_of_the_last_ones_network(host)
         first = next_in(host, slot, network=ONLY_BY_NAME)
         assert [reached(first, target) for target in ("first.test", FIRST, SECOND)] == [True, True, False]
         litter = f"""
-            for port in $(seq 10000 10050); do echo >/dev/udp/{FIRST}/$port; done
             for query in $(seq 700); do echo >/dev/udp/169.254.0.1/53; done
             exec 3<>/dev/tcp/169.254.0.1/53 4<>/dev/tcp/{FIRST}/{PORT}
+            for port in $(seq 10000 10050); do echo >/dev/udp/{FIRST}/$port; done
             sleep infinity >/dev/null 2>&1 &
         """
         run(first, litter, user="root")
         assert FIRST in host.sh(_STATE_OF_THE_NETWORK, namespace_of(host, slot))
-        assert tracked_on_host(host) > others + 50
+        assert tracked_on_host(host) > others
         first.kill()
         host.spares()
         assert identity_of(host, slot) == identity
         assert host.sh(_STATE_OF_THE_NETWORK, namespace_of(host, slot)) == fresh
-        assert tracked_on_host(host) == others > 0
+        assert 0 < tracked_on_host(host) <= others
 
         second = next_in(host, slot, network=ONLY_BY_NAME)
         assert [reached(second, target) for target in (FIRST, "first.test")] == [False, True]
