@@ -2,7 +2,7 @@
 
 import asyncio
 import resource
-from collections.abc import AsyncIterator, Coroutine, Mapping, Sequence
+from collections.abc import AsyncIterator, Callable, Coroutine, Mapping, Sequence
 from contextlib import AsyncExitStack, asynccontextmanager
 from dataclasses import dataclass
 from functools import partial
@@ -27,6 +27,8 @@ from agentenv_host.plugin.periodic import repeat
 from agentenv_host.plugin.provider import Report
 from agentenv_host.plugin.proxy import Router
 from agentenv_host.plugin.runtime import mount_runtime, unmount_runtime_if_unused
+from agentenv_host.plugin.sandbox_api import Sandboxes
+from agentenv_host.plugin.startup import Envd
 from agentenv_host.sandboxes.create import Creator
 from agentenv_host.sandboxes.drain import Drain
 from agentenv_host.sandboxes.endings import Endings
@@ -82,7 +84,9 @@ class Agent:
     events: Events
     names: TemplateNames
     resolver: Resolver
-    plugin_operations: Sequence[Operation]
+    envd_of: Callable[[str], Envd]
+    builder_operations: Sequence[Operation]
+    plugin_operations: Callable[[Sandboxes], Sequence[Operation]]
     plugin_routes: Mapping[str, Sequence[web.RouteDef]]
     router: Router
 
@@ -205,7 +209,9 @@ async def _start(
         events=events,
         names=names,
         resolver=resolver,
-        plugin_operations=[*operations, *plugins.operations(host, envd_of, providers.builder.builds())],
+        envd_of=envd_of,
+        builder_operations=operations,
+        plugin_operations=partial(plugins.operations, host, builds=providers.builder.builds()),
         plugin_routes=plugins.routes(host, registry.summaries),
         router=router,
     )

@@ -12,6 +12,7 @@ from agentenv_host.agent.wiring import Agent
 from agentenv_host.api import dispatch, openapi, prometheus
 from agentenv_host.api.history_routes import HistoryRoutes
 from agentenv_host.api.node_routes import NodeRoutes
+from agentenv_host.api.plugin_calls import LocalSandboxes
 from agentenv_host.api.replies import Error
 from agentenv_host.api.sandbox_routes import SandboxRoutes
 from agentenv_host.api.snapshot_routes import SnapshotRoutes
@@ -63,7 +64,8 @@ def _operations(agent: Agent) -> list[Operation]:
         SnapshotRoutes(agent.orchestrator, agent.names, agent.resolver, agent.node.sizes, has_store),
         NodeRoutes(agent.node, agent.orchestrator),
     )
-    return [*own, *agent.plugin_operations]
+    sandboxes = LocalSandboxes(agent.node, agent.creator, agent.orchestrator, agent.names, agent.envd_of)
+    return [*own, *agent.builder_operations, *agent.plugin_operations(sandboxes)]
 
 
 def _key_of(request: web.Request) -> str:

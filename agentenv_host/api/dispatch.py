@@ -1,6 +1,8 @@
 """Serves an operation: parses its request, times it and renders its reply."""
 
 import time
+from collections.abc import Iterator
+from contextlib import contextmanager
 
 from aiohttp import web
 from pydantic import BaseModel, ValidationError
@@ -31,20 +33,25 @@ async def _parse(operation: Operation, request: web.Request) -> dict[str, BaseMo
         raise InvalidError("bad URL: it must be percent-encoded")
     if operation.is_list:
         _check_filters(operation, request)
-    try:
-        if operation.query:
-            part = "query"
+    if operation.query:
+        with parsing("query"):
             values = {name: ",".join(request.query.getall(name)) for name in request.query}
-            arguments[part] = operation.query.model_validate({name: text for name, text in values.items() if text})
-        if operation.body:
-            part = "body"
-            arguments[part] = operation.body.model_validate_json(await request.read() or b"{}")
+            arguments["query"] = operation.query.model_validate({name: text for name, text in values.items() if text})
+    if operation.body:
+        with parsing("body"):
+            arguments["body"] = operation.body.model_validate_json(await request.read() or b"{}")
+    return arguments
+
+
+@contextmanager
+def parsing(part: str) -> Iterator[None]:
+    try:
+        yield
     except ValidationError as error:
         problem = error.errors()[0]
         where = ".".join(str(step)[:64] for step in problem["loc"])
         words = f"bad request {part}", where, problem["msg"].removeprefix("Value error, ")
         raise InvalidError(": ".join(filter(None, words))) from None
-    return arguments
 
 
 def _check_filters(operation: Operation, request: web.Request) -> None:

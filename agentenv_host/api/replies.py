@@ -9,7 +9,7 @@ from typing import Any, Literal, Self
 from aiohttp import web
 
 from agentenv_host.agent.node import Node
-from agentenv_host.plugin import envd, errors, sandboxes
+from agentenv_host.plugin import envd, errors, sandbox_api, sandboxes
 from agentenv_host.plugin.manifest import Manifest
 from agentenv_host.plugin.operations import Reply, moment
 from agentenv_host.plugin.templates import Template
@@ -81,13 +81,7 @@ class Error(Reply):
         return web.json_response(self.model_dump(mode="json", by_alias=True, exclude_unset=True), status=self.code)
 
 
-class _Sandbox(Reply):
-    sandbox_id: str
-    template_id: str
-    alias: str
-    client_id: str
-    envd_version: str
-
+class _Sandbox(sandbox_api.SandboxReply):
     @classmethod
     def of(cls, record: Record, node: Node) -> Self:
         return cls(**cls._fields(record, node))
@@ -98,11 +92,7 @@ class _Sandbox(Reply):
         return names | {"client_id": node.id, "envd_version": envd.VERSION}
 
 
-class Connection(_Sandbox):
-    envd_access_token: str
-    traffic_access_token: str | None
-    domain: str | None
-
+class Connection(_Sandbox, sandbox_api.Connection):
     @classmethod
     def _fields(cls, record: Record, node: Node) -> dict[str, Any]:
         tokens = {"envd_access_token": record.access_token, "traffic_access_token": record.ingress.traffic_token}

@@ -25,8 +25,9 @@ from agentenv_host.plugin.placement import Candidate, Placing
 from agentenv_host.plugin.proof import ProofRequest
 from agentenv_host.plugin.provider import Check
 from agentenv_host.plugin.proxy import Proxy
+from agentenv_host.plugin.sandbox_api import Sandboxes
 from agentenv_host.plugin.sandboxes import Proposal, Summary, Transition
-from agentenv_host.plugin.startup import Envd, Starter, Starting
+from agentenv_host.plugin.startup import Starter, Starting
 from agentenv_host.plugin.storage import BlockStorage
 from agentenv_host.plugin.store import SnapshotStore
 from agentenv_host.plugin.supervisor import Supervisor
@@ -147,8 +148,8 @@ def agentenv_routes(host: Host, sandboxes: Callable[[], Sequence[Summary]]) -> S
 
 
 @hookspec
-def agentenv_operations(host: Host, envd_of: Callable[[str], Envd], builds: Builds) -> Sequence[Operation]:
-    """Add routes to the API itself, and to its OpenAPI document. `envd_of` takes a sandbox's id."""
+def agentenv_operations(host: Host, sandboxes: Sandboxes, builds: Builds) -> Sequence[Operation]:
+    """Add routes to the API itself, and to its OpenAPI document."""
     raise NotImplementedError
 
 

@@ -28,8 +28,9 @@ from agentenv_host.plugin.placement import Candidate, Placing
 from agentenv_host.plugin.proof import ProofRequest
 from agentenv_host.plugin.provider import Check, Provider
 from agentenv_host.plugin.proxy import Proxy
+from agentenv_host.plugin.sandbox_api import Sandboxes
 from agentenv_host.plugin.sandboxes import Proposal, Summary, Transition
-from agentenv_host.plugin.startup import Envd, Starter, Starting
+from agentenv_host.plugin.startup import Starter, Starting
 from agentenv_host.plugin.storage import BlockStorage
 from agentenv_host.plugin.store import SnapshotStore
 from agentenv_host.plugin.supervisor import Supervisor
@@ -134,8 +135,8 @@ class PluginManager:
             raise HostError("no plugin that proves a host is installed", hint="reinstall agentenv-host")
         return bool(passed)
 
-    def operations(self, host: Host, envd_of: Callable[[str], Envd], builds: Builds) -> Sequence[Operation]:
-        offers = self._pluggy.hook.agentenv_operations(host=host, envd_of=envd_of, builds=builds)
+    def operations(self, host: Host, sandboxes: Sandboxes, builds: Builds) -> Sequence[Operation]:
+        offers = self._pluggy.hook.agentenv_operations(host=host, sandboxes=sandboxes, builds=builds)
         return [each for offer in offers for each in offer]
 
     def starter(self, host: Host, starting: Starting) -> Starter | None:

@@ -29,6 +29,7 @@ SIGNER = "/cluster/signer"
 
 _SANDBOX_ID = re.compile(r"[a-z0-9]{20}")
 _SANDBOX = re.compile(rf"(?:/v2)?/sandboxes/({_SANDBOX_ID.pattern})(?:/(.+))?")
+_WITHOUT_TEMPLATES = ("connect", "fork", "pause", "resume", "timeout")
 _CREATES = ("/sandboxes", "/v2/sandboxes", "/sandboxes-cold")
 _BY_NODE = re.compile(r"/nodes/(\w{8})(?:/.+)?|(?:/v2)?/templates/.+/builds/(\w{8})-[\w-]{27}(?:/status)?")
 _FILES, _BUILDS = re.compile(r"/templates/(.+)/files/\w+"), re.compile(r"/templates/(?!aliases/).+/builds")
@@ -91,7 +92,7 @@ class RequestRouter:
             sandbox_id, self.peers.hops(request), killing=request.method == "DELETE" and not action
         ):
             return await self.peers.relay(owner, request)
-        if action in ("rollback", "snapshots"):
+        if request.method == "POST" and action not in _WITHOUT_TEMPLATES:  # a plugin's route may name one too
             await self.session.catch_up()
         return await here(request)
 

@@ -1,13 +1,14 @@
 """The plugin's entry point."""
 
 import logging
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 
 from agentenv_host.plugin.errors import InvalidError
 from agentenv_host.plugin.hooks import hookimpl
 from agentenv_host.plugin.host import Host
 from agentenv_host.plugin.operations import Operation, operations_of
-from agentenv_host.plugin.startup import Envd, Starter, Starting
+from agentenv_host.plugin.sandbox_api import Sandboxes
+from agentenv_host.plugin.startup import Starter, Starting
 from agentenv_plugins.process.request import request_in
 from agentenv_plugins.process.routes import ProcessRoutes
 from agentenv_plugins.process.starter import ProcessStarter
@@ -31,5 +32,5 @@ def agentenv_start(host: Host, starting: Starting) -> Starter | None:
 
 
 @hookimpl
-def agentenv_operations(host: Host, envd_of: Callable[[str], Envd]) -> Sequence[Operation]:
-    return operations_of(ProcessRoutes(envd_of, host.timeout_scale))
+def agentenv_operations(host: Host, sandboxes: Sandboxes) -> Sequence[Operation]:
+    return operations_of(ProcessRoutes(sandboxes.envd, host.timeout_scale))

@@ -11,9 +11,15 @@ from tests.orchestration.transitions import assert_transitions_are_sound  # noqa
 
 
 @pytest.fixture
-def sim():
+def plugins():
+    """Besides the one with the providers."""
+    return []
+
+
+@pytest.fixture
+def sim(plugins):
     """Whatever the test has done, its sandboxes can then be killed, and leave nothing."""
-    with simulation() as sim:
+    with simulation(*plugins) as sim:
         yield sim
         assert not sim.calls.armed, "a fault has not fired"
         sim.calls.failing.clear()

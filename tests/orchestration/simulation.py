@@ -39,14 +39,14 @@ class CrashedError(Exception):
 
 
 @contextmanager
-def simulation():
+def simulation(*plugins):
     """A host with the template `base`, a running agent, and no pool, captures or captures in the background.
 
     Its home is on a tmpfs, where fsync is free.
     """
     with ExitStack() as stack:
         folder = Path(stack.enter_context(tempfile.TemporaryDirectory(dir="/dev/shm")))
-        sim = Simulation(folder, stack.enter_context(pytest.MonkeyPatch.context()))
+        sim = Simulation(folder, stack.enter_context(pytest.MonkeyPatch.context()), plugins)
         logging.getLogger("agentenv_host").addHandler(handler := _Tracebacks(sim))
         stack.callback(logging.getLogger("agentenv_host").removeHandler, handler)
         stack.callback(sim.host.power_off)
@@ -71,7 +71,7 @@ class _Tracebacks(logging.Handler):
 
 
 class Simulation:
-    def __init__(self, folder, monkeypatch):
+    def __init__(self, folder, monkeypatch, plugins):
         self.host, self.clock = HostState(), Clock()
         self.calls, self.storage, self.plugin = self.host.calls, InMemoryStorage(self.host), InMemoryPlugin(self.host)
         self._runtime_root = folder / "run"
@@ -79,7 +79,7 @@ class Simulation:
         redirect_core(monkeypatch, self.host, self._runtime_root)
         (folder / "config.toml").write_text(CONFIG)
         self.config = load_config([], {"AGENTENV_CONFIG": f"{folder}/config.toml", "AGENTENV_HOME": f"{folder}/home"})
-        self._plugins = PluginManager([self.plugin])
+        self._plugins = PluginManager([self.plugin, *plugins])
         self.agent = self._loop = None
         self._transitions = []
         self._bugs = []

@@ -1,0 +1,56 @@
+"""Carries out what plugins' operations ask of sandboxes, with the same bodies and replies as the routes."""
+
+import json
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass
+
+from agentenv_host.agent.node import Node
+from agentenv_host.api import bodies, dispatch, replies
+from agentenv_host.plugin.sandbox_api import Connection
+from agentenv_host.plugin.sandboxes import Summary
+from agentenv_host.plugin.startup import Envd
+from agentenv_host.sandboxes.create import Creator
+from agentenv_host.sandboxes.orchestrator import Orchestrator
+from agentenv_host.sandboxes.records import Query
+from agentenv_host.templates.names import TemplateNames
+from agentenv_host.templates.resolver import Start
+
+
+@dataclass(frozen=True)
+class LocalSandboxes:
+    _node: Node
+    _creator: Creator
+    _orchestrator: Orchestrator
+    _names: TemplateNames
+    _envd_of: Callable[[str], Envd]
+
+    async def get(self, sandbox_id: str) -> Summary:
+        return (await self._node.registry.get(sandbox_id)).summary()
+
+    async def matching(self, metadata: Mapping[str, str]) -> Sequence[Summary]:
+        records = await self._orchestrator.search(Query(limit=-1, metadata=metadata, oldest_first=True))
+        return [sandbox.summary() for record in records if (sandbox := self._node.registry.find(record.id))]
+
+    async def create(self, body: Mapping[str, object], *, cold: bool = False) -> Connection:
+        with dispatch.parsing("body"):
+            parsed = (bodies.CreateCold if cold else bodies.Create).model_validate_json(json.dumps(dict(body)))
+        return replies.Connection.of(await self._creator.create(parsed.request()), self._node)
+
+    async def pause(self, sandbox_id: str, *, memory: bool = True) -> None:
+        await self._orchestrator.pause(sandbox_id, memory=memory, require_healthy=False)
+
+    async def resume(self, sandbox_id: str, timeout_s: int) -> Connection:
+        return replies.Connection.of(await self._orchestrator.resume(sandbox_id, timeout_s, Start()), self._node)
+
+    async def kill(self, sandbox_id: str) -> None:
+        await self._orchestrator.kill(sandbox_id)
+
+    async def snapshot(self, sandbox_id: str, *, memory: bool = True) -> str:
+        template, _ = await self._orchestrator.snapshot(sandbox_id, None, memory=memory)
+        return template.reference
+
+    async def delete_snapshot(self, name: str) -> None:
+        await self._names.delete(name)
+
+    def envd(self, sandbox_id: str) -> Envd:
+        return self._envd_of(sandbox_id)

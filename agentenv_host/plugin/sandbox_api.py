@@ -1,0 +1,50 @@
+"""How a plugin's operations act on this node's sandboxes. Each call does what the route of the same name does."""
+
+from collections.abc import Mapping, Sequence
+from typing import Protocol
+
+from agentenv_host.plugin.operations import Reply
+from agentenv_host.plugin.sandboxes import Summary
+from agentenv_host.plugin.startup import Envd
+
+
+class SandboxReply(Reply):
+    sandbox_id: str
+    template_id: str
+    alias: str
+    client_id: str
+    envd_version: str
+
+
+class Connection(SandboxReply):
+    """The reply to a create, from which an SDK makes its sandbox object."""
+
+    envd_access_token: str
+    traffic_access_token: str | None
+    domain: str | None
+
+
+class Sandboxes(Protocol):
+    """A change finishes or is undone, even if its caller is cancelled. An unknown id raises NotFoundError."""
+
+    async def get(self, sandbox_id: str) -> Summary: ...
+
+    async def matching(self, metadata: Mapping[str, str]) -> Sequence[Summary]:
+        """Those that have all of these pairs, oldest first. One that is still being created is not among them."""
+
+    async def create(self, body: Mapping[str, object], *, cold: bool = False) -> Connection:
+        """`body` is the JSON of `POST /sandboxes` or, with `cold`, of `POST /sandboxes-cold`."""
+
+    async def pause(self, sandbox_id: str, *, memory: bool = True) -> None: ...
+
+    async def resume(self, sandbox_id: str, timeout_s: int) -> Connection: ...
+
+    async def kill(self, sandbox_id: str) -> None: ...
+
+    async def snapshot(self, sandbox_id: str, *, memory: bool = True) -> str:
+        """Returns its new name, which works as a template and as a drive's source."""
+
+    async def delete_snapshot(self, name: str) -> None: ...
+
+    def envd(self, sandbox_id: str) -> Envd:
+        """Each of its calls counts as traffic, and wakes a hibernated sandbox."""
