@@ -15,13 +15,16 @@ from agentenv_host.plugin.images import Credentials
 from agentenv_host.plugin.manifest import Defaults, Drive, Manifest, Size, Startup
 from agentenv_host.plugin.snapshots import Lease, Snapshot
 from agentenv_host.plugin.templates import TemplateSettings
+from agentenv_host.plugin.threads import in_own_thread
 from agentenv_host.plugin.vmm import MAX_DRIVES
 from agentenv_plugins.builder import plan
 from agentenv_plugins.builder.conversion import Converter
 from agentenv_plugins.builder.guest_commands import run
 from agentenv_plugins.builder.jobs import Job
+from agentenv_plugins.builder.masking import Mask
 from agentenv_plugins.builder.plan import Action
 from agentenv_plugins.builder.recipe import Recipe, Stage, digest_of
+from agentenv_plugins.builder.settings_limits import within_limits
 from agentenv_plugins.builder.transfers import Transfers
 from agentenv_plugins.builder.uploads import Uploads
 
@@ -72,6 +75,7 @@ class Build:
         self._request = request
         self._job = job
         self._lease = lease
+        self._mask = Mask(request.secrets.values())
         self._stages: dict[int, _Built] = {}
         self._plans: dict[int, _Planned] = {}
 
@@ -83,7 +87,9 @@ class Build:
         built = await self._stage(len(recipe.stages) - 1)
         commands = recipe.start_command, recipe.ready_command
         startup = Startup(start=commands[0], ready=commands[1]) if any(commands) else None
-        manifest = built.disk.manifest.changed(size=request.size, defaults=built.defaults, startup=startup)
+        settings = within_limits(built.defaults.image, lambda text: job.say(text, "warn"))
+        defaults = built.defaults.model_copy(update={"image": settings})
+        manifest = built.disk.manifest.changed(size=request.size, defaults=defaults, startup=startup)
         return await finished(self._services, manifest, request.free_disk_mib, job, self._lease, force=recipe.force)
 
     async def _stage(self, number: int) -> _Built:
@@ -100,8 +106,10 @@ class Build:
             named = dict.fromkeys(source.origin for source in stage.sources())
             origins = {name: (await self._start_of(name, number)).disk.id for name in named if name is not None}
             add_account = request.recipe.dialect == "e2b" and not request.from_template
-            actions, defaults = plan.plan(
-                request.recipe, stage, base.defaults, origins, add_account=add_account, secrets=request.secrets
+            actions, defaults = await in_own_thread(
+                lambda: plan.plan(
+                    request.recipe, stage, base.defaults, origins, add_account=add_account, secrets=request.secrets
+                )
             )
             self._plans[number] = _Planned(base.start, base.actions + actions, defaults)
         return self._plans[number]
@@ -167,7 +175,7 @@ class Build:
         try:
             async with step_deadline(host, action.label):
                 for command in action.commands:
-                    await run(vm, command, job.output, name=name, secrets=self._request.secrets.values())
+                    await run(vm, command, job.output, name=name, mask=self._mask)
         except WorkloadError as error:
             hint = "run agentenv setup, since this host's guest is too old" if plan.TOO_OLD in error.message else None
             raise WorkloadError(error.message, hint=hint or action.hint) from error

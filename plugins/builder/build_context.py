@@ -9,6 +9,7 @@ import stat
 import tarfile
 import time
 from collections.abc import Iterator, Mapping
+from functools import partial
 from pathlib import Path
 from typing import IO
 
@@ -16,13 +17,29 @@ from e2b_dockerfile_utils import PatternMatcher
 
 from agentenv_host.plugin.errors import InvalidError
 from agentenv_host.plugin.text import read_text
-from agentenv_plugins.builder.patterns import Filter, Source
+from agentenv_plugins.builder.patterns import Filter, Source, regex_of
 
 MAX_LINKS = 40
 """In one path, as in Linux."""
+MAX_BACKTRACKING_STARS = 3
+_HEADER_BYTES = 3 * tarfile.BLOCKSIZE
 
 Tree = dict[str, Path | bytes]
 """A file or folder, under the name "", and what is in it, under names that start with a slash."""
+
+
+class _IgnoreRules(PatternMatcher):
+    """The library's regular expressions take exponential time in the number of stars, so ours replace the worst."""
+
+    def __init__(self, lines: list[str]) -> None:
+        super().__init__(lines)
+        for rule in self._patterns:
+            if len(re.findall(r"\*\*?", pattern := "/".join(rule.dirs))) > MAX_BACKTRACKING_STARS:
+                rule.match = partial(_matches, re.compile(regex_of(pattern)))
+
+
+def _matches(regex: re.Pattern[str], path: str) -> bool:
+    return bool(regex.fullmatch(path))
 
 
 class BuildContext:
@@ -32,7 +49,7 @@ class BuildContext:
         candidates = dockerfile.with_name(f"{dockerfile.name}.dockerignore"), root / ".dockerignore"
         rules = next((path for path in candidates if path.exists()), None)
         try:
-            self._ignored = PatternMatcher(read_text(rules).splitlines() if rules else [])
+            self._ignored = _IgnoreRules(read_text(rules).splitlines() if rules else [])
         except ValueError as error:
             raise InvalidError(f"{rules}: {error}") from None
 
@@ -62,6 +79,11 @@ class BuildContext:
             digest.update(repr((name, _fingerprint(name, member, first_names))).encode())
         self._uploads[digest.hexdigest()] = members
         return digest.hexdigest()
+
+    def tar_bytes(self, upload: str) -> int:
+        """About how much `write_tar` writes."""
+        members = self._uploads[upload].values()
+        return sum(_HEADER_BYTES + (len(m) if isinstance(m, bytes) else m.lstat().st_size) for m in members)
 
     def write_tar(self, upload: str, output: IO[bytes]) -> None:
         with tarfile.open(fileobj=output, mode="w") as archive:

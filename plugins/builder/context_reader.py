@@ -78,7 +78,7 @@ def _make_room(needed_bytes: int = 0) -> None:
     resource.setrlimit(resource.RLIMIT_FSIZE, (room_bytes, resource.getrlimit(resource.RLIMIT_FSIZE)[1]))
 
 
-@dataclass(frozen=True)
+@dataclass
 class _SentSources(AddSources):
     """A host fetches no URL for a client. One whose file was not sent is noted, and stands for an empty file."""
 
@@ -110,7 +110,8 @@ def _read(task: Task) -> Reading:
     tree_archive.unpack(chunks, str(CONTEXT), max_bytes=task.max_bytes, keep_set_id=True)
     with suppress(FileNotFoundError):
         (CONTEXT / DOWNLOADS.name).rename(DOWNLOADS)
-    dockerfile, warnings, sources = CONTEXT / "Dockerfile", list[str](), _SentSources(Path("/"))
+    dockerfile, warnings = CONTEXT / "Dockerfile", list[str]()
+    sources = _SentSources(Path("/"), max_bytes=task.max_bytes)
     if not dockerfile.is_file():
         raise InvalidError("the build context has no Dockerfile, or that is a link that leads out of it")
     if dockerfile.stat().st_size > MAX_DOCKERFILE_BYTES:
@@ -119,6 +120,9 @@ def _read(task: Task) -> Reading:
     recipe = translate(read_text(dockerfile), Options(context, sources, _defaults_of, warnings.append))
     if sources.missing:
         return Reading(downloads=list(sources.missing.values()))
+    if sum(map(context.tar_bytes, recipe.uploads())) > 2 * task.max_bytes:
+        message = f"the steps copy more than {2 * task.max_bytes >> 20} MiB of the build context in all"
+        raise InvalidError(message, hint="see templates.disk_gib")
     for upload in recipe.uploads():
         _make_room()
         with host_failure("store the files of a COPY"), open(f"/{upload}", "wb") as tar:

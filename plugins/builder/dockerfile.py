@@ -31,6 +31,8 @@ from agentenv_plugins.builder.recipe import (
     digest_of,
 )
 
+MAX_FROM_LINES = MAX_SETTINGS_LINES = 1000
+
 _PLATFORM = f"linux/{cpu.OCI_ARCHITECTURE}"
 _OUR_PLATFORM = re.compile(
     rf"linux|(linux/)?({cpu.OCI_ARCHITECTURE}|{cpu.ARCHITECTURE.replace('_', '[_-]')})(/v[1-4])?", re.IGNORECASE
@@ -112,7 +114,7 @@ class _Translator:
         self._stages: list[Stage] = []
         self._read: dict[int, tuple[int, _Draft]] = {}
         """By the number of a section: its number among the stages, and how it ended."""
-        self._begun = 0
+        self._begun = self._settings_lines = 0
         for line in lines:
             with _blaming(_place(line)):
                 self._sort(line)
@@ -121,6 +123,8 @@ class _Translator:
         if line.name == "FROM":
             if len(line.args) != 1 and (len(line.args) != 3 or line.args[1].upper() != "AS"):
                 raise ValueError(f"write FROM IMAGE or FROM IMAGE AS NAME, not {line.original[:200]!r}")
+            if len(self._sections) == MAX_FROM_LINES:
+                raise ValueError(f"a Dockerfile may have at most {MAX_FROM_LINES} FROM lines")
             self._sections.append(_Section(line, line.args[2].lower() if line.args[1:] else None))
         elif self._sections or line.name == "ARG":
             (self._sections[-1].lines if self._sections else self._global_lines).append(line)
@@ -236,6 +240,9 @@ class _Translator:
             case "USER":
                 draft.steps.append(User(label=label, user=scope.literal(scope.expand(line.args[0]))))
             case _:
+                self._settings_lines += 1
+                if self._settings_lines > MAX_SETTINGS_LINES:
+                    raise ValueError(f"a build may have at most {MAX_SETTINGS_LINES} lines such as LABEL and EXPOSE")
                 draft.settings = changed_by(line, draft.settings, scope, has_own_cmd=draft.has_own_cmd)
                 draft.has_own_cmd |= line.name == "CMD"
         if len(draft.steps) > MAX_STEPS:

@@ -1,5 +1,6 @@
 """The instructions that change an image's settings, and none of its files. No I/O. Mistakes raise ValueError."""
 
+import itertools
 import re
 import signal
 from decimal import Decimal
@@ -8,6 +9,7 @@ from agentenv_host.plugin.manifest import Healthcheck, ImageSettings
 from agentenv_plugins.builder.dockerfile_syntax import Flags, Line, Scope
 
 MAX_PORT = 65535
+MAX_EXPOSED_PORTS = 1 << 16
 
 _SECONDS = {"ns": "1e-9", "us": "1e-6", "\u00b5s": "1e-6", "\u03bcs": "1e-6", "ms": "1e-3", "s": 1, "m": 60, "h": 3600}
 _DURATION = rf"([0-9]+(?:\.[0-9]*)?|\.[0-9]+)({'|'.join(_SECONDS)})"
@@ -21,7 +23,7 @@ def with_shell(settings: ImageSettings, script: str) -> tuple[str, ...]:
 
 
 def changed_by(line: Line, settings: ImageSettings, scope: Scope, *, has_own_cmd: bool) -> ImageSettings:
-    """An ENTRYPOINT drops the CMD that its stage has inherited."""
+    """An ENTRYPOINT drops the CMD that its stage has inherited. `Settings.of` sorts the ports and volumes."""
     flags = Flags(line, single=(*_TIMES, "retries") if line.name == "HEALTHCHECK" else ())
     command = tuple(line.args) if line.json else with_shell(settings, " ".join(line.args))
     changes: dict[str, object] = {}
@@ -40,11 +42,14 @@ def changed_by(line: Line, settings: ImageSettings, scope: Scope, *, has_own_cmd
             changes["labels"] = settings.labels | scope.pairs(line)
         case "EXPOSE":
             ports = (port for word in line.args for each in scope.expand_to_words(word) for port in _ports(each))
-            changes["exposed_ports"] = tuple(sorted({*settings.exposed_ports, *ports}))
+            exposed = *settings.exposed_ports, *itertools.islice(ports, MAX_EXPOSED_PORTS + 1)
+            if len(exposed) > MAX_EXPOSED_PORTS:
+                raise ValueError(f"an image may expose at most {MAX_EXPOSED_PORTS} ports")
+            changes["exposed_ports"] = exposed
         case "VOLUME":
             if "" in (paths := [scope.expand(word.strip()) for word in line.args]):
                 raise ValueError("a VOLUME cannot be empty")
-            changes["volumes"] = tuple(sorted({*settings.volumes, *paths}))
+            changes["volumes"] = *settings.volumes, *paths
         case "STOPSIGNAL":
             if not _SIGNAL.fullmatch((name := scope.expand(line.args[0])).upper()):
                 raise ValueError(f"{name[:64]!r} is no signal")

@@ -8,12 +8,11 @@ from e2b_dockerfile_utils import (
     DockerfileAst,
     DockerfileHeredoc,
     DockerfileInstruction,
-    ShellLex,
     chomp_heredoc_content,
     parse_dockerfile_ast,
 )
 
-from agentenv_plugins.builder.expansion import Expansion
+from agentenv_plugins.builder.expansion import Expansion, Lexer
 from agentenv_plugins.builder.recipe import check_variables, literal_word
 
 Line = DockerfileInstruction
@@ -117,5 +116,5 @@ class Scope:
     def literal(self, text: str) -> str:
         return literal_word(text, self.escape)
 
-    def _lexer(self) -> ShellLex:
+    def _lexer(self) -> Lexer:
         return self.expansion.lexer(self.escape, self.variables)

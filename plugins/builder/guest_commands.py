@@ -2,18 +2,18 @@
 
 import asyncio
 from collections import deque
-from collections.abc import Callable, Collection
+from collections.abc import Callable
 
 from agentenv_host.plugin.builder import BuildVm
 from agentenv_host.plugin.envd import Command
 from agentenv_host.plugin.errors import GuestError, WorkloadError
 from agentenv_host.plugin.manifest import Startup
+from agentenv_plugins.builder.masking import HEAD_BYTES, Mask
 
 READY_INTERVAL_S = 0.5
 MAX_LINE_BYTES = 2000
 LINES_IN_AN_ERROR = 5
-MIN_SECRET_BYTES = 4
-"""A shorter line of a secret, such as a brace, is not hidden."""
+_NO_MASK = Mask()
 
 
 def login_shell(script: str) -> tuple[str, ...]:
@@ -21,31 +21,30 @@ def login_shell(script: str) -> tuple[str, ...]:
     return "/bin/bash", "-l", "-c", script
 
 
-async def status_of(vm: BuildVm, command: Command, say: Callable[[str], None], secrets: Collection[bytes] = ()) -> int:
+async def status_of(vm: BuildVm, command: Command, say: Callable[[str], None], mask: Mask = _NO_MASK) -> int:
     """`say` gets each line of its output, with stars for any line of a secret."""
-    pending, lines = b"", {line.strip() for secret in secrets for line in secret.splitlines()}
-    hidden = sorted((line for line in lines if len(line) >= MIN_SECRET_BYTES), key=len, reverse=True)
-    held_bytes = len(hidden[0]) if hidden else 0  # which may be the start of one
+    pending, owed = b"", 0
+
+    def show(line: bytes, end: int) -> int:
+        shown, still_owed = mask.apply(line, end, owed)
+        say(shown[:MAX_LINE_BYTES].decode(errors="replace"))
+        return still_owed
 
     def split(output: bytes) -> None:
-        nonlocal pending
-        pending += output
-        for secret in hidden:
-            pending = pending.replace(secret, b"****")
-        *lines, pending = pending.split(b"\n")
-        if (cut := len(pending) - held_bytes) > MAX_LINE_BYTES:
-            lines, pending = [*lines, pending[:cut]], pending[cut:]
+        nonlocal pending, owed
+        *lines, pending = (pending + output).split(b"\n")
         for line in lines:
-            say(line[:MAX_LINE_BYTES].decode(errors="replace"))
+            show(line, len(line))
+            owed = 0
+        if (cut := len(pending) - HEAD_BYTES) > MAX_LINE_BYTES:  # the rest may be the start of a secret
+            owed, pending = show(pending, cut), pending[cut:]
 
     status = await vm.execute(command, split)
     split(b"\n" if pending else b"")
     return status
 
 
-async def run(
-    vm: BuildVm, command: Command, say: Callable[[str], None], *, name: str, secrets: Collection[bytes] = ()
-) -> None:
+async def run(vm: BuildVm, command: Command, say: Callable[[str], None], *, name: str, mask: Mask = _NO_MASK) -> None:
     """Raises WorkloadError if it fails, and GuestError if its guest does."""
     last_lines = deque[str](maxlen=LINES_IN_AN_ERROR)
 
@@ -55,7 +54,7 @@ async def run(
 
     failed = f"failed to run command {name[:500]!r}: command failed"
     try:
-        status = await status_of(vm, command, note, secrets)
+        status = await status_of(vm, command, note, mask)
     except GuestError as error:
         raise GuestError(f"{failed}: {error.message}") from error
     if status:

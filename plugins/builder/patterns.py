@@ -5,6 +5,10 @@ import re
 from collections.abc import Sequence
 from dataclasses import dataclass
 
+MAX_PATTERN_CHARACTERS = 4096
+MAX_GLOBSTARS_IN_NAMES = 2
+"""Such as the one in a**b. Each multiplies the time of a match."""
+
 _TOKEN = re.compile(r"\*\*/?|\\.|\[\^?(?:\\.|[^\]\\])+\]|.", re.DOTALL)
 _RANGE = re.compile(r"\\?(.)(?:-\\?(.))?", re.DOTALL)
 
@@ -48,7 +52,7 @@ def source_of(pattern: str, *, parents: bool = False, exclude: Sequence[str] = (
         pattern, kept_path = (top, _from_the_top(rest)) if pivot else ("", _from_the_top(pattern))
     names = _from_the_top(pattern).split("/")
     plain = next((count for count, name in enumerate(names) if has_wildcards(name)), len(names))
-    wildcards = tuple("(?s)" + _regex(re.sub(r"(?<!\\)\*+", "*", name)) for name in names[plain:])
+    wildcards = tuple("(?s)" + regex_of(re.sub(r"(?<!\\)\*+", "*", name)) for name in names[plain:])
     return Source("/" + "/".join(names[:plain]), wildcards, _filter(kept_path, exclude), kept_path)
 
 
@@ -69,7 +73,7 @@ def _filter(include: str | None, exclude: Sequence[str]) -> Filter:
     if include:
         included, names = _with_contents(include), include.split("/")
         on_the_way = "".join(
-            f"(?:\\Z|{'/' if count else ''}{'.*' if '**' in name else _regex(name)})"
+            f"(?:\\Z|{'/' if count else ''}{'.*' if '**' in name else regex_of(name)})"
             for count, name in enumerate(names)
         )
         on_the_way += "(?:/.*)?"
@@ -79,21 +83,43 @@ def _filter(include: str | None, exclude: Sequence[str]) -> Filter:
 
 def _with_contents(pattern: str) -> str:
     is_suffix = re.fullmatch(r"\*\*[^/*?[\\][^*?[\\]*", pattern)  # such as **.md
-    return (f".*{re.escape(pattern[2:])}" if is_suffix else _regex(pattern)) + r"(?:/.*)?\Z"
+    return (f".*{re.escape(pattern[2:])}" if is_suffix else regex_of(pattern)) + r"(?:/.*)?\Z"
 
 
-def _regex(pattern: str) -> str:
-    parts = []
-    for found in _TOKEN.finditer(pattern):
-        token = found[0]
+def regex_of(pattern: str) -> str:
+    """What is between two stars takes the first place that fits, and keeps it, so that nothing is tried twice."""
+    if len(pattern) > MAX_PATTERN_CHARACTERS:
+        raise ValueError(f"a pattern may have at most {MAX_PATTERN_CHARACTERS} characters")
+    parts, ends_in_globstar = [[""]], False  # split at each **, and those at each *
+    for token in (found[0] for found in _TOKEN.finditer(pattern)):
         if token in ("[", "\\"):
             raise ValueError(f"the pattern {pattern[:200]!r} has an unfinished {token}")
-        if token.startswith("**"):
-            parts.append(".*" if found.end() == len(pattern) else "(?:.*/)?")
-        elif token.startswith("["):
-            ranges = [(low, high or low) for low, high in _RANGE.findall(token[1:-1].removeprefix("^"))]
-            members = "".join(f"{re.escape(low)}-{re.escape(high)}" for low, high in ranges if low <= high)
-            parts.append(f"[^/{members}]" if token[1] == "^" else f"[\\x00{members}]")
+        if ends_in_globstar := token.startswith("**"):
+            parts.append([""])
+        elif token == "*":
+            parts[-1].append("")
         else:
-            parts.append({"*": "[^/]*", "?": "[^/]"}.get(token, re.escape(token[-1])))
-    return "".join(parts)
+            parts[-1][-1] += _one_character(token)
+    first, *rest = map(_joined_by_stars, parts)
+    if sum(not _ends_a_folder(part) for part in [first, *rest][:-1]) > MAX_GLOBSTARS_IN_NAMES:
+        raise ValueError(f"the pattern {pattern[:200]!r} has more than {MAX_GLOBSTARS_IN_NAMES} ** inside of names")
+    inner = (f"(?>(?:.*?/)??{part})" if _ends_a_folder(part) else f"(?:.*/)?{part}" for part in rest[:-1])
+    last = "" if not rest else ".*" if ends_in_globstar else f"(?:.*/)?{rest[-1]}"
+    return first + "".join(inner) + last
+
+
+def _ends_a_folder(regex: str) -> bool:
+    return not regex or regex.endswith("/")
+
+
+def _joined_by_stars(pieces: Sequence[str]) -> str:
+    inner = "".join(f"(?>[^/]*?{piece})" for piece in pieces[1:-1])
+    return pieces[0] + inner + (f"[^/]*{pieces[-1]}" if pieces[1:] else "")
+
+
+def _one_character(token: str) -> str:
+    if not token.startswith("["):
+        return "[^/]" if token == "?" else re.escape(token[-1])
+    ranges = [(low, high or low) for low, high in _RANGE.findall(token[1:-1].removeprefix("^"))]
+    members = "".join(f"{re.escape(low)}-{re.escape(high)}" for low, high in ranges if low <= high)
+    return f"[^/{members}]" if token[1] == "^" else f"[\\x00{members}]"

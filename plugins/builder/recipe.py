@@ -138,7 +138,8 @@ class Settings(_Part):
 
     @classmethod
     def of(cls, settings: ImageSettings) -> Self:
-        return cls.model_validate(settings.model_dump())
+        in_order = {"exposed_ports": sorted(set(settings.exposed_ports)), "volumes": sorted(set(settings.volumes))}
+        return cls.model_validate(settings.model_dump() | in_order)
 
     def stored(self) -> ImageSettings:
         return ImageSettings.model_validate(self.model_dump())

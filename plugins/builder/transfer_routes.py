@@ -33,7 +33,7 @@ class TransferRoutes:
 
     @operation("POST", "/templates/bases", status=200)
     async def describe_base(self, call: Call, body: bodies.BaseOfBuild) -> Base:
-        """Say what a build would inherit from a template or an image. No layer is pulled."""
+        """Say what a build would inherit from a template or an image. No layer is pulled from a registry."""
         return Base(defaults=await self.transfers.defaults_of(body.name, fresh=body.force))
 
     @operation("POST", "/templates/imports", status=202)

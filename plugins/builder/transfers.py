@@ -3,7 +3,7 @@
 import asyncio
 import re
 import time
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import ExitStack, suppress
 from typing import BinaryIO
 
@@ -26,6 +26,7 @@ from agentenv_host.plugin.threads import in_own_thread
 from agentenv_plugins.builder.conversion import Converter
 from agentenv_plugins.builder.downloads import Downloads
 from agentenv_plugins.builder.jobs import Job, Jobs, Publish
+from agentenv_plugins.builder.settings_limits import within_limits
 
 PROGRESS_INTERVAL_S = 2
 _BUILD_ID = re.compile(r"[0-9a-f]{8}(-[0-9a-f]{4}){3}-[0-9a-f]{12}")
@@ -86,7 +87,10 @@ class Transfers:
         return await self._pull(self._jobs.new(split_reference(reference)[0]), reference, credentials).snapshot(lease)
 
     async def defaults_of(self, reference: str, *, fresh: bool) -> Defaults:
-        """Of what `fresh` or the resolver's `disk_of` would give. An image that is not here is not pulled."""
+        """Of what `fresh` or the resolver's `disk_of` would give. An image that is not here is not pulled.
+
+        Another node's template is taken from the snapshot store, since only that has its manifest.
+        """
         name = self._host.settings(TemplateSettings).aliases.get(reference, reference)
         image: str | None = name
         if template := await self._names.find(name):
@@ -185,14 +189,15 @@ class Transfers:
 
     async def store(self, image: Image, job: Job, lease: Lease) -> Snapshot:
         """Converts the layers that are not here yet. Only the lease keeps the result."""
-        layers = await self._layers_of(image, job, lease)
         config = image.config
+        defaults = _defaults_of(config, lambda text: job.say(text, "warn"))
+        layers = await self._layers_of(image, job, lease)
         commands = config.labels.get(START_LABEL), config.labels.get(READY_LABEL)
         manifest = Manifest(
             layer_format=self._storage.layer_format,
             size=self._resolver.size(),
             disk_mib=await self._storage.disk_bytes(layers) >> 20,
-            defaults=_defaults_of(config),
+            defaults=defaults,
             image=layers,
             source=image.pinned,
             startup=Startup(start=commands[0], ready=commands[1], online=False) if any(commands) else None,
@@ -227,13 +232,13 @@ class Transfers:
         return manifest.changed(image=await self._converter.grown(manifest.image, disk_mib, lease), disk_mib=disk_mib)
 
 
-def _defaults_of(config: ImageConfig) -> Defaults:
+def _defaults_of(config: ImageConfig, warn: Callable[[str], None] = lambda _: None) -> Defaults:
     labels = {name: text for name, text in config.labels.items() if name not in _OWN_LABELS}
     return Defaults(
         user=config.user or "root",
         workdir=config.workdir,
         environment=dict(config.environment),
-        image=config.settings.model_copy(update={"labels": labels}),
+        image=within_limits(config.settings.model_copy(update={"labels": labels}), warn),
     )
 
 

@@ -37,7 +37,7 @@ def test_a_bad_context_is_refused_with_the_reason(host, content, reason):
 
 def test_a_dockerfile_cannot_take_the_hosts_memory(host):
     squaring = f"ARG A={'x' * 100_000}\nARG A=${{A//x/$A}}\n"
-    assert "MiB" in refusal(host, tar(dockerfile(f"{squaring}FROM scratch\n")))
+    assert "expand to more than" in refusal(host, tar(dockerfile(f"{squaring}FROM scratch\n")))
 
 
 def test_no_link_leads_to_a_file_of_the_host(host, tmp_path):

@@ -6,6 +6,7 @@ from agentenv_host.plugin.envd import Command
 from agentenv_host.plugin.errors import GuestError
 from agentenv_host.state import metrics
 from agentenv_plugins.builder.guest_commands import run
+from agentenv_plugins.builder.masking import Mask
 
 
 async def exits(command, on_output):
@@ -37,7 +38,27 @@ async def test_a_secret_is_in_neither_the_log_nor_the_error_however_the_output_i
             on_output(output[start : start + size])
         return 1
 
-    said, secrets = [], [b"{\r\n  first line\r\nsecond-line"]
+    said, mask = [], Mask([b"{\r\n  first line\r\nsecond-line"])
     with pytest.raises(GuestError, match=r"a \*{4} / x+ / .*\{ \*{4}"):
-        await run(SimpleNamespace(execute=execute), Command(("a",), "root"), said.append, name="a", secrets=secrets)
+        await run(SimpleNamespace(execute=execute), Command(("a",), "root"), said.append, name="a", mask=mask)
     assert set("".join(said)) == set("a x*{")
+
+
+@pytest.mark.parametrize("size", [1000, 1 << 16])
+async def test_secrets_of_many_lines_or_of_one_long_line_are_hidden_in_much_output(size):
+    """A search for each line in turn would compare 10**11 bytes here."""
+    many, long = b"\n".join(b"%05d" % number for number in range(80_000)), b"1a" * 50_000
+    output = b"x 00007 x\n" * 100_000 + b"x" + long + b"x\n"
+
+    async def execute(command, on_output):
+        for start in range(0, len(output), size):
+            on_output(output[start : start + size])
+        return 0
+
+    said, mask = [], Mask([many, long])
+    await run(SimpleNamespace(execute=execute), Command(("a",), "root"), said.append, name="a", mask=mask)
+    assert (said[:100_000], "".join(said[100_000:])) == (["x **** x"] * 100_000, "x****")
+
+
+def test_secrets_that_overlap_are_both_hidden():
+    assert Mask([b"abcdef", b"defghi"]).apply(b"-abcdefghi-", 11, 0) == (b"-****-", 0)
