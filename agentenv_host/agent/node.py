@@ -14,6 +14,7 @@ from agentenv_host.snapshots.sizes import Sizes
 from agentenv_host.state.config import Config
 from agentenv_host.vm import host_usage
 from agentenv_host.vm.admission import Admission
+from agentenv_host.vm.network_extensions import NetworkExtensions
 from agentenv_host.vm.pool import Pool
 
 
@@ -25,6 +26,7 @@ class Node:
     admission: Admission
     pool: Pool
     sizes: Sizes
+    network_extensions: NetworkExtensions
     _storage: BlockStorage
     _drain: Drain
     _catalog: Catalog

@@ -62,6 +62,7 @@ from agentenv_host.vm.backends import Backends
 from agentenv_host.vm.capture import Capturer
 from agentenv_host.vm.guest_files import GuestStore
 from agentenv_host.vm.launcher import Launcher
+from agentenv_host.vm.network_extensions import NetworkExtensions
 from agentenv_host.vm.pool import Pool
 from agentenv_host.vm.provisioner import Provisioner
 from agentenv_host.vm.slots import SlotTable
@@ -126,7 +127,9 @@ async def _start(
         await use_store(providers.store.location, host.home, database)
 
     # VMs.
-    backends = Backends(providers.supervisor, providers.jailer, providers.vmm, storage, providers.network)
+    offered = plugins.network_extensions(host, providers.network, providers.store if cluster else None)
+    extensions = NetworkExtensions(offered)
+    backends = Backends(providers.supervisor, providers.jailer, providers.vmm, storage, providers.network, extensions)
     slots, admission = SlotTable(database), Admission(config)
     teardown = Teardown(backends, slots, admission, catalog)
     provisioner = Provisioner(backends, slots, teardown, config)
@@ -155,7 +158,7 @@ async def _start(
 
     # The providers start, and the last agent's VMs are adopted.
     with taking_over(host.runtime, backends, vms_exist=bool(await slots.all())) as host_restarted:
-        for provider in providers:
+        for provider in (*providers, *offered):
             if set_up:
                 await provider.set_up(set_up)
             with host_failure(f"start the {provider.name} provider"):
@@ -163,6 +166,7 @@ async def _start(
             stack.push_async_callback(provider.stop)
         for sandbox in await recover(services, teardown, await slots.all(), host_restarted=host_restarted):
             registry.add(sandbox)
+        await extensions.recovered({sandbox.record.id for sandbox, _ in registry.with_vms()})
 
     # Background tasks.
     uploader = Uploader(remote, catalog, database, partial(_notice_stored, registry, ownership)) if remote else None
@@ -198,7 +202,7 @@ async def _start(
     sizes, envd_of = Sizes(database), partial(SandboxEnvd, registry, router)
     for_node = (storage, drain, catalog, collector, providers.builder, versions)
     return Agent(
-        node=Node(node_id, config, registry, admission, pool, sizes, *for_node),
+        node=Node(node_id, config, registry, admission, pool, sizes, extensions, *for_node),
         providers=providers,
         catalog=catalog,
         guests=guests,

@@ -117,6 +117,7 @@ class NewSandbox(_Starting):
             metadata=self.metadata or {},
             environment=self.env_vars or {},
             egress=network.egress(self.allow_internet_access),
+            network=network.model_extra or {},
         )
 
 

@@ -10,7 +10,7 @@ from pydantic import BaseModel, ValidationError
 from agentenv_host.api import server_timing
 from agentenv_host.plugin.config_file import did_you_mean
 from agentenv_host.plugin.errors import InvalidError
-from agentenv_host.plugin.operations import Call, Operation
+from agentenv_host.plugin.operations import Call, Operation, refusal_of
 from agentenv_host.state import metrics
 
 
@@ -48,10 +48,7 @@ def parsing(part: str) -> Iterator[None]:
     try:
         yield
     except ValidationError as error:
-        problem = error.errors()[0]
-        where = ".".join(str(step)[:64] for step in problem["loc"])
-        words = f"bad request {part}", where, problem["msg"].removeprefix("Value error, ")
-        raise InvalidError(": ".join(filter(None, words))) from None
+        raise refusal_of(error, part) from None
 
 
 def _check_filters(operation: Operation, request: web.Request) -> None:

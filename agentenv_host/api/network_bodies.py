@@ -1,8 +1,8 @@
 """The bodies that say what a sandbox's network may do, in E2B's spelling."""
 
-from typing import Annotated, Self
+from typing import Annotated
 
-from pydantic import AliasChoices, BaseModel, BeforeValidator, ConfigDict, Field, model_validator
+from pydantic import AliasChoices, BaseModel, BeforeValidator, ConfigDict, Field
 from pydantic.alias_generators import to_camel
 
 from agentenv_host.plugin.network import Destinations, EgressPolicy
@@ -13,18 +13,11 @@ _HOST_MASK = r"^([A-Za-z0-9._:\[\]-]|\$\{PORT\})+$"
 
 
 class _Egress(BaseModel):
-    """Unlike other bodies it refuses unknown fields, since any of them may be a restriction."""
+    """Its other fields go to the plugins that own them."""
 
     model_config = ConfigDict(strict=True, alias_generator=to_camel, extra="allow")
     allow_out: Destinations | None = None
     deny_out: Destinations | None = None
-
-    @model_validator(mode="after")
-    def _is_honoured(self) -> Self:
-        for name, value in (self.model_extra or {}).items():
-            if value not in (None, [], {}):
-                raise ValueError(f"{name[:64]} is not supported")
-        return self
 
     def egress(self, internet_access: bool | None) -> EgressPolicy:
         return EgressPolicy(

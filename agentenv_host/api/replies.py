@@ -136,7 +136,9 @@ class Lifecycle(Reply):
     auto_resume: bool
 
 
-class NetworkState(Reply):
+class NetworkState(Reply, extra="allow"):
+    """It also has the fields that plugins own."""
+
     allow_out: tuple[str, ...]
     deny_out: tuple[str, ...]
     allow_public_traffic: bool
@@ -155,7 +157,10 @@ class Detail(Listed, Connection):
     def _fields(cls, record: Record, node: Node) -> dict[str, Any]:
         policy, ingress, egress = record.policy, record.ingress, record.egress
         network = NetworkState(
-            allow_out=egress.allow, deny_out=egress.deny, allow_public_traffic=not ingress.traffic_token
+            allow_out=egress.allow,
+            deny_out=egress.deny,
+            allow_public_traffic=not ingress.traffic_token,
+            **node.network_extensions.describe(record.network),
         )
         if ingress.host_mask:
             network.mask_request_host = ingress.host_mask

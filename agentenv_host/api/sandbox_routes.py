@@ -61,7 +61,7 @@ class SandboxRoutes:
     @operation("PUT", "/sandboxes/{id}/network", status=204)
     async def set_network(self, call: Call, body: UpdateNetwork) -> None:
         """Replace the policy that says where a sandbox may connect."""
-        await self.orchestrator.set_egress(call.id, body.egress(body.allow_internet_access))
+        await self.orchestrator.set_egress(call.id, body.egress(body.allow_internet_access), body.model_extra)
 
     @operation("POST", "/sandboxes/{id}/connect", "/v2/sandboxes/{id}/connect", status=(200, 201))
     async def connect(self, call: Call, body: bodies.Connect) -> replies.Connection:

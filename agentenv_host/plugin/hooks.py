@@ -20,6 +20,7 @@ from agentenv_host.plugin.host import Host, Settings
 from agentenv_host.plugin.images import ImageSource
 from agentenv_host.plugin.jailer import Jailer
 from agentenv_host.plugin.network import Networking
+from agentenv_host.plugin.network_extension import NetworkExtension
 from agentenv_host.plugin.operations import Operation
 from agentenv_host.plugin.placement import Candidate, Placing
 from agentenv_host.plugin.proof import ProofRequest
@@ -78,6 +79,14 @@ def agentenv_images(host: Host) -> Sequence[ImageSource]:
 @hookspec
 def agentenv_network(host: Host) -> Sequence[Networking]:
     """Offer ways to connect a guest."""
+    raise NotImplementedError
+
+
+@hookspec
+def agentenv_network_extension(
+    host: Host, network: Networking, shared: SnapshotStore | None
+) -> Sequence[NetworkExtension]:
+    """Own fields of a sandbox's `network`. `shared` is the store of the host's cluster, if it is in one."""
     raise NotImplementedError
 
 

@@ -23,6 +23,7 @@ from agentenv_host.plugin.host import Host, Settings
 from agentenv_host.plugin.images import ImageSource
 from agentenv_host.plugin.jailer import Jailer
 from agentenv_host.plugin.network import Networking
+from agentenv_host.plugin.network_extension import NetworkExtension
 from agentenv_host.plugin.operations import Operation
 from agentenv_host.plugin.placement import Candidate, Placing
 from agentenv_host.plugin.proof import ProofRequest
@@ -105,6 +106,12 @@ class PluginManager:
 
     def network(self, host: Host) -> Sequence[Networking]:
         return _flatten("network", self._pluggy.hook.agentenv_network(host=host))
+
+    def network_extensions(
+        self, host: Host, network: Networking, shared: SnapshotStore | None
+    ) -> Sequence[NetworkExtension]:
+        offers = self._pluggy.hook.agentenv_network_extension(host=host, network=network, shared=shared)
+        return _flatten("network extension", offers)
 
     def density(self, host: Host) -> Sequence[Density]:
         return _flatten("density", self._pluggy.hook.agentenv_density(host=host))

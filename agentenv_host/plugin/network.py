@@ -6,12 +6,13 @@ Clones wake with their snapshot's addresses, so all guests have the same ones, e
 import re
 import socket
 from abc import ABC, abstractmethod
-from ipaddress import IPv4Network
+from ipaddress import IPv4Address, IPv4Network
 from pathlib import Path
 from typing import Annotated
 
 from pydantic import AfterValidator, BaseModel, ConfigDict, Field
 
+from agentenv_host.plugin.errors import InvalidError
 from agentenv_host.plugin.provider import Provider
 
 TAP = "tap0"
@@ -58,6 +59,44 @@ class EgressPolicy(BaseModel):
     """False is the same as 0.0.0.0/0 in `deny`."""
 
 
+class Endpoint(BaseModel):
+    """A name that resolves for one guest only, to an address that leads to nothing but its diversion."""
+
+    model_config = ConfigDict(frozen=True)
+    name: str
+    address: IPv4Address
+    """Link-local, so that no policy opens it."""
+    port: int
+
+
+class Diversion(BaseModel):
+    """Which of a guest's TCP connections are accepted on the host, and handed to another process."""
+
+    model_config = ConfigDict(frozen=True)
+    receiver: Path
+    """A unix socket of type SOCK_SEQPACKET. It gets one `Diverted` for each connection."""
+    label: str
+    endpoints: tuple[Endpoint, ...] = ()
+    ports: tuple[int, ...] = ()
+    all_ports: bool = False
+    """Of these two, only the connections that the policy allows."""
+
+
+class Diverted(BaseModel):
+    """Comes with the connection's descriptor, which resets the connection when it is closed.
+
+    Unless that is to an endpoint, a second follows: a TCP socket, not yet connected, that reaches what a guest with no
+    policy would, and so neither the host nor a closed range.
+    """
+
+    label: str
+    address: IPv4Address
+    port: int
+    """Both are as the guest dialled them."""
+    names: tuple[str, ...] = ()
+    """The endpoint's, or else the allowed names that have resolved to that address, newest first."""
+
+
 class Networking(Provider, ABC):
     @abstractmethod
     async def attach(self, slot: int, uid: int) -> Path:
@@ -73,6 +112,10 @@ class Networking(Provider, ABC):
         Also called for each VM that an agent adopts, and must then disturb nothing that the policy allows.
         A policy that it cannot enforce raises InvalidError.
         """
+
+    async def divert(self, slot: int, policy: EgressPolicy, diversion: Diversion) -> None:
+        """As `set_policy`. The diversion lasts until the next call of either, or `wipe`, and needs no agent."""
+        raise InvalidError(f"the network provider {self.name} cannot divert connections")
 
     @abstractmethod
     def open_socket(self, slot: int) -> socket.socket:

@@ -10,8 +10,10 @@ from datetime import UTC, datetime
 from typing import Annotated, Any, TypeVar
 
 from aiohttp import web
-from pydantic import AfterValidator, BaseModel, ConfigDict, Field, TypeAdapter
+from pydantic import AfterValidator, BaseModel, ConfigDict, Field, TypeAdapter, ValidationError
 from pydantic.alias_generators import to_camel
+
+from agentenv_host.plugin.errors import InvalidError
 
 FunctionT = TypeVar("FunctionT", bound=Callable[..., Awaitable[Any]])
 
@@ -31,6 +33,14 @@ DiskMib = Annotated[int, Field(ge=0, le=1 << 20)]
 
 class Body(BaseModel):
     model_config = ConfigDict(strict=True, alias_generator=to_camel)
+
+
+def refusal_of(error: ValidationError, part: str) -> InvalidError:
+    """Names the first problem in that part of a request, and does not quote the value."""
+    problem = error.errors()[0]
+    where = ".".join(str(step)[:64] for step in problem["loc"])
+    words = f"bad request {part}", where, problem["msg"].removeprefix("Value error, ")
+    return InvalidError(": ".join(filter(None, words)))
 
 
 def _e2b_spelling(name: str) -> str:

@@ -64,9 +64,10 @@ class Creator:
         with vms.reserve_id((request.template, request.start)) as reserved, logs.about(reserved.id):
             async with reviews.approval(request.proposal(reserved.id)) as proposal, catalog.lease() as lease:
                 request = request.as_amended(proposal)
+                network = await vms.extensions.accept(request.network, request.egress)
                 with metrics.phase("template"):
                     source = await self._resolver.source(request.template, request.start, lease, request.metadata)
-                record = request.record(reserved.id, source)
+                record = request.record(reserved.id, source).changed(network=network)
                 starter, boot = self._services.starter_for(record.starting("create")), request.start.boot
                 spec = record.vm_spec(source.snapshot, boot=boot, memory_from=source.memory_from, starter=starter)
                 async with vms.admit(spec) as claim, self._starting([(reserved, record)]) as (sandbox,):

@@ -9,6 +9,7 @@ from typing import Any, Concatenate, ParamSpec, TypeVar
 from agentenv_host.plugin.errors import ConflictError, GuestError, NotFoundError
 from agentenv_host.plugin.manifest import Size
 from agentenv_host.plugin.network import EgressPolicy
+from agentenv_host.plugin.network_extension import Fields
 from agentenv_host.plugin.sandboxes import Reason
 from agentenv_host.plugin.supervisor import Line
 from agentenv_host.plugin.templates import Template, split_reference
@@ -118,9 +119,9 @@ class Orchestrator:
             await sandbox.update(policy=sandbox.record.policy.model_copy(update={"paused_retention_s": retention_s}))
 
     @_uninterrupted
-    async def set_egress(self, sandbox_id: str, egress: EgressPolicy) -> None:
+    async def set_egress(self, sandbox_id: str, egress: EgressPolicy, fields: Fields | None = None) -> None:
         async with self._registry.locked(sandbox_id) as sandbox:
-            await sandbox.set_egress(egress)
+            await sandbox.set_egress(egress, fields or {})
 
     @_uninterrupted
     async def pause(self, sandbox_id: str, *, memory: bool, require_healthy: bool) -> Captured:

@@ -19,6 +19,7 @@ from agentenv_host.sandboxes.lifecycle import State
 from agentenv_host.state.database import Database
 from agentenv_host.state.metrics import phase
 from agentenv_host.vm.envd_client import Identity
+from agentenv_host.vm.network_extensions import ByExtension
 from agentenv_host.vm.spec import VmSpec
 
 COMMON_LABEL = 1000
@@ -61,6 +62,8 @@ class Record(Stored):
     disk_mib: int
     policy: Policy
     egress: EgressPolicy = EgressPolicy()
+    network: ByExtension = Field(default={}, exclude_if=lambda network: not network)
+    """What each network extension keeps of the fields that it owns."""
     started_at: float
     end_at: float
     """When it times out or, once paused, when it stopped running."""
@@ -101,8 +104,13 @@ class Record(Stored):
     def vm_spec(
         self, snapshot: Snapshot, *, boot: bool, memory_from: Snapshot | None = None, starter: Starter | None = None
     ) -> VmSpec:
-        identity = Identity(self.id, self.access_token, self.defaults)
-        return VmSpec(identity, snapshot, self.size, self.egress, boot, memory_from, starter=starter)
+        return VmSpec(
+            self.identity, snapshot, self.size, self.egress, boot, memory_from, starter=starter, network=self.network
+        )
+
+    @property
+    def identity(self) -> Identity:
+        return Identity(self.id, self.access_token, self.defaults)
 
     @property
     def state(self) -> State:

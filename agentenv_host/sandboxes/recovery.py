@@ -101,7 +101,8 @@ async def _adopt(launcher: Launcher, slot: Slot, record: Record) -> _Outcome:
         ending = Ending(Reason.VMM_FAILURE, "its VMM did not answer a restarted agent")
         return ending, await launcher.console(record.id)
     try:
-        await launcher.set_egress(vm, record.egress)  # the last agent may have died between the record and this
+        # The last agent may have died between the record and this.
+        await launcher.set_egress(vm, record.egress, record.network)
     except AgentenvError as error:
         log.error("sandbox %s keeps the network rules that it had: %s", record.id, error)
     return vm

@@ -5,6 +5,7 @@ from dataclasses import dataclass, field, replace
 
 from agentenv_host.plugin.builder import Disks
 from agentenv_host.plugin.network import EgressPolicy
+from agentenv_host.plugin.network_extension import Fields
 from agentenv_host.plugin.proxy import Ingress
 from agentenv_host.plugin.sandboxes import Proposal
 from agentenv_host.sandboxes.records import Policy, Record
@@ -22,6 +23,8 @@ class CreateRequest:
     metadata: Mapping[str, str] = field(default_factory=dict)
     environment: Mapping[str, str] = field(default_factory=dict)
     egress: EgressPolicy = field(default_factory=EgressPolicy)
+    network: Fields = field(default_factory=dict)
+    """The fields that plugins own, as the client sent them."""
 
     def proposal(self, sandbox_id: str) -> Proposal:
         given = self.template, self.metadata, self.environment, self.policy.timeout_s, self.egress

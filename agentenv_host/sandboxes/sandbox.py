@@ -22,6 +22,7 @@ from agentenv_host.plugin.errors import (
 )
 from agentenv_host.plugin.manifest import Size
 from agentenv_host.plugin.network import EgressPolicy
+from agentenv_host.plugin.network_extension import Fields
 from agentenv_host.plugin.sandboxes import Ending, Reason, Summary
 from agentenv_host.plugin.snapshots import Lease, Snapshot
 from agentenv_host.plugin.startup import Starter, Starting
@@ -274,14 +275,17 @@ class Sandbox:
             self.record = self.record.changed(io_error=fault.what)  # whether or not the disk has room to say so
             await self.update(durable=False)
 
-    async def set_egress(self, egress: EgressPolicy) -> None:
-        before = self.record.egress
-        await self.update(egress=egress)
+    async def set_egress(self, egress: EgressPolicy, fields: Fields) -> None:
+        launcher, before = self._services.launcher, self.record
+        network = await launcher.extensions.accept(fields, egress, before.network)
+        if self.vm:
+            await launcher.prepare_guest(self.vm, before.identity, network)
+        await self.update(egress=egress, network=network)
         if self.vm:
             try:
-                await self._services.launcher.set_egress(self.vm, egress)
+                await launcher.set_egress(self.vm, egress, network)
             except BaseException:
-                await self.update(egress=before)
+                await self.update(egress=before.egress, network=before.network)
                 raise
 
     async def release(self) -> None:

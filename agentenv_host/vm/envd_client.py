@@ -175,6 +175,10 @@ class EnvdClient:
             raise GuestError(f"the command's stream broke: {type(error).__name__}") from error
         raise GuestError("the guest did not say how the command ended")
 
+    async def run_briefly(self, identity: Identity, command: Command) -> int:
+        async with self._deadline("run a command of the host's", CALL_TIMEOUT_S, patient=True):
+            return await self.run(identity, command, lambda _: None)
+
     async def sync(self) -> None:
         await self._call("answer", CALL_TIMEOUT_S, "GET", "/health")  # a guest that is deaf need not get a sync's time
         await self._call("sync its disk", SYNC_TIMEOUT_S, "POST", "/sync")

@@ -21,6 +21,7 @@ from agentenv_host.plugin.errors import (
     host_failure,
 )
 from agentenv_host.plugin.manifest import Drive, Manifest, Platform, Size
+from agentenv_host.plugin.network_extension import Egress
 from agentenv_host.plugin.proxy import Route
 from agentenv_host.plugin.sandboxes import Ending
 from agentenv_host.plugin.storage import DiskFault
@@ -31,9 +32,10 @@ from agentenv_host.vm import host_usage
 from agentenv_host.vm.admission import Admission
 from agentenv_host.vm.backends import Backends
 from agentenv_host.vm.capacity import Claim
-from agentenv_host.vm.envd_client import EnvdClient, NewDisks, guest_session
+from agentenv_host.vm.envd_client import EnvdClient, Identity, NewDisks, guest_session
 from agentenv_host.vm.exit_reason import DiskFaultError, GuestCrashError, exit_reason
 from agentenv_host.vm.guest_files import Guest, GuestStore
+from agentenv_host.vm.network_extensions import ByExtension, NetworkExtensions
 from agentenv_host.vm.pool import Pool, Reservation, SpareProfile
 from agentenv_host.vm.provisioner import Provisioner
 from agentenv_host.vm.running import VMM_TIMEOUT_S, RunningVm, attach_and_thaw
@@ -68,6 +70,10 @@ class Launcher:
     _teardown: Teardown
     _timeout_scale: float
 
+    @property
+    def extensions(self) -> NetworkExtensions:
+        return self._backends.extensions
+
     # Starting.
 
     def reserve_id(self, key: Hashable = None) -> AbstractContextManager[Reservation]:
@@ -87,20 +93,29 @@ class Launcher:
 
     async def start(self, spec: VmSpec, claim: Claim) -> RunningVm:
         """Restores the snapshot, or boots its disk, and greets the guest. A failure undoes every step."""
+        vm_id = spec.identity.vm_id
+        try:
+            egress = await self.extensions.attach(vm_id, spec.network, spec.egress) if spec.egress else None
+            return await self._start(spec, claim, egress)
+        except BaseException:
+            await self.extensions.detach(vm_id)
+            raise
+
+    async def _start(self, spec: VmSpec, claim: Claim, egress: Egress | None) -> RunningVm:
         restored = spec.restored
         memory = restored.manifest.memory if restored else None
         platform = memory.platform if memory else await self.boot_platform(spec.snapshot.manifest.drives)
         if platform.processor not in (None, processor := self._backends.vmm.processor):
             platform = platform.model_copy(update={"processor": processor})
         loadable_id = spec.snapshot.id if restored is spec.snapshot else None
-        profile = SpareProfile(platform, spec.size, claim.disk, spec.egress, loadable_id) if spec.egress else None
+        profile = SpareProfile(platform, spec.size, claim.disk, egress.policy, loadable_id) if egress else None
         async with (
             self._pool.resources_for(spec.identity.vm_id, platform, profile) as resources,
             AsyncExitStack() as undo,
         ):
             async with self._explaining_failure(resources, None, has_workload=bool(restored) and spec.has_been_used):
                 with host_failure("start the VM"):
-                    await self._provisioner.open_egress(resources, spec.egress)
+                    await self._provisioner.open_egress(resources, egress)
                     source = restored or await self._guests.get()
                     connection, process = await self._provisioner.start_vm(resources, spec, source)
                 vm = self._running(resources.slot, spec.size, claim, process, connection)
@@ -111,6 +126,7 @@ class Launcher:
                 if spec.has_been_used:
                     vm.expect_workload()
                 await vm.while_alive(self._greet(vm, spec))
+                await self.prepare_guest(vm, spec.identity, spec.network)
                 if spec.starter:
                     await spec.starter.start(vm)
             if not spec.rootless:
@@ -233,10 +249,17 @@ class Launcher:
 
     # While it runs.
 
-    async def set_egress(self, vm: RunningVm, egress: network.EgressPolicy) -> None:
+    async def prepare_guest(self, vm: RunningVm, identity: Identity, stored: ByExtension) -> None:
+        await self.extensions.prepare_guest(
+            identity.vm_id, stored, lambda command: vm.while_alive(vm.envd.run_briefly(identity, command))
+        )
+
+    async def set_egress(self, vm: RunningVm, policy: network.EgressPolicy, stored: ByExtension) -> None:
+        egress = await self.extensions.attach(vm.slot.vm_id, stored, policy)
         resources, vm.resources = vm.resources, None  # after a failure, nobody knows which policy its slot has
-        await self._backends.network.set_policy(vm.slot.number, egress)
-        vm.resources = resources and replace(resources, egress=egress)
+        await self._backends.set_egress(vm.slot, egress)
+        vm.resources = resources and replace(resources, egress=egress.policy)
+        await self.extensions.detach(vm.slot.vm_id, keeping=stored)
 
     async def console(self, vm_id: str) -> list[Line]:
         return await self._backends.supervisor.output(unit_of(vm_id))
@@ -276,6 +299,7 @@ class Launcher:
                     await self._teardown.stop(vm.slot, vm.claim, recycle)
             finally:
                 await vm.disconnect()
+                await self.extensions.detach(vm.slot.vm_id)
             if keep_claim:
                 undo.pop_all()
 

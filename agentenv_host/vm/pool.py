@@ -23,6 +23,7 @@ from dataclasses import dataclass
 from agentenv_host.plugin.errors import AgentenvError, NotFoundError, host_failure
 from agentenv_host.plugin.manifest import Platform, Size
 from agentenv_host.plugin.network import EgressPolicy
+from agentenv_host.plugin.network_extension import Egress
 from agentenv_host.snapshots.catalog import Catalog
 from agentenv_host.state import metrics
 from agentenv_host.state.config import Config
@@ -259,7 +260,7 @@ class Pool:
         with self._making("slots"):
             spare = await self._provisioner.new_slot(new_id(), like.platform)
             async with self._provisioner.released_on_failure(spare.slot):
-                await self._provisioner.open_egress(spare, like.egress)
+                await self._provisioner.open_egress(spare, Egress(like.egress))
                 await self._provisioner.add_blank_disk(spare, like.disk_bytes)
         self._without_vmm.append(spare)
 

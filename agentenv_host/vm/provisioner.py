@@ -8,7 +8,7 @@ from dataclasses import replace
 from agentenv_host.plugin import network, vmm
 from agentenv_host.plugin.jailer import ManagedJail
 from agentenv_host.plugin.manifest import Manifest, Platform, Size
-from agentenv_host.plugin.network import EgressPolicy
+from agentenv_host.plugin.network_extension import Egress
 from agentenv_host.plugin.snapshots import Snapshot
 from agentenv_host.plugin.storage import Attachment
 from agentenv_host.plugin.supervisor import Bind, Limits, Process
@@ -89,11 +89,11 @@ class Provisioner:
         slot = replace(used.slot, vm_id=new_id())
         return VmResources(slot, used.namespace, used.egress, blank_disk, is_recorded=False)
 
-    async def open_egress(self, resources: VmResources, egress: EgressPolicy | None) -> None:
-        if egress and egress != resources.egress:
+    async def open_egress(self, resources: VmResources, egress: Egress | None) -> None:
+        if egress and (egress.diversion or egress.policy != resources.egress):
             with phase("egress"):
-                await self._backends.network.set_policy(resources.slot.number, egress)
-            resources.egress = egress
+                await self._backends.set_egress(resources.slot, egress)
+            resources.egress = egress.policy
 
     async def add_blank_disk(self, resources: VmResources, size_bytes: int) -> None:
         with phase("disks"):

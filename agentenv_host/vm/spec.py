@@ -1,12 +1,13 @@
 """What a VM is to be started from, and how."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 from agentenv_host.plugin.manifest import Size
 from agentenv_host.plugin.network import EgressPolicy
 from agentenv_host.plugin.snapshots import Snapshot
 from agentenv_host.plugin.startup import Starter
 from agentenv_host.vm.envd_client import Identity
+from agentenv_host.vm.network_extensions import ByExtension
 
 
 @dataclass(frozen=True)
@@ -23,6 +24,7 @@ class VmSpec:
     rootless: bool = False
     """Boot as far as envd, and mount no disk."""
     starter: Starter | None = None
+    network: ByExtension = field(default_factory=dict)
 
     @property
     def has_been_used(self) -> bool:
