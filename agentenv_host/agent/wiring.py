@@ -21,6 +21,7 @@ from agentenv_host.cluster.uploader import Uploader
 from agentenv_host.plugin.builder import BuilderServices
 from agentenv_host.plugin.errors import host_failure
 from agentenv_host.plugin.host import Host
+from agentenv_host.plugin.idempotency import Idempotency
 from agentenv_host.plugin.manager import PluginManager
 from agentenv_host.plugin.operations import Operation
 from agentenv_host.plugin.periodic import repeat
@@ -88,6 +89,7 @@ class Agent:
     envd_of: Callable[[str], Envd]
     builder_operations: Sequence[Operation]
     plugin_operations: Callable[[Sandboxes], Sequence[Operation]]
+    idempotency: Callable[[Sandboxes], Idempotency | None]
     plugin_routes: Mapping[str, Sequence[web.RouteDef]]
     router: Router
 
@@ -201,6 +203,7 @@ async def _start(
     operations = await stack.enter_async_context(providers.builder.serving(for_builder))
     sizes, envd_of = Sizes(database), partial(SandboxEnvd, registry, router)
     for_node = (storage, drain, catalog, collector, providers.builder, versions)
+    nodes = cluster.nodes if cluster else None
     return Agent(
         node=Node(node_id, config, registry, admission, pool, sizes, extensions, *for_node),
         providers=providers,
@@ -215,7 +218,8 @@ async def _start(
         resolver=resolver,
         envd_of=envd_of,
         builder_operations=operations,
-        plugin_operations=partial(plugins.operations, host, builds=providers.builder.builds()),
+        plugin_operations=partial(plugins.operations, host, nodes=nodes, builds=providers.builder.builds()),
+        idempotency=partial(plugins.idempotency, host, database, nodes=nodes),
         plugin_routes=plugins.routes(host, registry.summaries),
         router=router,
     )

@@ -26,7 +26,10 @@ OPEN_PATHS = ("/health", "/openapi.json")
 
 
 def make_app(agent: Agent, api_key: Callable[[], str]) -> web.Application:
-    cluster, operations, open_routes = agent.providers.cluster, _operations(agent), set[web.AbstractRoute]()
+    sandboxes = LocalSandboxes(agent.node, agent.creator, agent.orchestrator, agent.names, agent.envd_of)
+    idempotency = agent.idempotency(sandboxes)
+    operations = [*_own_operations(agent), *agent.plugin_operations(sandboxes), *operations_of(idempotency)]
+    cluster, open_routes = agent.providers.cluster, set[web.AbstractRoute]()
 
     @web.middleware
     async def gate(request: web.Request, handler: Handler) -> web.StreamResponse:
@@ -46,7 +49,8 @@ def make_app(agent: Agent, api_key: Callable[[], str]) -> web.Application:
     app = web.Application(middlewares=[_errors_as_json, gate], client_max_size=MAX_BODY_BYTES)
     app.add_routes([web.get("/health", _health), web.get("/openapi.json", document)])
     for each in operations:
-        added = app.add_routes([web.route(each.method, each.path, functools.partial(dispatch.handle, each))])
+        handler = functools.partial(dispatch.handle, idempotency, each)
+        added = app.add_routes([web.route(each.method, each.path, handler)])
         open_routes.update(() if each.needs_key else added)
     app.router.add_get("/metrics", functools.partial(prometheus.scrape, agent.node))
     for plugin, routes in agent.plugin_routes.items():
@@ -56,7 +60,7 @@ def make_app(agent: Agent, api_key: Callable[[], str]) -> web.Application:
     return app
 
 
-def _operations(agent: Agent) -> list[Operation]:
+def _own_operations(agent: Agent) -> list[Operation]:
     has_store = agent.providers.store is not None
     own = operations_of(
         SandboxRoutes(agent.node, agent.creator, agent.orchestrator, has_store),
@@ -64,8 +68,7 @@ def _operations(agent: Agent) -> list[Operation]:
         SnapshotRoutes(agent.orchestrator, agent.names, agent.resolver, agent.node.sizes, has_store),
         NodeRoutes(agent.node, agent.orchestrator),
     )
-    sandboxes = LocalSandboxes(agent.node, agent.creator, agent.orchestrator, agent.names, agent.envd_of)
-    return [*own, *agent.builder_operations, *agent.plugin_operations(sandboxes)]
+    return [*own, *agent.builder_operations]
 
 
 def _key_of(request: web.Request) -> str:

@@ -11,16 +11,14 @@ from pydantic import AfterValidator, Field, model_validator
 from agentenv_host.api.drive_bodies import AttachedDrive
 from agentenv_host.api.network_bodies import INTERNET_ACCESS, Network
 from agentenv_host.plugin.builder import Disks
-from agentenv_host.plugin.operations import Body, CpuCount, DiskMib, MemoryMib, Name
+from agentenv_host.plugin.operations import MAX_METADATA_KEYS, Body, CpuCount, DiskMib, MemoryMib, Name, Timeout
 from agentenv_host.plugin.vmm import MAX_DRIVES
 from agentenv_host.sandboxes.records import Policy
 from agentenv_host.sandboxes.requests import CreateRequest
 from agentenv_host.templates.resolver import Start
 
-MAX_TIMEOUT_S = 30 * 86400
 MAX_RETENTION_S = 100 * 366 * 86400
 MAX_FORKS = 100
-MAX_METADATA_KEYS = 256
 MAX_METADATA_CHARACTERS = 64 << 10
 HIBERNATE_KEY = "agentenv.hibernateAfterSeconds"
 """In the metadata, for the SDKs, which cannot send a field of ours."""
@@ -39,7 +37,6 @@ def _settable(environment: dict[str, str]) -> dict[str, str]:
     return environment
 
 
-Timeout = Annotated[int, Field(ge=0, le=MAX_TIMEOUT_S)]
 Retention = Annotated[int, Field(ge=1, le=MAX_RETENTION_S)]
 
 

@@ -10,11 +10,20 @@ from pydantic import BaseModel, ValidationError
 from agentenv_host.api import server_timing
 from agentenv_host.plugin.config_file import did_you_mean
 from agentenv_host.plugin.errors import InvalidError
+from agentenv_host.plugin.idempotency import KEY_HEADER, Idempotency
 from agentenv_host.plugin.operations import Call, Operation, refusal_of
 from agentenv_host.state import metrics
 
 
-async def handle(operation: Operation, request: web.Request) -> web.Response:
+async def handle(idempotency: Idempotency | None, operation: Operation, request: web.Request) -> web.Response:
+    if not (operation.idempotent and KEY_HEADER in request.headers):
+        return await _serve(operation, request)
+    if not idempotency:
+        raise InvalidError(f"{KEY_HEADER} is not supported on this host", hint="install the plugin idempotency")
+    return await idempotency.once(request, lambda: _serve(operation, request))
+
+
+async def _serve(operation: Operation, request: web.Request) -> web.Response:
     started = time.perf_counter()
     with metrics.stopwatch() as durations_s:
         call = Call(request, request.match_info.get("id", ""), operation.statuses[0], durations_s)

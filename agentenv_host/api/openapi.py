@@ -9,6 +9,7 @@ from typing import Any
 from pydantic import TypeAdapter
 
 from agentenv_host.api.replies import Error
+from agentenv_host.plugin.idempotency import KEY_HEADER
 from agentenv_host.plugin.operations import Operation
 
 Json = dict[str, Any]
@@ -46,6 +47,8 @@ def _describe(operation: Operation, schemas: Json) -> Json:
         {"name": name, "in": "path", "required": True, "schema": {"type": "string"}}
         for name in re.findall(r"\{(\w+)", operation.path)
     ]
+    if operation.idempotent:
+        parameters.append({"name": KEY_HEADER, "in": "header", "required": False, "schema": {"type": "string"}})
     if operation.query:
         query = schema_of(TypeAdapter(operation.query))
         parameters += [

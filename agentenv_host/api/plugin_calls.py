@@ -27,6 +27,9 @@ class LocalSandboxes:
     async def get(self, sandbox_id: str) -> Summary:
         return (await self._node.registry.get(sandbox_id)).summary()
 
+    async def connection(self, sandbox_id: str) -> Connection:
+        return replies.Connection.of(await self._orchestrator.get(sandbox_id), self._node)
+
     async def matching(self, metadata: Mapping[str, str]) -> Sequence[Summary]:
         records = await self._orchestrator.search(Query(limit=-1, metadata=metadata, oldest_first=True))
         return [sandbox.summary() for record in records if (sandbox := self._node.registry.find(record.id))]

@@ -5,8 +5,8 @@ from urllib.parse import unquote
 
 from pydantic import AwareDatetime, BaseModel, BeforeValidator, Field, WithJsonSchema
 
-from agentenv_host.api.bodies import MAX_METADATA_KEYS
 from agentenv_host.plugin.errors import InvalidError
+from agentenv_host.plugin.operations import MAX_METADATA_KEYS
 from agentenv_host.plugin.pages import MAX_PAGE, Page
 from agentenv_host.plugin.templates import DEFAULT_TAG
 from agentenv_host.sandboxes.records import Query

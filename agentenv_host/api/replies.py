@@ -18,19 +18,6 @@ from agentenv_host.sandboxes.endings import EndedError, EndedSandbox
 from agentenv_host.sandboxes.records import Record
 from agentenv_host.vm.envd_client import Usage
 
-# The SDKs repeat a request after 429 and 503, so those are only for errors that changed nothing.
-_STATUS = {
-    errors.InvalidError: 400,
-    errors.DeniedError: 403,
-    errors.NotFoundError: 404,
-    errors.ConflictError: 409,
-    errors.WorkloadError: 422,
-    errors.SourceError: 424,
-    errors.CapacityError: 429,
-    errors.BusyError: 503,
-    errors.UnavailableError: 503,
-}
-
 
 class Ending(Reply):
     reason: sandboxes.Reason
@@ -71,8 +58,7 @@ class Error(Reply):
 
     @classmethod
     def of(cls, error: errors.AgentenvError) -> Self:
-        status = next((status for kind, status in _STATUS.items() if isinstance(error, kind)), 500)
-        reply = cls(code=status, message=str(error))
+        reply = cls(code=errors.status_of(error), message=str(error))
         if isinstance(error, EndedError):
             reply.ending = Ended.from_record(error.ended)
         return reply

@@ -18,12 +18,12 @@ class SandboxRoutes:
     orchestrator: Orchestrator
     has_store: bool
 
-    @operation("POST", "/sandboxes", "/v2/sandboxes", status=201)
+    @operation("POST", "/sandboxes", "/v2/sandboxes", status=201, idempotent=True)
     async def create(self, call: Call, body: bodies.Create) -> replies.Connection:
         """Start a sandbox from a template or a snapshot."""
         return replies.Connection.of(await self.creator.create(body.request()), self.node)
 
-    @operation("POST", "/sandboxes-cold", status=201)
+    @operation("POST", "/sandboxes-cold", status=201, idempotent=True)
     async def create_cold(self, call: Call, body: bodies.CreateCold) -> replies.Connection:
         """Boot a sandbox from any image, or from the root disk of a template or snapshot."""
         return replies.Connection.of(await self.creator.create(body.request()), self.node)
@@ -89,7 +89,7 @@ class SandboxRoutes:
         """Set how long a sandbox may stay paused before it is deleted."""
         await self.orchestrator.set_paused_retention(call.id, body.paused_retention_seconds)
 
-    @operation("POST", "/sandboxes/{id}/fork", status=201)
+    @operation("POST", "/sandboxes/{id}/fork", status=201, idempotent=True)
     async def fork(self, call: Call, body: bodies.Fork) -> list[replies.ForkOutcome]:
         """Start copies of a sandbox. Each succeeds or fails alone."""
         children, captured = await self.creator.fork(call.id, body.count, body.timeout)

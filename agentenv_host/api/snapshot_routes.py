@@ -28,7 +28,7 @@ class SnapshotRoutes:
     sizes: Sizes
     has_store: bool
 
-    @operation("POST", "/sandboxes/{id}/snapshots", status=201)
+    @operation("POST", "/sandboxes/{id}/snapshots", status=201, idempotent=True)
     async def create(self, call: Call, body: bodies.TakeSnapshot) -> replies.Snapshot:
         """Save a sandbox durably, and let it run on. The snapshot's id works as a template."""
         template, captured = await self.orchestrator.snapshot(call.id, body.name, memory=body.memory)

@@ -13,6 +13,7 @@ from aiohttp import web
 from aiohttp.typedefs import Handler
 
 from agentenv_host.plugin.cpu import Processor
+from agentenv_host.plugin.nodes import Nodes
 from agentenv_host.plugin.placement import Candidate, Placing
 from agentenv_host.plugin.provider import Provider
 from agentenv_host.plugin.proxy import Peer
@@ -123,6 +124,9 @@ class Node(ABC):
 
 class Cluster(Provider, ABC):
     """A call that needs the cluster raises UnavailableError while that is out of reach, or MovedError."""
+
+    nodes: Nodes = Nodes()
+    """What other plugins get. `join` may set it."""
 
     @abstractmethod
     async def join(self, node: Node) -> None:

@@ -75,6 +75,24 @@ class BusyError(GuestError):
     """The guest is not answering just now. Nothing was changed, so the request may be repeated."""
 
 
+# The SDKs repeat a request after 429 and 503, so those are only for errors that changed nothing.
+STATUSES = {
+    InvalidError: 400,
+    DeniedError: 403,
+    NotFoundError: 404,
+    ConflictError: 409,
+    WorkloadError: 422,
+    SourceError: 424,
+    CapacityError: 429,
+    BusyError: 503,
+    UnavailableError: 503,
+}
+
+
+def status_of(error: AgentenvError) -> int:
+    return next((status for kind, status in STATUSES.items() if isinstance(error, kind)), 500)
+
+
 @contextmanager
 def host_failure(doing: str) -> Iterator[None]:
     """Turn an OSError into a HostError that reads "cannot <doing>: <reason>"."""

@@ -17,10 +17,12 @@ from agentenv_host.plugin.density import Density
 from agentenv_host.plugin.filesystem import Filesystem
 from agentenv_host.plugin.guest import GuestBuilder
 from agentenv_host.plugin.host import Host, Settings
+from agentenv_host.plugin.idempotency import Database, Idempotency
 from agentenv_host.plugin.images import ImageSource
 from agentenv_host.plugin.jailer import Jailer
 from agentenv_host.plugin.network import Networking
 from agentenv_host.plugin.network_extension import NetworkExtension
+from agentenv_host.plugin.nodes import Nodes
 from agentenv_host.plugin.operations import Operation
 from agentenv_host.plugin.placement import Candidate, Placing
 from agentenv_host.plugin.proof import ProofRequest
@@ -157,8 +159,14 @@ def agentenv_routes(host: Host, sandboxes: Callable[[], Sequence[Summary]]) -> S
 
 
 @hookspec
-def agentenv_operations(host: Host, sandboxes: Sandboxes, builds: Builds) -> Sequence[Operation]:
+def agentenv_operations(host: Host, sandboxes: Sandboxes, nodes: Nodes | None, builds: Builds) -> Sequence[Operation]:
     """Add routes to the API itself, and to its OpenAPI document."""
+    raise NotImplementedError
+
+
+@hookspec(firstresult=True)
+def agentenv_idempotency(host: Host, database: Database, sandboxes: Sandboxes, nodes: Nodes | None) -> Idempotency:
+    """Answer the requests that have an Idempotency-Key. If no plugin does, they are refused."""
     raise NotImplementedError
 
 

@@ -20,10 +20,12 @@ from agentenv_host.plugin.errors import HostError
 from agentenv_host.plugin.filesystem import Filesystem
 from agentenv_host.plugin.guest import GuestBuilder
 from agentenv_host.plugin.host import Host, Settings
+from agentenv_host.plugin.idempotency import Database, Idempotency
 from agentenv_host.plugin.images import ImageSource
 from agentenv_host.plugin.jailer import Jailer
 from agentenv_host.plugin.network import Networking
 from agentenv_host.plugin.network_extension import NetworkExtension
+from agentenv_host.plugin.nodes import Nodes
 from agentenv_host.plugin.operations import Operation
 from agentenv_host.plugin.placement import Candidate, Placing
 from agentenv_host.plugin.proof import ProofRequest
@@ -142,9 +144,16 @@ class PluginManager:
             raise HostError("no plugin that proves a host is installed", hint="reinstall agentenv-host")
         return bool(passed)
 
-    def operations(self, host: Host, sandboxes: Sandboxes, builds: Builds) -> Sequence[Operation]:
-        offers = self._pluggy.hook.agentenv_operations(host=host, sandboxes=sandboxes, builds=builds)
+    def operations(self, host: Host, sandboxes: Sandboxes, nodes: Nodes | None, builds: Builds) -> Sequence[Operation]:
+        offers = self._pluggy.hook.agentenv_operations(host=host, sandboxes=sandboxes, nodes=nodes, builds=builds)
         return [each for offer in offers for each in offer]
+
+    def idempotency(
+        self, host: Host, database: Database, sandboxes: Sandboxes, nodes: Nodes | None
+    ) -> Idempotency | None:
+        hook = self._pluggy.hook.agentenv_idempotency
+        idempotency: Idempotency | None = hook(host=host, database=database, sandboxes=sandboxes, nodes=nodes)
+        return idempotency
 
     def starter(self, host: Host, starting: Starting) -> Starter | None:
         starter: Starter | None = self._pluggy.hook.agentenv_start(host=host, starting=starting)

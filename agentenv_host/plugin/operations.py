@@ -17,6 +17,8 @@ from agentenv_host.plugin.errors import InvalidError
 
 FunctionT = TypeVar("FunctionT", bound=Callable[..., Awaitable[Any]])
 
+MAX_METADATA_KEYS = 256
+
 
 def _without_nul(text: str) -> str:
     if "\0" in text:
@@ -28,6 +30,7 @@ Text = Annotated[str, AfterValidator(_without_nul)]
 Name = Annotated[str, Field(min_length=1, max_length=512)]
 CpuCount = Annotated[int, Field(ge=1, le=32)]
 MemoryMib = Annotated[int, Field(ge=128, multiple_of=2)]
+Timeout = Annotated[int, Field(ge=0, le=30 * 86400)]
 DiskMib = Annotated[int, Field(ge=0, le=1 << 20)]
 
 
@@ -74,6 +77,7 @@ class Operation:
         statuses: tuple[int, ...],
         needs_key: bool,
         function: Callable[..., Awaitable[Any]],
+        idempotent: bool = False,
     ) -> None:
         hints = typing.get_type_hints(function)
         self.method = method
@@ -81,6 +85,7 @@ class Operation:
         self.statuses = statuses
         self.needs_key = needs_key
         self.function = function
+        self.idempotent = idempotent
         self.body: type[BaseModel] | None = hints.get("body")
         self.query: type[BaseModel] | None = hints.get("query")
         self.reply = None if hints["return"] is type(None) else TypeAdapter(hints["return"])
@@ -88,13 +93,16 @@ class Operation:
 
 
 def operation(
-    method: str, *paths: str, status: int | tuple[int, ...], needs_key: bool = True
+    method: str, *paths: str, status: int | tuple[int, ...], needs_key: bool = True, idempotent: bool = False
 ) -> Callable[[FunctionT], FunctionT]:
-    """Marks a method. The first status is the usual one. Without `needs_key`, it must authorise its callers itself."""
+    """Marks a method. The first status is the usual one. Without `needs_key`, it must authorise its callers itself.
+
+    One that creates sandboxes or snapshots, and is marked `idempotent`, runs once for each Idempotency-Key.
+    """
 
     def mark(function: FunctionT) -> FunctionT:
         statuses = status if isinstance(status, tuple) else (status,)
-        vars(function)["routes"] = [(method, path, statuses, needs_key) for path in paths]
+        vars(function)["routes"] = [(method, path, statuses, needs_key, idempotent) for path in paths]
         return function
 
     return mark
@@ -103,8 +111,8 @@ def operation(
 def operations_of(*handlers: object) -> list[Operation]:
     """Their marked methods, in the order of the source."""
     return [
-        Operation(method, path, statuses, needs_key, getattr(handler, name))
+        Operation(method, path, statuses, needs_key, getattr(handler, name), idempotent)
         for handler in handlers
         for name, member in vars(type(handler)).items()
-        for method, path, statuses, needs_key in getattr(member, "routes", ())
+        for method, path, statuses, needs_key, idempotent in getattr(member, "routes", ())
     ]

@@ -29,6 +29,9 @@ class Sandboxes(Protocol):
 
     async def get(self, sandbox_id: str) -> Summary: ...
 
+    async def connection(self, sandbox_id: str) -> Connection:
+        """With its tokens. It changes nothing."""
+
     async def matching(self, metadata: Mapping[str, str]) -> Sequence[Summary]:
         """Those that have all of these pairs, oldest first. One that is still being created is not among them."""
 

@@ -6,6 +6,7 @@ from collections.abc import AsyncIterator, Callable, Iterator, Sequence
 from contextlib import AsyncExitStack, asynccontextmanager, contextmanager, suppress
 
 from agentenv_host.plugin.errors import AgentenvError, GuestError, MovedError, NotFoundError, WorkloadError
+from agentenv_host.plugin.idempotency import Made, write_for
 from agentenv_host.plugin.sandboxes import Reason
 from agentenv_host.plugin.snapshots import Snapshot
 from agentenv_host.plugin.startup import Envd, Starter
@@ -159,7 +160,9 @@ class Creator:
                 await stack.enter_async_context(sandbox.starting())
             await self._services.ownership.admit([sandbox.record for sandbox in sandboxes])
             yield sandboxes
-            await self._services.records.save(*(sandbox.record for sandbox in sandboxes if sandbox.vm), durable=False)
+            if started := [sandbox.record for sandbox in sandboxes if sandbox.vm]:
+                made = Made(sandbox_ids=[record.id for record in started])
+                await self._services.records.save(*started, durable=False, also=write_for(made))
 
 
 @contextmanager

@@ -7,6 +7,7 @@ from collections.abc import Awaitable, Callable, Coroutine, Sequence
 from typing import Any, Concatenate, ParamSpec, TypeVar
 
 from agentenv_host.plugin.errors import ConflictError, GuestError, NotFoundError
+from agentenv_host.plugin.idempotency import Made, write_for
 from agentenv_host.plugin.manifest import Size
 from agentenv_host.plugin.network import EgressPolicy
 from agentenv_host.plugin.network_extension import Fields
@@ -135,7 +136,7 @@ class Orchestrator:
         async with self._services.catalog.lease() as lease, self._registry.locked(sandbox_id) as sandbox:
             captured = await sandbox.capture(lease, memory=memory)
             template = Template(*split_reference(reference), captured.snapshot.id, sandbox_id=sandbox_id)
-            await self._names.assign(template)
+            await self._names.assign(template, also=write_for(Made(snapshots=() if name else [template.reference])))
             return template, captured
 
     @_uninterrupted

@@ -8,6 +8,7 @@ from typing import Any, Literal
 from pydantic import Field, ValidationError
 
 from agentenv_host.plugin.errors import ConflictError, DamagedError
+from agentenv_host.plugin.idempotency import Write
 from agentenv_host.plugin.manifest import Defaults, Size
 from agentenv_host.plugin.network import EgressPolicy
 from agentenv_host.plugin.proxy import Ingress
@@ -151,7 +152,7 @@ class RecordStore:
     def __init__(self, database: Database) -> None:
         self._database = database
 
-    async def save(self, *records: Record, durable: bool) -> None:
+    async def save(self, *records: Record, durable: bool, also: Write = lambda _: None) -> None:
         """All of them or none."""
         rows = [(r.id, r.model_dump_json(), r.started_at, r.snapshot_id, r.memory_snapshot_id) for r in records]
         labels = [(*label, r.started_at, r.id) for r in records for label in _labels(r.paused, r.template, r.metadata)]
@@ -159,6 +160,7 @@ class RecordStore:
         def replace(db: Connection) -> None:
             db.executemany("REPLACE INTO sandboxes VALUES (?, ?, ?, ?, ?)", rows)  # their old labels go with them
             db.executemany("INSERT INTO sandbox_labels VALUES (?, ?, ?, ?)", labels)
+            also(db)
 
         with phase("record"):
             await self._database.run(replace, durable=durable)

@@ -7,6 +7,7 @@ from dataclasses import astuple, replace
 from sqlite3 import Connection
 
 from agentenv_host.plugin.errors import ConflictError, InvalidError
+from agentenv_host.plugin.idempotency import Write
 from agentenv_host.plugin.templates import Template, check_name, not_found, split_reference
 from agentenv_host.snapshots.catalog import Catalog
 from agentenv_host.state.database import Database
@@ -61,7 +62,7 @@ class TemplateNames:
         """An image replaces another, but nothing that cannot be made again in the same way."""
         _check_replaceable(await self.find(reference), by_snapshot=False)
 
-    async def assign(self, template: Template, more_tags: Sequence[str] = ()) -> None:
+    async def assign(self, template: Template, more_tags: Sequence[str] = (), also: Write = lambda _: None) -> None:
         """It checks again, since the name may have been taken while the template was being made."""
         tagged = [replace(template, tag=tag) for tag in (template.tag, *more_tags)]
 
@@ -70,6 +71,7 @@ class TemplateNames:
                 for row in db.execute("SELECT * FROM templates WHERE name = ? AND tag = ?", (each.name, each.tag)):
                     _check_replaceable(Template(*row), by_snapshot=bool(template.sandbox_id))
             db.execute(_INHERIT_METADATA, (template.build_id, template.snapshot_id, template.sandbox_id))
+            also(db)
 
         await self._change({each.reference: each for each in tagged}, check, is_own=bool(template.recipe))
 

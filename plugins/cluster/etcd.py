@@ -60,6 +60,10 @@ def unchanged(key: str, revision: int) -> Json:
     return {"key": _base64(key), "target": "MOD", "result": "EQUAL", "mod_revision": revision}
 
 
+def equal(key: str, value: str) -> Json:
+    return {"key": _base64(key), "target": "VALUE", "result": "EQUAL", "value": _base64(value)}
+
+
 def absent(key: str) -> Json:
     return unchanged(key, 0)
 

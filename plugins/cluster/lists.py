@@ -77,9 +77,7 @@ class Lists:
         return await asyncio.gather(*(self._peers.ask(each, "GET", request.rel_url.raw_path_qs) for each in others))
 
     def _members(self) -> list[Member]:
-        if not self._view.is_loaded:
-            raise UnavailableError("this node has not reached etcd yet, and so knows no others")
-        return list(self._view.members.values())
+        return list(self._view.loaded_members().values())
 
 
 def _merged(

@@ -10,6 +10,7 @@ import re
 import time
 from collections.abc import Mapping
 from typing import Any, Literal
+from urllib.parse import quote
 
 import aiohttp
 from aiohttp import web
@@ -17,6 +18,7 @@ from yarl import URL
 
 from agentenv_host.plugin.envd import MAX_HEADER_BYTES
 from agentenv_host.plugin.errors import HostError, UnavailableError
+from agentenv_host.plugin.idempotency import KEY_HEADER, REPLAYED_HEADER
 from agentenv_host.plugin.pages import NEXT_TOKEN
 from agentenv_host.plugin.proxy import PEER_HEADER, Peer
 from agentenv_plugins.cluster.keepalive import enable_keepalive, keepalive_connector
@@ -26,10 +28,16 @@ from agentenv_plugins.cluster.view import View
 
 MAX_CLOCK_SKEW_S = 120
 MAX_HOPS = 4
+AS_CLIENT_HEADER = "Agentenv-As-Client"
+"""Marks a plugin's call, for which no node has been picked yet. It is not relayed."""
 _PROOF = re.compile(r"([1-9]) ([0-9]{1,12}) ([0-9a-f]{64})")
-_REPLY_HEADERS = ("Allow", "Content-Type", "Retry-After", "Server-Timing", NEXT_TOKEN)
+_REPLY_HEADERS = ("Allow", "Content-Type", "Retry-After", "Server-Timing", NEXT_TOKEN, REPLAYED_HEADER)
 
 Kind = Literal["api", "open"]
+
+
+class BrokenOffError(HostError):
+    """The other node may have carried the request out."""
 
 
 class Peers:
@@ -79,13 +87,15 @@ class Peers:
         proof = self._proof("open", member.id, method, path, _add_hop(hops))
         return Peer(member.url, connect, self._view.departure(member.id), proof)
 
-    async def stream(self, member: Member, request: web.Request) -> web.Response:
-        """Relays an upload, which needs no API key and whose body may be of any size."""
-        return await self.send(member, request.method, request.rel_url.raw_path_qs, request.content, {}, kind="open")
+    async def stream(self, member: Member, request: web.Request, kind: Kind) -> web.Response:
+        """Relays an upload, whose body may be of any size. One that came without the API key must be "open"."""
+        return await self.send(member, request.method, request.rel_url.raw_path_qs, request.content, {}, kind=kind)
 
     async def relay(self, member: Member, request: web.Request, headers: Mapping[str, str] = {}) -> web.Response:
         """Relays an API request. Its body is buffered, so it can be retried."""
         origin = {"Host": request.host, "X-Forwarded-Proto": request.headers.get("X-Forwarded-Proto", request.scheme)}
+        if KEY_HEADER in request.headers:  # as ASCII, and otherwise as valid or invalid as it came
+            origin[KEY_HEADER] = quote(",".join(request.headers.getall(KEY_HEADER)), errors="replace")[:256]
         path, body = request.rel_url.raw_path_qs, await request.read()
         return await self.send(member, request.method, path, body, origin | dict(headers), _add_hop(self.hops(request)))
 
@@ -95,7 +105,7 @@ class Peers:
         try:
             async with asyncio.timeout(self._timeout_s):
                 return await self.send(member, method, path, content, {})
-        except (TimeoutError, HostError):
+        except (TimeoutError, BrokenOffError):
             raise _not_answering(member) from None
 
     async def send(
@@ -108,7 +118,7 @@ class Peers:
         hops: int = 1,
         kind: Kind = "api",
     ) -> web.Response:
-        """UnavailableError means that the request was not delivered. After HostError it may have been carried out."""
+        """UnavailableError means that the request was not delivered."""
 
         async def exchange() -> web.Response:
             signed = {**headers, PEER_HEADER: self._proof(kind, member.id, method, path, hops)}
@@ -122,12 +132,12 @@ class Peers:
             outcomes: list[asyncio.Future[Any]] = [asking, self._view.departure(member.id)]
             await asyncio.wait(outcomes, return_when=asyncio.FIRST_COMPLETED)
             if not asking.done():
-                raise HostError(f"node {member.id} was lost during the call")
+                raise BrokenOffError(f"node {member.id} was lost during the call")
             response = asking.result()
         except (aiohttp.ClientConnectorError, aiohttp.ConnectionTimeoutError):
             raise _not_answering(member) from None
         except aiohttp.ClientError as error:
-            raise HostError(f"node {member.id} broke off the call ({type(error).__name__})") from error
+            raise BrokenOffError(f"node {member.id} broke off the call ({type(error).__name__})") from error
         finally:
             asking.cancel()
         if response.status == 401:

@@ -14,6 +14,7 @@ from agentenv_host.plugin.proxy import Peer
 from agentenv_plugins.cluster.dispatch import Dispatcher
 from agentenv_plugins.cluster.failover import Failover
 from agentenv_plugins.cluster.lists import Lists
+from agentenv_plugins.cluster.nodes import EtcdNodes
 from agentenv_plugins.cluster.ownership import Ownership
 from agentenv_plugins.cluster.peers import Peers
 from agentenv_plugins.cluster.routing import RequestRouter
@@ -43,6 +44,7 @@ class EtcdCluster(Cluster):
         failover, lists = Failover(session, table, ownership, node), Lists(session.view, peers, node.id)
         dispatcher = self._dispatcher = Dispatcher(settings, scale, session, table, ownership, peers, node)
         self._router = RequestRouter(node, session, table, failover, dispatcher, peers, lists, scale)
+        self.nodes = EtcdNodes(session, peers, node.id)
 
         for part in (session, ownership, failover):
             self._exit.push_async_callback(asyncio.wait, [work := asyncio.create_task(part.run_forever())])

@@ -12,11 +12,12 @@ from aiohttp.typedefs import Handler
 
 from agentenv_host.plugin.cluster import Node
 from agentenv_host.plugin.errors import CapacityError, MovedError, UnavailableError
+from agentenv_host.plugin.idempotency import KEY_HEADER
 from agentenv_host.plugin.proxy import Peer
 from agentenv_plugins.cluster.dispatch import CANDIDACY, NODE_HEADER, TAKE, Dispatcher, json_body
 from agentenv_plugins.cluster.failover import Failover
 from agentenv_plugins.cluster.lists import Lists
-from agentenv_plugins.cluster.peers import Peers, json_of
+from agentenv_plugins.cluster.peers import AS_CLIENT_HEADER, BrokenOffError, Peers, json_of
 from agentenv_plugins.cluster.placement import preferred_node
 from agentenv_plugins.cluster.sandbox_table import Row, SandboxTable
 from agentenv_plugins.cluster.schema import Member
@@ -31,6 +32,8 @@ _SANDBOX_ID = re.compile(r"[a-z0-9]{20}")
 _SANDBOX = re.compile(rf"(?:/v2)?/sandboxes/({_SANDBOX_ID.pattern})(?:/(.+))?")
 _WITHOUT_TEMPLATES = ("connect", "fork", "pause", "resume", "timeout")
 _CREATES = ("/sandboxes", "/v2/sandboxes", "/sandboxes-cold")
+_IDEMPOTENT = re.compile("|".join((*_CREATES, r"/sandboxes/\w+/(?:fork|snapshots)")))
+_STREAMED_BUILDS = ("/templates/contexts", "/templates/compose")
 _BY_NODE = re.compile(r"/nodes/(\w{8})(?:/.+)?|(?:/v2)?/templates/.+/builds/(\w{8})-[\w-]{27}(?:/status)?")
 _FILES, _BUILDS = re.compile(r"/templates/(.+)/files/\w+"), re.compile(r"/templates/(?!aliases/).+/builds")
 _TEMPLATES = re.compile(r"(?:/v\d)?/(?:templates|snapshots)(?:/.*)?")
@@ -56,6 +59,14 @@ class RequestRouter:
         return self.peers.proxy_peer(owner, method, path, hops) if owner else None
 
     async def for_api(self, request: web.Request, here: Handler) -> web.StreamResponse:
+        try:
+            return await self._route(request, here)
+        except BrokenOffError as error:
+            if KEY_HEADER in request.headers and _IDEMPOTENT.fullmatch(request.path):  # the SDKs retry after a 503
+                raise UnavailableError(error.message, hint="send it again with the same key") from error
+            raise
+
+    async def _route(self, request: web.Request, here: Handler) -> web.StreamResponse:
         path, is_relayed = request.path, self.peers.hops(request)
         if named := _SANDBOX.fullmatch(path):
             for _ in range(ATTEMPTS - 1):
@@ -74,8 +85,10 @@ class RequestRouter:
             if request.method == "GET" and (merged := self._list_at(request)):
                 return await merged(request, here)
             if path.startswith("/uploads/") and (member := self._other(request.query.get("node"))):
-                return await self.peers.stream(member, request)
+                return await self.peers.stream(member, request, "open")
             if member := await self._responsible_node(request):
+                if path in _STREAMED_BUILDS:
+                    return await self.peers.stream(member, request, "api")
                 return await self.peers.relay(member, request)
         if _TEMPLATES.fullmatch(path) and not path.endswith("/status"):
             await self.session.catch_up()
@@ -84,7 +97,9 @@ class RequestRouter:
     async def _for_sandbox(
         self, sandbox_id: str, action: str | None, request: web.Request, here: Handler
     ) -> web.StreamResponse:
-        is_placed = NODE_HEADER in request.headers or not self.peers.hops(request)
+        is_placed = (
+            NODE_HEADER in request.headers or AS_CLIENT_HEADER in request.headers or not self.peers.hops(request)
+        )
         may_resume = request.method == "POST" and action in ("connect", "resume")
         if may_resume and is_placed and (row := await self._if_stored(sandbox_id, request)):
             return await self.dispatcher.resume(row, request, here)
@@ -175,6 +190,8 @@ class RequestRouter:
             return self._other(named[1] or named[2])
         if named := _FILES.fullmatch(request.path):
             name = named[1]
+        elif request.method == "POST" and request.path in _STREAMED_BUILDS:
+            name = request.query.get("name", "").partition(":")[0]
         elif request.path == "/v3/templates":
             name = str((await json_body(request)).get("name")).partition(":")[0]
         else:

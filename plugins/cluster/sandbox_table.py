@@ -1,6 +1,5 @@
 """The table in etcd of which node owns each sandbox. Every update is a compare-and-swap on the row as it was read."""
 
-import time
 from collections.abc import Sequence
 from dataclasses import dataclass
 
@@ -13,7 +12,6 @@ from agentenv_plugins.cluster.session import EMPTIED, Session
 
 LOST_KEPT_S = 30 * 86400
 """How long a tombstone is kept for a dead node to find, should it come back."""
-TOMBSTONE_LEASE_PERIOD_S = 600
 
 
 @dataclass(frozen=True)
@@ -32,7 +30,6 @@ class SandboxTable:
         self._keys = session.keys
         self._me = node_id
         self._endings_kept_s = endings_kept_s
-        self._leases: dict[int, tuple[object, int]] = {}
 
     async def read(self, sandbox_id: str) -> Row:
         keys = self._keys
@@ -88,7 +85,7 @@ class SandboxTable:
         if ending:
             tombstone = Tombstone(node=self._me, template=entry.template, started_at=entry.started_at, ending=ending)
             owner_may_not_know = entry.node != self._me or ending.reason is Reason.NODE_LOST
-            lease = await self._lease_for(LOST_KEPT_S if owner_may_not_know else self._endings_kept_s)
+            lease = await self._session.lease_for(LOST_KEPT_S if owner_may_not_know else self._endings_kept_s)
             operations.append(etcd.put(self._keys.tombstones + sandbox_id, tombstone.model_dump_json(), lease))
         await self._commit(row, operations, *self._is_ours_or_orphaned(entry))
 
@@ -107,13 +104,6 @@ class SandboxTable:
         as_read = etcd.unchanged(self._keys.entries + row.sandbox_id, row.revision)
         if not await self._session.require().commit([as_read, self._is_member, *conditions], operations):
             raise moved(row.sandbox_id)
-
-    async def _lease_for(self, kept_s: int) -> int:
-        """Tombstones written within some minutes share a lease, so that ending a sandbox costs one write."""
-        period = self._session.cluster_id, time.monotonic() // TOMBSTONE_LEASE_PERIOD_S
-        if self._leases.get(kept_s, (None, 0))[0] != period:
-            self._leases[kept_s] = period, await self._session.require().grant(kept_s + TOMBSTONE_LEASE_PERIOD_S)
-        return self._leases[kept_s][1]
 
 
 def moved(sandbox_id: str) -> MovedError:

@@ -68,3 +68,4 @@ class Keys:
         self.templates_changed = f"{self.live}/templates-changed"
         self.parcels = f"{root}/parcels/"
         self.tombstones = f"{root}/ended/"
+        self.plugins = f"{root}/plugins/"

@@ -22,6 +22,7 @@ log = logging.getLogger(__name__)
 RETRY_S = 0.5
 TICK_S = 0.25
 RENEWALS_PER_LEASE = 6
+SHARED_LEASE_PERIOD_S = 600
 EMPTIED = "the cluster's keys have been deleted from etcd"
 
 
@@ -41,6 +42,7 @@ class Session:
         self._problem = "this node has not reached etcd yet"
         self._lease: int | None = None
         self._leased_at = 0.0
+        self._shared_leases: dict[int, tuple[object, int]] = {}
         self._revision = 0
         self._progress = asyncio.Condition()
 
@@ -74,6 +76,13 @@ class Session:
         await self._wait_for_revision(
             await self.require().commit([], [*changes, etcd.put(self.keys.templates_changed, "")]) or 0
         )
+
+    async def lease_for(self, kept_s: int) -> int:
+        """Keys that are written within some minutes share a lease, so that each costs one write."""
+        period = self.cluster_id, time.monotonic() // SHARED_LEASE_PERIOD_S
+        if self._shared_leases.get(kept_s, (None, 0))[0] != period:
+            self._shared_leases[kept_s] = period, await self.require().grant(kept_s + SHARED_LEASE_PERIOD_S)
+        return self._shared_leases[kept_s][1]
 
     async def catch_up(self) -> None:
         """Waits until every acknowledged template change is applied here. Without etcd there are none to wait for."""

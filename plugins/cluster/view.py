@@ -5,6 +5,7 @@ import functools
 from collections.abc import Iterable
 from typing import NamedTuple
 
+from agentenv_host.plugin.errors import UnavailableError
 from agentenv_plugins.cluster.etcd import Item
 from agentenv_plugins.cluster.schema import Entry, Keys, Member, State
 
@@ -33,6 +34,11 @@ class View:
         self.is_loaded = False
         self.members_changed = asyncio.Event()
         self._departures: dict[str, asyncio.Future[str]] = {}
+
+    def loaded_members(self) -> dict[str, Member]:
+        if not self.is_loaded:
+            raise UnavailableError("this node has not reached etcd yet, and so knows no others")
+        return self.members
 
     def departure(self, node_id: str) -> asyncio.Future[str]:
         """Resolves when that node is declared lost, to the error message for streams that went through it."""

@@ -78,8 +78,9 @@ class Simulation:
         use_virtual_time(monkeypatch, self.clock)
         redirect_core(monkeypatch, self.host, self._runtime_root)
         (folder / "config.toml").write_text(CONFIG)
-        self.config = load_config([], {"AGENTENV_CONFIG": f"{folder}/config.toml", "AGENTENV_HOME": f"{folder}/home"})
         self._plugins = PluginManager([self.plugin, *plugins])
+        environment = {"AGENTENV_CONFIG": f"{folder}/config.toml", "AGENTENV_HOME": f"{folder}/home"}
+        self.config = load_config(self._plugins.settings(), environment)
         self.agent = self._loop = None
         self._transitions = []
         self._bugs = []

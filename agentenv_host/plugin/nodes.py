@@ -1,0 +1,35 @@
+"""How a plugin's operations reach the other nodes of a cluster."""
+
+from collections.abc import Sequence
+from typing import Any
+
+from agentenv_host.plugin.errors import InvalidError
+
+_UNSUPPORTED = "this cluster's provider does not let plugins reach other nodes"
+
+
+class Nodes:
+    """A cluster provider overrides all of this. A call raises UnavailableError if its other end is out of reach."""
+
+    me = ""
+    """This node's id."""
+
+    def ids(self) -> Sequence[str]:
+        """Of all that may have sandboxes: this one, the other members, and lost ones that may come back with some."""
+        raise InvalidError(_UNSUPPORTED)
+
+    def is_lost(self, node_id: str) -> bool:
+        """Whether the cluster has given up on that node and its running sandboxes."""
+        raise InvalidError(_UNSUPPORTED)
+
+    async def call(self, node_id: str, method: str, path: str, body: object = None) -> Any:
+        """Has that node serve, or route, a request as a client's. Returns its JSON, or raises its error's class."""
+        raise InvalidError(_UNSUPPORTED)
+
+    async def read(self, name: str) -> str | None:
+        """A value that all nodes share. Its name starts with the plugin's and a slash."""
+        raise InvalidError(_UNSUPPORTED)
+
+    async def swap(self, name: str, old: str | None, new: str | None, kept_s: int) -> bool:
+        """Compare and swap, where None is no value. The new one expires some minutes after `kept_s`."""
+        raise InvalidError(_UNSUPPORTED)

@@ -1,0 +1,46 @@
+"""What other plugins may do with the cluster: call its nodes, and share small values."""
+
+import json
+from collections.abc import Sequence
+from typing import Any
+
+from agentenv_host.plugin.errors import STATUSES, HostError, UnavailableError
+from agentenv_host.plugin.nodes import Nodes
+from agentenv_plugins.cluster import etcd
+from agentenv_plugins.cluster.peers import AS_CLIENT_HEADER, Peers, json_of
+from agentenv_plugins.cluster.session import Session
+
+_ERRORS = {status: kind for kind, status in STATUSES.items()}
+
+
+class EtcdNodes(Nodes):
+    def __init__(self, session: Session, peers: Peers, node_id: str) -> None:
+        self.me = node_id
+        self._session = session
+        self._peers = peers
+
+    def ids(self) -> Sequence[str]:
+        view = self._session.view
+        return sorted({self.me, *view.loaded_members(), *(route.node for route in view.routes.values())})
+
+    def is_lost(self, node_id: str) -> bool:
+        return self._session.may_fail_over and node_id not in self._session.view.members
+
+    async def call(self, node_id: str, method: str, path: str, body: object = None) -> Any:
+        if not (member := self._session.view.members.get(node_id)):
+            raise UnavailableError(f"node {node_id} is down, or out of the cluster")
+        content = b"" if body is None else json.dumps(body).encode()
+        reply = await self._peers.send(member, method, path, content, {AS_CLIENT_HEADER: "1"})
+        if reply.status >= 400:
+            raise _ERRORS.get(reply.status, HostError)(json_of(reply)["message"])
+        return json_of(reply) if reply.body else None
+
+    async def read(self, name: str) -> str | None:
+        (item,) = await self._session.require().get(self._session.keys.plugins + name)
+        return item.value.decode() if item and item.value is not None else None
+
+    async def swap(self, name: str, old: str | None, new: str | None, kept_s: int) -> bool:
+        key = self._session.keys.plugins + name
+        condition = etcd.absent(key) if old is None else etcd.equal(key, old)
+        change = etcd.delete(key) if new is None else etcd.put(key, new, await self._session.lease_for(kept_s))
+        return await self._session.require().commit([condition], [change]) is not None

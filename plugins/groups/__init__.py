@@ -1,0 +1,1 @@
+"""Pauses, resumes or kills all the sandboxes that have some metadata."""

@@ -1,0 +1,106 @@
+"""The routes under /groups."""
+
+import asyncio
+from collections.abc import Awaitable, Callable, Iterator
+from functools import partial
+
+from agentenv_host.plugin.errors import AgentenvError, ConflictError, NotFoundError
+from agentenv_host.plugin.operations import Call, operation
+from agentenv_host.plugin.sandbox_api import Sandboxes
+from agentenv_plugins.groups.bodies import (
+    Failure,
+    Group,
+    GroupReport,
+    MemberOutcome,
+    PauseGroup,
+    ResumeGroup,
+    UnansweredNode,
+)
+from agentenv_plugins.groups.members import MEMBERS_PATH, Members
+
+PARALLEL_ON_A_NODE = 8
+PARALLEL = 128
+
+Action = Callable[[str], Awaitable[bool]]
+"""Takes a sandbox's id, and says whether it changed anything."""
+
+
+class GroupRoutes:
+    def __init__(self, sandboxes: Sandboxes, members: Members) -> None:
+        self._sandboxes = sandboxes
+        self._members = members
+        self._under_way: set[asyncio.Task[GroupReport]] = set()
+
+    @operation("POST", "/groups/pause", status=200)
+    async def pause(self, call: Call, body: PauseGroup) -> GroupReport:
+        """Pause every sandbox that has this metadata."""
+        pause = partial(self._members.pause, memory=body.memory)
+        return await self._run(body, partial(self._unless_already, pause, paused=True))
+
+    @operation("POST", "/groups/resume", status=200)
+    async def resume(self, call: Call, body: ResumeGroup) -> GroupReport:
+        """Resume every paused sandbox that has this metadata."""
+        resume = partial(self._members.resume, timeout_s=body.timeout)
+        return await self._run(body, partial(self._unless_already, resume, paused=False))
+
+    @operation("POST", "/groups/kill", status=200)
+    async def kill(self, call: Call, body: Group) -> GroupReport:
+        """End every sandbox that has this metadata."""
+        return await self._run(body, self._kill_unless_ended)
+
+    @operation("POST", MEMBERS_PATH, status=200)
+    async def members(self, call: Call, body: Group) -> list[str]:
+        """For the nodes of a cluster: the ids of this node's sandboxes that have this metadata."""
+        return [each.sandbox_id for each in await self._sandboxes.matching(body.metadata)]
+
+    async def _unless_already(self, change: Callable[[str], Awaitable[None]], sandbox_id: str, *, paused: bool) -> bool:
+        try:
+            await change(sandbox_id)
+        except ConflictError:
+            if await self._members.is_paused(sandbox_id) != paused:
+                raise
+            return False
+        return True
+
+    async def _kill_unless_ended(self, sandbox_id: str) -> bool:
+        try:
+            await self._members.kill(sandbox_id)
+        except NotFoundError:
+            return False
+        return True
+
+    async def _run(self, group: Group, action: Action) -> GroupReport:
+        """To the end, even if the client leaves."""
+        task = asyncio.create_task(self._act_on_all(group, action))
+        self._under_way.add(task)
+        task.add_done_callback(self._under_way.discard)
+        return await asyncio.shield(task)
+
+    async def _act_on_all(self, group: Group, action: Action) -> GroupReport:
+        outcomes: dict[str, MemberOutcome | None] = {}
+        in_all, workers, unanswered = asyncio.Semaphore(PARALLEL), [], []
+
+        async def work(queue: Iterator[str]) -> None:
+            for sandbox_id in queue:
+                async with in_all:
+                    outcomes[sandbox_id] = await _outcome(action, sandbox_id)
+
+        for node_id, found in (await self._members.find(group.metadata)).items():
+            if isinstance(found, AgentenvError):
+                unanswered.append(UnansweredNode(node_id=node_id, error=Failure.of(found)))
+                continue
+            new = [each for each in found if each not in outcomes]  # one that has just moved may be on two lists
+            outcomes |= dict.fromkeys(new)
+            queue = iter(new)
+            workers += [work(queue) for _ in new[:PARALLEL_ON_A_NODE]]
+        await asyncio.gather(*workers)
+        sandboxes = [each for each in outcomes.values() if each]
+        complete = not unanswered and not any(each.error for each in sandboxes)
+        return GroupReport(complete=complete, sandboxes=sandboxes, unanswered_nodes=unanswered)
+
+
+async def _outcome(action: Action, sandbox_id: str) -> MemberOutcome:
+    try:
+        return MemberOutcome(sandbox_id=sandbox_id, outcome="done" if await action(sandbox_id) else "unchanged")
+    except AgentenvError as error:
+        return MemberOutcome(sandbox_id=sandbox_id, outcome="failed", error=Failure.of(error))
