@@ -130,7 +130,7 @@ async def _start(
 
     # VMs.
     offered = plugins.network_extensions(host, providers.network, providers.store if cluster else None)
-    extensions = NetworkExtensions(offered)
+    extensions = NetworkExtensions(offered := [*offered, *providers.proxy.network_extensions()])
     backends = Backends(providers.supervisor, providers.jailer, providers.vmm, storage, providers.network, extensions)
     slots, admission = SlotTable(database), Admission(config)
     teardown = Teardown(backends, slots, admission, catalog)

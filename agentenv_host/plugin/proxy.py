@@ -3,11 +3,15 @@
 import asyncio
 import socket
 from abc import ABC, abstractmethod
-from collections.abc import Awaitable, Callable
+from collections.abc import Awaitable, Callable, Mapping, Sequence
 from contextlib import AbstractAsyncContextManager
 from dataclasses import dataclass
+from typing import TYPE_CHECKING, Any
 
 from agentenv_host.plugin.provider import Provider
+
+if TYPE_CHECKING:  # a proxy's workers would load pydantic and aiohttp for it
+    from agentenv_host.plugin.network_extension import NetworkExtension
 
 PEER_HEADER = "Agentenv-Peer"
 """Shows that a request comes from another node. A proxy must never let it reach a guest."""
@@ -83,8 +87,16 @@ class Router(ABC):
         """Until it resolves, more requests may share a route that is held. None if `route` might wait, wake or fail."""
         return None
 
+    def network_fields(self, sandbox_id: str, extension: str) -> Mapping[str, Any]:
+        """What that one of the proxy's `network_extensions` has kept of the sandbox. Ask while its route is held."""
+        return {}
+
 
 class Proxy(Provider, ABC):
+    def network_extensions(self) -> "Sequence[NetworkExtension]":
+        """The owners of the fields of `network` that only this proxy honours."""
+        return ()
+
     @abstractmethod
     def serving(self, router: Router, api: ProtocolFactory) -> AbstractAsyncContextManager[ProtocolFactory]:
         """Gives what makes the protocol for each client's connection, behind any TLS. On exit it ends or leaves them.

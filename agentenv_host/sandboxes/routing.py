@@ -5,6 +5,7 @@ from contextlib import AbstractAsyncContextManager
 
 from agentenv_host.plugin.cluster import Cluster
 from agentenv_host.plugin.errors import NotFoundError
+from agentenv_host.plugin.network_extension import Fields
 from agentenv_host.plugin.proxy import Ingress, Peer, Route, Router
 from agentenv_host.sandboxes.lifecycle import REACHABLE, State
 from agentenv_host.sandboxes.registry import Registry
@@ -30,6 +31,9 @@ class SandboxRouter(Router):
 
     async def ingress(self, sandbox_id: str) -> Ingress:
         return (await self._registry.get(sandbox_id)).record.ingress
+
+    def network_fields(self, sandbox_id: str, extension: str) -> Fields:
+        return sandbox.record.network.get(extension, {}) if (sandbox := self._registry.find(sandbox_id)) else {}
 
     def route(self, sandbox_id: str) -> AbstractAsyncContextManager[Route]:
         return _Request(self._registry, sandbox_id)

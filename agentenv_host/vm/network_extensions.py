@@ -28,7 +28,7 @@ class NetworkExtensions:
         for name, value in given.items():
             if not (owner := self._owners.get(name)) and value not in ([], {}):
                 raise InvalidError(f"bad request body: network: {name[:64]} is not supported")
-            if owner and owner.fixed and before is not None:
+            if owner and owner.fixed and before is not None and value not in ([], {}):
                 raise InvalidError(f"bad request body: network: only a create can set {name}")
         stored = dict(before or {})
         for each in self._by_name.values():

@@ -15,6 +15,7 @@ from agentenv_plugins.proxy.channel import Channel
 from agentenv_plugins.proxy.connection import Client
 from agentenv_plugins.proxy.leases import Lease, Leases, RemoteRoute
 from agentenv_plugins.proxy.message import Message
+from agentenv_plugins.proxy.ports import Ports
 from agentenv_plugins.proxy.refusals import RefusalError
 from agentenv_plugins.proxy.relay import PROOF, TOKEN
 
@@ -127,8 +128,8 @@ class AgentLink:
         assert isinstance(question, protocol.Ask)
         if number not in self._routes:
             self._routes[number] = RemoteRoute(number, partial(self._dial, number), asyncio.Future())
-        ingress = Ingress(grant.traffic_token, grant.host_mask)
-        self.leases.add(lease := Lease(grant.call, question.sandbox_id, self._routes[number], ingress))
+        ingress, ports = Ingress(grant.traffic_token, grant.host_mask), Ports(grant.https_ports, grant.expose_localhost)
+        self.leases.add(lease := Lease(grant.call, question.sandbox_id, self._routes[number], ingress, ports))
         if self.retired.is_set():
             self.leases.revoke(lease)
         return lease

@@ -10,6 +10,7 @@ from agentenv_plugins.proxy.connection import Client
 from agentenv_plugins.proxy.dial import dial
 from agentenv_plugins.proxy.message import Message
 from agentenv_plugins.proxy.pools import ApiPool, Pools
+from agentenv_plugins.proxy.ports import EXTENSION, ports_in
 from agentenv_plugins.proxy.refusals import RefusalError, check_token
 from agentenv_plugins.proxy.relay import PROOF, TOKEN, Relay
 from agentenv_plugins.proxy.target import Target
@@ -47,7 +48,8 @@ class AgentRelay(Relay):
         if await self._workers.hand_over(self._client, None if target.sandbox_id else sandbox_id):
             return
         async with router.route(sandbox_id) as route:
-            pool = self._pools.of_guest(route.ended, port, partial(_dial_at_once, route))
+            ports = ports_in(router.network_fields(sandbox_id, EXTENSION))
+            pool = self._pools.of_guest(route.ended, port, partial(_dial_at_once, route), ports)
             await self._forward_to_guest(request, target, ingress, pool)
 
 

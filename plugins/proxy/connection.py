@@ -33,6 +33,10 @@ class Connection(asyncio.Protocol):
         self._writable = asyncio.Event()
         self._writable.set()
 
+    @property
+    def is_encrypted(self) -> bool:
+        return self.transport.get_extra_info("sslcontext") is not None
+
     def has_idled(self, seconds: float) -> bool:
         return self.idle_since is not None and time.monotonic() - self.idle_since > seconds
 
@@ -151,10 +155,6 @@ class Client(Connection):
         self.signer = handover.signer if handover else None
         self._serve = serve
         self._received = handover.received if handover else b""
-
-    @property
-    def is_encrypted(self) -> bool:
-        return self.transport.get_extra_info("sslcontext") is not None
 
     async def next_message(self) -> Message:
         parser = self._parser

@@ -94,7 +94,8 @@ class Exchange:
             client.write(heads.for_client(reply, request, heads.content_length(length)))
         elif reply.length is not None:
             head = heads.for_client(reply, request, heads.content_length(reply.length))
-            if reply.length >= splice.MIN_BYTES and isinstance(self._pool, GuestPool) and not client.is_encrypted:
+            is_long = reply.length >= splice.MIN_BYTES and isinstance(self._pool, GuestPool)
+            if is_long and not (client.is_encrypted or upstream.is_encrypted):
                 await splice.copy_reply(upstream, reply, client, head)
             else:
                 await upstream.copy(reply, client, head)

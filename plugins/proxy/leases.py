@@ -9,6 +9,7 @@ from dataclasses import dataclass
 
 from agentenv_host.plugin.proxy import Ingress
 from agentenv_plugins.proxy.pools import Dial
+from agentenv_plugins.proxy.ports import Ports
 
 LINGER_S = 0.25
 """A lease without a request is released within this time."""
@@ -29,6 +30,7 @@ class Lease:
     sandbox_id: str
     route: RemoteRoute
     ingress: Ingress
+    ports: Ports
     requests: int = 1
     timer: asyncio.TimerHandle | None = None
 

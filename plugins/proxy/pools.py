@@ -2,8 +2,10 @@
 
 import asyncio
 import errno
+import functools
 import json
 import socket
+import ssl
 import time
 from abc import ABC, abstractmethod
 from collections.abc import Awaitable, Callable
@@ -15,9 +17,12 @@ from agentenv_host.plugin.proxy import Peer, ProtocolFactory
 from agentenv_plugins.proxy import pipe
 from agentenv_plugins.proxy.connection import Client, Upstream
 from agentenv_plugins.proxy.message import StreamError
+from agentenv_plugins.proxy.ports import Ports
 from agentenv_plugins.proxy.readiness import writable
 
 IDLE_UPSTREAM_S = 300
+TLS_HANDSHAKE_S = 300
+"""A busy guest may be slow to accept, and the same wait for a plain port has no limit at all."""
 
 _OUT_OF_DESCRIPTORS = (errno.EMFILE, errno.ENFILE)
 
@@ -66,37 +71,71 @@ class Pool(ABC):
             user.cancel()
 
 
+def _raise_if_out_of_descriptors(error: OSError) -> None:
+    if error.errno in _OUT_OF_DESCRIPTORS:
+        raise UnavailableError(f"the agent cannot open another connection: {error.strerror}") from None
+
+
+@functools.cache
+def _tls_for_guests() -> ssl.SSLContext:
+    """Certificates are not checked. The socket already leads to that guest and no other."""
+    context = ssl.SSLContext(ssl.PROTOCOL_TLS_CLIENT)
+    context.check_hostname, context.verify_mode = False, ssl.CERT_NONE
+    context.options |= ssl.OP_NO_RENEGOTIATION
+    context.set_alpn_protocols(["http/1.1"])
+    return context
+
+
 class GuestPool(Pool):
-    def __init__(self, dial: Dial, port: int) -> None:
+    def __init__(self, dial: Dial, port: int, ports: Ports) -> None:
         super().__init__(f"the sandbox's port {port}")
         self._dial = dial
         self._port = port
+        self._ports = ports
 
     async def connect(self) -> Upstream:
-        with suppress(OSError):
-            return await self._connect_to(self._port)
+        connection, loop = await self._reach_port(), asyncio.get_running_loop()
+        if self._port not in self._ports.https:
+            return (await loop.create_connection(Upstream, sock=connection))[1]
         try:
-            if relay_port := await self._loopback_relay():
+            _, upstream = await loop.create_connection(
+                Upstream,
+                sock=connection,
+                ssl=_tls_for_guests(),
+                server_hostname="",
+                ssl_handshake_timeout=TLS_HANDSHAKE_S,
+            )
+        except OSError:
+            raise GuestError(f"{self.upstream_name} is in httpsPorts, but did not complete a TLS handshake") from None
+        return upstream
+
+    async def _reach_port(self) -> socket.socket:
+        try:
+            return await self._connect_to(self._port)
+        except OSError as error:
+            _raise_if_out_of_descriptors(error)
+        try:
+            if self._ports.expose_localhost and (relay_port := await self._loopback_relay()):
                 return await self._connect_to(relay_port)
         except OSError as error:
-            if error.errno in _OUT_OF_DESCRIPTORS:
-                raise UnavailableError(f"the agent cannot open another connection: {error.strerror}") from None
+            _raise_if_out_of_descriptors(error)
         raise GuestError(f"the sandbox is running, but its port is not open: {self._port}")
 
-    async def _connect_to(self, port: int) -> Upstream:
+    async def _connect_to(self, port: int) -> socket.socket:
         with ExitStack() as undo:
             connection = undo.enter_context(await self._dial(port))
             await writable(connection.fileno())
             connection.getpeername()  # raises unless it is connected
             undo.pop_all()
-        return (await asyncio.get_running_loop().create_connection(Upstream, sock=connection))[1]
+        return connection
 
     async def _loopback_relay(self) -> int | None:
         """The port on which envd relays to a service that listens on the guest's loopback alone."""
         body = json.dumps({"port": self._port})
         head = f"POST /loopback HTTP/1.1\r\nHost: envd\r\n{envd.CONTROL_HEADER}: 1\r\n"
         head += f"Content-Type: application/json\r\nContent-Length: {len(body)}\r\n\r\n"
-        upstream = await self._connect_to(envd.PORT)
+        connection = await self._connect_to(envd.PORT)
+        _, upstream = await asyncio.get_running_loop().create_connection(Upstream, sock=connection)
         with closing(upstream.transport):
             upstream.write(head.encode(), body.encode())
             if (reply := await upstream.next_message()).status != 200:
@@ -142,9 +181,9 @@ class Pools:
     def __init__(self) -> None:
         self._by_end: dict[asyncio.Future[str], dict[int | str, Pool]] = {}
 
-    def of_guest(self, ended: asyncio.Future[str], port: int, dial: Dial) -> Pool:
+    def of_guest(self, ended: asyncio.Future[str], port: int, dial: Dial, ports: Ports) -> Pool:
         pools = self._until(ended)
-        return pools.get(port) or pools.setdefault(port, GuestPool(dial, port))
+        return pools.get(port) or pools.setdefault(port, GuestPool(dial, port, ports))
 
     def of_peer(self, peer: Peer) -> Pool:
         pools = self._until(peer.ended)

@@ -8,7 +8,7 @@ import marshal
 from pathlib import Path
 from typing import NamedTuple, get_args
 
-VERSION = 1
+VERSION = 2
 _MARSHAL_FORMAT = 4
 
 
@@ -78,6 +78,8 @@ class Granted(NamedTuple):
     """Stands for one VM. No number is used twice."""
     traffic_token: str | None
     host_mask: str | None
+    https_ports: tuple[int, ...]
+    expose_localhost: bool
 
 
 class Refused(NamedTuple):

@@ -1,14 +1,16 @@
 """The proxy provider, which wires the agent's side together."""
 
 import asyncio
-from collections.abc import AsyncIterator
+from collections.abc import AsyncIterator, Sequence
 from contextlib import asynccontextmanager, closing, suppress
 
 from agentenv_host.plugin.host import Host
+from agentenv_host.plugin.network_extension import NetworkExtension
 from agentenv_host.plugin.proxy import ProtocolFactory, Proxy, Router
 from agentenv_plugins.proxy.agent_relay import AgentRelay
 from agentenv_plugins.proxy.clients import Clients
 from agentenv_plugins.proxy.pools import Pools
+from agentenv_plugins.proxy.port_fields import PortFields
 from agentenv_plugins.proxy.settings import ProxySettings
 from agentenv_plugins.proxy.workers import Workers
 
@@ -23,6 +25,9 @@ class HttpProxy(Proxy):
         self._host = host
         self._workers: Workers | None = None
         self._exit_at = 0.0
+
+    def network_extensions(self) -> Sequence[NetworkExtension]:
+        return [PortFields()]
 
     @asynccontextmanager
     async def serving(self, router: Router, api: ProtocolFactory) -> AsyncIterator[ProtocolFactory]:

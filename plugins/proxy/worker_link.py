@@ -14,6 +14,7 @@ from agentenv_host.plugin.proxy import Route, Router
 from agentenv_plugins.proxy import protocol
 from agentenv_plugins.proxy.channel import Channel
 from agentenv_plugins.proxy.dial import dial
+from agentenv_plugins.proxy.ports import EXTENSION, ports_in
 from agentenv_plugins.proxy.refusals import check_token, refusal_for
 
 log = logging.getLogger(__name__)
@@ -119,7 +120,8 @@ class WorkerLink:
             if (number := self._route_numbers.get(route.ended)) is None:
                 self._watch(route, number := next(self._unused_numbers))
             self._leases[lease], self._leased_routes[lease] = asyncio.Event(), route
-            self.channel.send(protocol.Granted(lease, number, ingress.traffic_token, ingress.host_mask))
+            ports = ports_in(self._router.network_fields(ask.sandbox_id, EXTENSION))
+            self.channel.send(protocol.Granted(lease, number, ingress.traffic_token, ingress.host_mask, *ports))
             if transition := self._router.next_transition(ask.sandbox_id):
                 transition.add_done_callback(revoke)
                 undo.callback(transition.remove_done_callback, revoke)

@@ -36,7 +36,7 @@ class WorkerRelay(Relay):
             return
         try:
             check_token(lease.ingress, target.port, request.headers.get(TOKEN, b""))
-            pool = self._pools.of_guest(lease.route.ended, target.port, lease.route.dial)
+            pool = self._pools.of_guest(lease.route.ended, target.port, lease.route.dial, lease.ports)
             await self._forward_to_guest(request, target, lease.ingress, pool)
             if agent.retired.is_set():  # a later agent hears only of the routes that are leased
                 pool.close()

@@ -17,6 +17,7 @@ from tests.hosts.host import API_KEY
 from tests.hosts.keeper import guest_request
 from tests.hosts.plugins import installed
 from tests.scenarios.shell import at_once, run
+from tests.scenarios.tls_in_guest import serve_tls
 
 
 def test_creates_spread_over_the_nodes_and_every_list_has_them_all(cluster, nodes, count, record_property):
@@ -41,6 +42,15 @@ def test_creates_spread_over_the_nodes_and_every_list_has_them_all(cluster, node
     c.agentenv("kill", *ids)
     assert {item["sandboxID"] for item in b.api("GET", f"/endings?limit={len(ids)}").json()} == set(ids)
     assert {event["sandboxID"] for event in a.api("GET", "/events").json() if event["ending"]} >= set(ids)
+
+
+@pytest.mark.full
+def test_a_sandboxs_port_settings_hold_through_a_second_node(nodes):
+    a, b, _ = nodes
+    sandbox = create_on(a, network={"https_ports": [8443, 8444], "expose_localhost_ports": False})
+    serve_tls(sandbox)
+    exposed, closed = (httpx.get(b.url, **guest_request(b, sandbox.sandbox_id, port)) for port in (8443, 8444))
+    assert (exposed.text, closed.status_code) == ("by TLS", 502)
 
 
 def test_streams_websockets_signed_urls_and_tokens_cross_a_second_node(nodes):

@@ -27,6 +27,9 @@ class Placeholder(Provider):
     def __init__(self, host):
         pass
 
+    def network_extensions(self):
+        return ()
+
     def check_reference(self, reference):
         raise InvalidError("this host has no images")
 

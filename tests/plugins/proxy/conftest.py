@@ -60,6 +60,13 @@ async def rig(workers):
     async def connect():
         return new_end(*await asyncio.open_connection(*rig.address))
 
+    async def listen(port, **options):
+        (listener := namespace.socket()).bind((GUEST_ADDRESS, port))
+        server = await asyncio.start_server(
+            lambda *streams: accepted.put_nowait(new_end(*streams)), sock=listener, **options
+        )
+        undo.callback(server.close)
+
     async def start():
         provider = await proxy.enter_async_context(running(HttpProxy(host)))
         api = web.Server(_api, handler_cancellation=True)
@@ -70,9 +77,7 @@ async def rig(workers):
         namespace.ip(f"address add {GUEST_ADDRESS}/32 dev lo")
         guest.route, guest.next_transition = Route(namespace.socket, asyncio.Future()), asyncio.Future()
         for port in (PORT, envd.PORT):
-            (listener := namespace.socket()).bind((GUEST_ADDRESS, port))
-            server = await asyncio.start_server(lambda *streams: accepted.put_nowait(new_end(*streams)), sock=listener)
-            undo.callback(server.close)
+            await listen(port)
         runtime = Path(undo.enter_context(tempfile.TemporaryDirectory()))  # short enough for a socket's path
         undo.push_async_callback((supervisor := InLoopSupervisor()).end_all)
         host = Host(runtime, runtime, "tag", TIMEOUT_SCALE, supervisor, {"proxy": ProxySettings(workers=workers)})
@@ -83,6 +88,7 @@ async def rig(workers):
             stop=proxy.aclose,
             accepted=accepted,
             start=start,
+            listen=listen,
             supervisor=supervisor,
             runtime=runtime,
             guest=guest,

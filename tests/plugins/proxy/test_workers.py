@@ -278,7 +278,7 @@ async def test_a_worker_of_another_version_is_ended(rig, monkeypatch, caplog):
 
 def test_the_records_of_this_version_stay_as_they_are():
     """A later release must understand them, or raise the version."""
-    assert protocol.VERSION == 1
+    assert protocol.VERSION == 2
     assert {name: " ".join(kind._fields) for name, kind in protocol.KINDS.items()} == {
         "Handover": "received signer",
         "Hello": "connections leases",
@@ -286,7 +286,7 @@ def test_the_records_of_this_version_stay_as_they_are():
         "Ask": "call sandbox_id port method path proof token",
         "Release": "lease",
         "Dial": "call route port",
-        "Granted": "call route traffic_token host_mask",
+        "Granted": "call route traffic_token host_mask https_ports expose_localhost",
         "Refused": "call status message retry_after_s",
         "Elsewhere": "call",
         "Dialled": "call errno",
