@@ -63,7 +63,7 @@ def test_the_client_is_pure_python_and_needs_nothing_of_the_host(tmp_path):
     with zipfile.ZipFile(built) as archive:
         archive.extractall(tmp_path / "installed")
     assert "agentenv-host" not in str(list(next(distributions(path=[str(tmp_path / "installed")])).requires))
-    probe = "import sys, agentenv_client.copying as c, agentenv_client.sandboxes; print(c.__file__, *sys.modules)"
+    probe = "import sys, agentenv_client.copying as c, agentenv_client.leased_sandbox; print(c.__file__, *sys.modules)"
     place, *modules = subprocess.check_output([sys.executable, "-c", probe], cwd=tmp_path / "installed").split()
     assert place.startswith(bytes(tmp_path))
     assert b"agentenv_host" not in modules

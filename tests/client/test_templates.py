@@ -10,11 +10,11 @@ import pytest
 from aiohttp import web
 from aiohttp.test_utils import TestServer
 
-from agentenv_client import sandboxes
+from agentenv_client import leased_sandbox
 from agentenv_client.agent import Agent
 from agentenv_client.batch import Outcome, prepare_all
 from agentenv_client.errors import AgentenvError, BuildError
-from agentenv_client.sandboxes import LeasedSandbox
+from agentenv_client.leased_sandbox import LeasedSandbox
 from agentenv_client.templates import Size, Templates, context_digest
 
 
@@ -124,7 +124,7 @@ async def test_a_failure_says_why_and_is_not_remembered(host, templates, context
 
 
 async def test_a_lease_is_renewed_despite_errors_until_the_kill(host, templates, sandbox, monkeypatch):
-    monkeypatch.setattr(sandboxes, "RENEWAL_INTERVAL_S", 0.01)
+    monkeypatch.setattr(leased_sandbox, "RENEWAL_INTERVAL_S", 0.01)
     leased = LeasedSandbox(templates.agent, sandbox)
     assert [await host.others.get() for _ in range(2)] == ["POST /sandboxes/sbx1/timeout"] * 2
     await leased.kill()

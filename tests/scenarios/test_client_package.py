@@ -11,7 +11,7 @@ from agentenv_client import commands, copying
 from agentenv_client.agent import Agent
 from agentenv_client.commands import Command
 from agentenv_client.errors import BuildError
-from agentenv_client.sandboxes import LeasedSandbox, Network
+from agentenv_client.leased_sandbox import LeasedSandbox, Network
 from agentenv_client.templates import Size, Templates
 from tests.hosts.host import API_KEY
 from tests.images import stock

@@ -9,7 +9,7 @@ from pathlib import Path
 import pytest
 
 from agentenv_plugins.debian.build_cache import cached
-from tests.hosts.binaries import pip
+from tests.hosts.binaries import SDKS, sdk_site
 from tests.hosts.host import CACHE
 
 pytestmark = pytest.mark.portable
@@ -26,13 +26,9 @@ def succeeds(host, argv, **environment):
     return done.stdout
 
 
-@pytest.mark.parametrize("release", ["2.45.1", "2.68.0", pytest.param("newest", marks=pytest.mark.full)])
+@pytest.mark.parametrize("release", [*SDKS, pytest.param("newest", marks=pytest.mark.full)])
 def test_the_python_sdk(host, tmp_path, release):
-    def install(output, _):
-        wanted = "e2b" if release == "newest" else f"e2b=={release}"
-        pip("install", "--root-user-action=ignore", "--no-warn-conflicts", f"--target={output}", wanted)
-
-    with cached((tmp_path if release == "newest" else CACHE) / f"e2b-{release}", "site", install) as site:
+    with sdk_site(release, tmp_path if release == "newest" else CACHE) as site:
         output = succeeds(host, [sys.executable, "-S", CLIENTS / "tour.py", release], PYTHONPATH=str(site))
     assert output.startswith("ended:")
     assert "sandbox was killed or reached its end of life" in output

@@ -21,7 +21,7 @@ from tests.scenarios.docker_templates import TASK, publish_services, set_up_dock
 pytestmark = [pytest.mark.portable, pytest.mark.full]
 
 CLIENT = tomllib.loads((REPOSITORY / "client/pyproject.toml").read_text())["project"]
-REQUIREMENTS = "harbor[e2b]==0.26.0", *CLIENT["dependencies"]
+REQUIREMENTS = "harbor[e2b]==0.26.0", *CLIENT["dependencies"], *CLIENT["optional-dependencies"]["harbor"]
 OURS = "--env", "agentenv_client.harbor:AgentenvEnvironment", "--environment-kwarg", "build_memory_mb=128"
 PYTHON = "python:3.13-slim"
 

@@ -28,7 +28,7 @@ from agentenv_client.agent import Agent
 from agentenv_client.commands import Command
 from agentenv_client.errors import AgentenvError, BuildError, NotStartedError
 from agentenv_client.harbor.compose import MAIN, project_of
-from agentenv_client.sandboxes import LeasedSandbox, Network
+from agentenv_client.leased_sandbox import LeasedSandbox, Network
 from agentenv_client.services import Services
 from agentenv_client.templates import ComposeProject, Size, Templates
 from agentenv_client.tree_archive import DEFAULT_MAX_MIB

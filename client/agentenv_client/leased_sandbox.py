@@ -6,9 +6,10 @@ from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Self
 
-from e2b import AsyncSandbox
+from e2b import AsyncSandbox, ConnectionConfig
 
 from agentenv_client.agent import Agent, path_of
+from agentenv_client.creation import handle_of
 from agentenv_client.errors import AgentenvError, RefusedError
 from agentenv_client.templates import Size
 
@@ -48,17 +49,16 @@ class LeasedSandbox:
     ) -> Self:
         """If this is cancelled, a sandbox that it has made ends with its lease."""
         body = {"templateID": template, "timeout": LEASE_S, "network": network.fields(), **size.fields()}
-        made = await agent.call("POST", "/v2/sandboxes", body | {"envVars": environment, "metadata": metadata})
-        sdk = await AsyncSandbox.connect(
-            made["sandboxID"],
-            timeout=LEASE_S,
+        body |= {"envVars": environment, "metadata": metadata}
+        made = await agent.call("POST", "/v2/sandboxes", body)
+        config = ConnectionConfig(
             api_url=agent.url,
             sandbox_url=agent.url,
             api_key=agent.api_key,
             debug=False,
             request_timeout=REQUEST_TIMEOUT_S,
         )
-        return cls(agent, sdk)
+        return cls(agent, handle_of(AsyncSandbox, made, config))
 
     async def set_network(self, network: Network) -> None:
         await self._agent.call("PUT", f"{self._path}/network", network.fields())
