@@ -210,7 +210,7 @@ async def _start(
         catalog=catalog,
         guests=guests,
         warm=warm,
-        creator=Creator(services, registry, names, resolver, envd_of),
+        creator=Creator(services, registry, resolver, envd_of),
         orchestrator=Orchestrator(services, registry, names, resolver),
         endings=endings,
         events=events,

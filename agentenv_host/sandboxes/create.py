@@ -16,10 +16,10 @@ from agentenv_host.sandboxes.registry import Registry
 from agentenv_host.sandboxes.requests import CreateRequest, child_of
 from agentenv_host.sandboxes.sandbox import Sandbox, SandboxServices
 from agentenv_host.state import logs, metrics
-from agentenv_host.templates.names import TemplateNames
 from agentenv_host.templates.resolver import Resolver
 from agentenv_host.vm.capture import Captured
 from agentenv_host.vm.pool import Reservation
+from agentenv_host.vm.spec import VmSpec
 
 log = logging.getLogger(__name__)
 
@@ -31,13 +31,11 @@ class Creator:
         self,
         services: SandboxServices,
         registry: Registry,
-        names: TemplateNames,
         resolver: Resolver,
         envd_of: Callable[[str], Envd],
     ) -> None:
         self._services = services
         self._registry = registry
-        self._names = names
         self._resolver = resolver
         self._envd_of = envd_of
 
@@ -73,19 +71,17 @@ class Creator:
                 spec = record.vm_spec(source.snapshot, boot=boot, memory_from=source.memory_from, starter=starter)
                 async with vms.admit(spec) as claim, self._starting([(reserved, record)]) as (sandbox,):
                     with _logging_the_outcome(record):
-                        async with self._blaming_no_template(source.name):
+                        try:
                             sandbox.attach(await vms.start(spec, claim), spec)
+                        except WorkloadError as error:
+                            raise await self._blamed(error, spec, source.found_id, record) from None
                 return sandbox.record, starter
 
-    @asynccontextmanager
-    async def _blaming_no_template(self, name: str) -> AsyncIterator[None]:
-        """The host makes a template's capture itself, of a guest that has just answered. No workload has run in it."""
-        try:
-            yield
-        except WorkloadError as error:
-            if not ((template := await self._names.find(name)) and template.sandbox_id):
-                raise blame.without_workload(error) from error
-            raise
+    async def _blamed(self, error: WorkloadError, spec: VmSpec, snapshot_id: str, record: Record) -> AgentenvError:
+        """No workload has run in an image, or in the capture that the host made of it."""
+        if not spec.has_been_used or await self._services.catalog.is_templates_capture(snapshot_id):
+            return blame.without_workload(error)
+        return blame.given(blame.after_attempt(record.io_error, None), error)
 
     async def fork(self, sandbox_id: str, count: int, timeout_s: int) -> tuple[list[Outcome], Captured | None]:
         """One capture and `count` restores. Each child succeeds or fails alone."""
@@ -141,10 +137,7 @@ class Creator:
             error = raised
             if isinstance(raised, WorkloadError):
                 broken.append(raised)
-                if await self._services.catalog.is_templates_capture(snapshot.id):  # its parent was rolled back
-                    error = blame.without_workload(raised)
-                else:
-                    error = blame.given(blame.after_attempt(child.record.io_error, None), raised)
+                error = await self._blamed(raised, spec, snapshot.id, child.record)
             metrics.count_failure("fork", error)
             return error
         return child.record

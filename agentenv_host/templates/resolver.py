@@ -37,6 +37,8 @@ class Source:
     size: Size
     memory_from: Snapshot | None
     """The capture to restore, if that is not the snapshot itself."""
+    found_id: str
+    """The snapshot's, before it was given more disks."""
 
 
 class StoredTemplates(Protocol):
@@ -69,7 +71,7 @@ class Resolver:
         if not (template.sandbox_id or start.boot):
             snapshot = await self._own_capture(snapshot, size, lease) or snapshot
 
-        memory_from = None
+        memory_from, found_id = None, snapshot.id
         if start.disks and start.disks != Disks(snapshot.manifest.disk_mib):
             captured, snapshot = snapshot, await self._builder.with_disks(snapshot, start.disks, lease)
             if (memory := captured.manifest.memory) and not start.boot:
@@ -82,7 +84,7 @@ class Resolver:
                     )
         if not (start.boot or memory_from or snapshot.manifest.memory):
             memory_from = await self._vms.shared_guest(snapshot, size, lease)
-        return Source(template.short_reference, snapshot, size, memory_from)
+        return Source(template.short_reference, snapshot, size, memory_from, found_id)
 
     async def whole_snapshot(self, reference: str, lease: Lease, *, boot: bool) -> Snapshot:
         """For a rollback, after which the sandbox may have to be resumed from that snapshot alone."""

@@ -263,6 +263,14 @@ def test_the_children_of_a_broken_guest_do_not_each_find_that_out(sim, sandbox):
 def test_no_workload_is_blamed_for_a_capture_that_the_host_made(sim, own_capture):
     sim.prepare(own_capture=own_capture)
     assert type(stopping_during(sim, "envd.greet", Create(), PANIC)) is GuestError
+    assert type(stopping_during(sim, "envd.greet", Create(disk_mib=2), PANIC)) is GuestError
+
+
+def test_nor_when_a_snapshot_is_just_that_capture(sim, sandbox):
+    sim.do(Pause(sandbox))
+    sim.do(RollBack(sandbox, BASE))
+    sim.do(Snapshot(sandbox))
+    assert type(stopping_during(sim, "envd.greet", Create("saved"), PANIC)) is GuestError
 
 
 @pytest.mark.parametrize("then", [None, Resume, one_child])
