@@ -10,8 +10,8 @@ from statistics import median
 import click
 import httpx
 
-from agentenv_host.api.server_timing import milliseconds_in
 from agentenv_host.plugin import envd
+from agentenv_host.plugin.server_timing import milliseconds_in
 from benchmarks.bare import settle
 from benchmarks.rows import Row, timed
 from tests.hosts.release import released_host

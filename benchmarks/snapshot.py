@@ -2,7 +2,7 @@
 
 from statistics import median
 
-from agentenv_host.api.server_timing import milliseconds_in
+from agentenv_host.plugin.server_timing import milliseconds_in
 from benchmarks.rows import Row, timed
 from tests.hosts.keeper import Keeper
 from tests.scenarios.shell import run

@@ -8,7 +8,7 @@ from collections import Counter
 from pathlib import Path
 from statistics import median
 
-from agentenv_host.api.server_timing import milliseconds_in
+from agentenv_host.plugin.server_timing import milliseconds_in
 from benchmarks.rows import Row
 from tests.hosts.release import released_host
 

@@ -7,7 +7,7 @@ from contextlib import contextmanager
 from aiohttp import web
 from pydantic import BaseModel, ValidationError
 
-from agentenv_host.api import server_timing
+from agentenv_host.plugin import server_timing
 from agentenv_host.plugin.config_file import did_you_mean
 from agentenv_host.plugin.errors import InvalidError
 from agentenv_host.plugin.idempotency import KEY_HEADER, Idempotency

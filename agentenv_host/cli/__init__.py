@@ -1,20 +1,12 @@
 """The `agentenv` command. Each subcommand imports what it needs when it runs, so that --help is quick."""
 
+import functools
 import os
 from typing import Any
 
 import click
 
-from agentenv_host.cli import (
-    bench_command,
-    guest_commands,
-    host_commands,
-    node_commands,
-    sandbox_commands,
-    snapshot_commands,
-    tree,
-    watch_commands,
-)
+from agentenv_host.cli import host_commands
 from agentenv_host.plugin.errors import AgentenvError
 from agentenv_host.plugin.text import printable
 
@@ -27,7 +19,11 @@ class _Agentenv(click.Group):
         return sorted({*self.commands, *_plugin_commands().names})
 
     def get_command(self, ctx: click.Context, cmd_name: str) -> click.Command | None:
-        return self.commands.get(cmd_name) or next(map(_load, _plugin_commands().select(name=cmd_name)), None)
+        if cmd_name in self.commands:
+            return self.commands[cmd_name]
+        entries = _plugin_commands().select(name=cmd_name)
+        ours_first = sorted(entries, key=lambda entry: not entry.module.startswith("agentenv_plugins."))
+        return _load(ours_first[0]) if ours_first else None
 
     def invoke(self, ctx: click.Context) -> Any:
         try:
@@ -43,6 +39,7 @@ class _Agentenv(click.Group):
             raise click.ClickException(printable(known.message) + hint) from error
 
 
+@functools.cache
 def _plugin_commands() -> Any:
     from importlib.metadata import entry_points
 
@@ -70,9 +67,5 @@ def main() -> None:
     """Micro-VM sandboxes for agentic RL, behind the E2B API."""
 
 
-for _module in (
-    *(host_commands, node_commands, sandbox_commands, guest_commands),
-    *(watch_commands, tree, snapshot_commands, bench_command),
-):
-    for _command in _module.COMMANDS:
-        main.add_command(_command)
+for _command in host_commands.COMMANDS:
+    main.add_command(_command)

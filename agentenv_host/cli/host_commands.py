@@ -1,4 +1,4 @@
-"""Commands that act on this machine."""
+"""Commands that set up and run this machine."""
 
 import logging
 import shlex
@@ -11,7 +11,15 @@ import click
 
 from agentenv_host.plugin.address import split_address
 from agentenv_host.plugin.client import agent_address
-from agentenv_host.plugin.commands import json_option, print_fields, print_json, print_result, print_table, say
+from agentenv_host.plugin.commands import (
+    call_agent,
+    json_option,
+    print_fields,
+    print_json,
+    print_result,
+    print_table,
+    say,
+)
 
 if TYPE_CHECKING:
     from agentenv_host.plugin.manager import PluginManager
@@ -178,4 +186,14 @@ def list_plugins(as_json: bool) -> None:
         print_table(["PLUGIN", "FROM", "HOOKS"], ([p.name, p.distribution, " ".join(p.hooks)] for p in found))
 
 
-COMMANDS = (setup, serve, install, uninstall, doctor, env, show_config, list_plugins)
+@click.command()
+@click.option("--undo", is_flag=True, help="Admit again. Paused sandboxes stay paused.")
+@json_option
+def drain(undo: bool, as_json: bool) -> None:
+    """Stop admitting, and pause every sandbox. It lasts until it is undone or the host restarts."""
+    node = call_agent("POST", "/nodes/self", {"status": "ready" if undo else "draining"})
+    text = f"The host is {'ready' if undo else 'drained'}. Paused sandboxes: {node['sandboxPausedCount']}."
+    print_result(node, text, as_json=as_json)
+
+
+COMMANDS = (drain, setup, serve, install, uninstall, doctor, env, show_config, list_plugins)

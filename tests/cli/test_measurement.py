@@ -1,7 +1,7 @@
 import random
 
-from agentenv_host.cli.measurement import show, summary
-from agentenv_host.cli.trial import Sample
+from agentenv_plugins.cli.measurement import show, summary
+from agentenv_plugins.cli.trial import Sample
 
 
 def test_percentiles_are_by_nearest_rank_and_a_missing_phase_took_no_time():

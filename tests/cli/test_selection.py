@@ -4,7 +4,7 @@ import json
 
 import pytest
 
-from agentenv_host.cli import selection
+from agentenv_plugins.cli import selection
 
 HIBERNATED, PAUSED, PAUSED_DISK = "hibernated0000000000", "paused00000000000000", "pauseddisk0000000000"
 

@@ -1,4 +1,4 @@
-from agentenv_host.cli.tree import descents, drawn
+from agentenv_plugins.cli.tree import descents, drawn
 
 
 def sandbox(number, template="base", parent=None):

@@ -107,6 +107,14 @@ def test_a_broken_plugin_gives_no_traceback_and_leaves_help_working(agentenv, tm
     assert call("bug").stderr.startswith("Error: ZeroDivisionError")
 
 
+def test_another_plugins_command_does_not_replace_a_built_in_one(agentenv, tmp_path):
+    (info := tmp_path / "other-1.dist-info").mkdir()
+    (info / "METADATA").write_text("Name: other\nVersion: 1\n")
+    (info / "entry_points.txt").write_text("[agentenv.commands]\nls = absent:ls\nserve = absent:serve\n")
+    for command in ("ls", "serve"):
+        assert agentenv(command, "--help", PYTHONPATH=str(tmp_path)).stdout == agentenv(command, "--help").stdout
+
+
 def test_install_needs_systemd(agentenv):
     without_run = ["unshare", "--mount", "sh", "-c", 'mount -t tmpfs empty /run && exec "$@"', "sh"]
     assert agentenv("install", wrapper=without_run).stderr.endswith("Hint: start the agent with agentenv serve\n")

@@ -9,9 +9,9 @@ import pytest
 from click.testing import CliRunner
 
 from agentenv_host.cli import main
-from agentenv_host.cli.client import Client
-from agentenv_host.cli.guest import Guest
 from agentenv_host.plugin import tree_archive
+from agentenv_plugins.cli.client import Client
+from agentenv_plugins.cli.guest import Guest
 from tests.images.folders import contents, sample_tree
 
 both_ways = pytest.mark.parametrize("way", ["in", "out"])

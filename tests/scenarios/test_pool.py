@@ -5,7 +5,7 @@ import time
 import pytest
 from e2b import Sandbox
 
-from agentenv_host.api.server_timing import milliseconds_in
+from agentenv_host.plugin.server_timing import milliseconds_in
 from agentenv_host.vm.pool import LOADED_FOR_S
 from tests.hosts.internet import FIRST, PORT, internet_around
 from tests.scenarios.shell import at_once, run

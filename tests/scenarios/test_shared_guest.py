@@ -6,7 +6,7 @@ import re
 import pytest
 from e2b import CommandExitException, Sandbox, Template, wait_for_file
 
-from agentenv_host.api.server_timing import milliseconds_in
+from agentenv_host.plugin.server_timing import milliseconds_in
 from tests.hosts.keeper import Keeper
 from tests.images import stock
 from tests.images.oci import Image, layer

@@ -13,9 +13,9 @@ from typing import Any
 
 import click
 
-from agentenv_host.cli.guest import CHUNK_BYTES, Guest
 from agentenv_host.plugin.errors import AgentenvError, GuestError
 from agentenv_host.plugin.text import printable
+from agentenv_plugins.cli.guest import CHUNK_BYTES, Guest
 
 _SERVICE = "/process.Process"
 _STDIN = 0

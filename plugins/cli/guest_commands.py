@@ -6,13 +6,13 @@ from typing import Any
 
 import click
 
-from agentenv_host.cli.attachment import run_attached
-from agentenv_host.cli.client import Client
-from agentenv_host.cli.guest import Guest
-from agentenv_host.cli.targets import id_argument
 from agentenv_host.plugin.client import RefusedError, path_of
 from agentenv_host.plugin.create_options import create_body, create_options
 from agentenv_host.plugin.errors import InvalidError
+from agentenv_plugins.cli.attachment import run_attached
+from agentenv_plugins.cli.client import Client
+from agentenv_plugins.cli.guest import Guest
+from agentenv_plugins.cli.targets import id_argument
 
 _user_option = click.option("-u", "--user", help="Instead of the template's user.")
 _workdir_option = click.option("-w", "--workdir", help="Instead of the template's folder or the user's home.")
@@ -80,7 +80,7 @@ def cp(user: str | None, max_mib: int | None, source: str, target: str) -> None:
 
     Write a path in there as ID:PATH; a local one with a colon as ./PATH. For a folder's content alone, write FOLDER/.
     """
-    from agentenv_host.cli.copying import copy_in, copy_out
+    from agentenv_plugins.cli.copying import copy_in, copy_out
 
     match _split(source), _split(target):
         case (None, local), (str(prefix), remote):
@@ -94,6 +94,3 @@ def cp(user: str | None, max_mib: int | None, source: str, target: str) -> None:
 def _split(argument: str) -> tuple[str | None, str]:
     prefix, colon, path = argument.partition(":")
     return (prefix, path) if colon and prefix.isalnum() else (None, argument)
-
-
-COMMANDS = (exec_, run, shell, cp)

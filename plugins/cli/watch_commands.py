@@ -10,12 +10,12 @@ from urllib.parse import urlencode
 
 import click
 
-from agentenv_host.cli.client import Client
-from agentenv_host.cli.sizes import short_size
-from agentenv_host.cli.targets import complete_id, id_argument
 from agentenv_host.plugin.client import RefusedError, path_of
 from agentenv_host.plugin.commands import json_option, print_json_line, print_table, short_time
 from agentenv_host.plugin.text import printable
+from agentenv_plugins.cli.client import Client
+from agentenv_plugins.cli.sizes import short_size
+from agentenv_plugins.cli.targets import complete_id, id_argument
 
 POLL_INTERVAL_S = 0.25
 
@@ -120,6 +120,3 @@ def _print_screen(node: Mapping[str, Any], sandboxes: list[Any], *, disk: bool) 
             for item in sandboxes
         ),
     )
-
-
-COMMANDS = (logs, events, top)

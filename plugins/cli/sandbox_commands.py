@@ -7,9 +7,6 @@ from urllib.parse import urlencode
 
 import click
 
-from agentenv_host.cli import selection
-from agentenv_host.cli.client import Client
-from agentenv_host.cli.targets import complete_id, id_argument, ids_argument
 from agentenv_host.plugin.client import RefusedError, path_of
 from agentenv_host.plugin.commands import (
     for_each,
@@ -22,6 +19,9 @@ from agentenv_host.plugin.commands import (
 )
 from agentenv_host.plugin.create_options import create_body, create_options
 from agentenv_host.plugin.errors import AgentenvError
+from agentenv_plugins.cli import selection
+from agentenv_plugins.cli.client import Client
+from agentenv_plugins.cli.targets import complete_id, id_argument, ids_argument
 
 _timeout_option = click.option(
     "--timeout", type=int, default=300, show_default=True, metavar="SECONDS", help="How long it may then run."
@@ -208,6 +208,3 @@ def fork(sandbox_id: str, count: int, timeout: int, as_json: bool) -> None:
 def rollback(sandbox_id: str, snapshot: str, from_disk: bool, as_json: bool) -> None:
     """Put a sandbox back to a snapshot, under the same id. What it has done since is lost."""
     _post_to_each([sandbox_id], "rollback", {"snapshotID": snapshot, "memory": not from_disk}, as_json=as_json)
-
-
-COMMANDS = (create, ls, inspect, kill, pause, resume, fork, rollback)

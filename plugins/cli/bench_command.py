@@ -5,8 +5,8 @@ import signal
 
 import click
 
-from agentenv_host.cli.client import Client
 from agentenv_host.plugin.commands import json_option, print_json
+from agentenv_plugins.cli.client import Client
 
 MAX_CONCURRENCY = 512
 """Each takes a thread and a socket here."""
@@ -40,8 +40,8 @@ def bench(template: str, count: int, concurrency: int, command: list[str], as_js
 
     All that it makes is deleted, also after an error or an interrupt.
     """
-    from agentenv_host.cli import measurement
-    from agentenv_host.cli.trial import Trial
+    from agentenv_plugins.cli import measurement
+    from agentenv_plugins.cli.trial import Trial
 
     if concurrency > count:
         raise click.BadParameter(f"{concurrency} is more than --count, {count}", param_hint="--concurrency")
@@ -49,6 +49,3 @@ def bench(template: str, count: int, concurrency: int, command: list[str], as_js
     client, asked = Client(), {"template": template, "count": count, "concurrency": concurrency}
     report = asked | measurement.measure(lambda: Trial(client, template, command), count, concurrency)
     (print_json if as_json else measurement.show)(report)
-
-
-COMMANDS = (bench,)

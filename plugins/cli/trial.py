@@ -7,11 +7,11 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any
 
-from agentenv_host.api import server_timing
-from agentenv_host.cli.client import Client
-from agentenv_host.cli.guest import Guest
+from agentenv_host.plugin import server_timing
 from agentenv_host.plugin.client import RefusedError, path_of
 from agentenv_host.plugin.errors import AgentenvError, GuestError
+from agentenv_plugins.cli.client import Client
+from agentenv_plugins.cli.guest import Guest
 
 TIMEOUT_S = 600
 """Of its sandboxes, so that even a bench that is killed leaves none running for long."""

@@ -8,10 +8,10 @@ from typing import Any
 
 import click
 
-from agentenv_host.cli.client import Client
-from agentenv_host.cli.sandbox_commands import state_of
 from agentenv_host.plugin.commands import json_option, print_json
 from agentenv_host.plugin.text import printable
+from agentenv_plugins.cli.client import Client
+from agentenv_plugins.cli.sandbox_commands import state_of
 
 
 @dataclass(frozen=True)
@@ -75,6 +75,3 @@ def tree(as_json: bool) -> None:
     else:
         for line in drawn(found):
             click.echo(printable(line))
-
-
-COMMANDS = (tree,)

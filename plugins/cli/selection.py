@@ -8,10 +8,10 @@ from urllib.parse import quote
 
 import click
 
-from agentenv_host.cli.client import Client
 from agentenv_host.plugin.commands import for_each, pairs_option
 from agentenv_host.plugin.errors import NotFoundError
 from agentenv_host.plugin.text import printable
+from agentenv_plugins.cli.client import Client
 
 _UNITS = {"s": "seconds", "m": "minutes", "h": "hours", "d": "days"}
 

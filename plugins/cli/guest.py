@@ -8,10 +8,10 @@ from contextlib import contextmanager
 from typing import Any
 from urllib.parse import urlencode
 
-from agentenv_host.cli.client import Client
 from agentenv_host.plugin import envd
 from agentenv_host.plugin.client import Content
 from agentenv_host.plugin.errors import AgentenvError, ConflictError, GuestError
+from agentenv_plugins.cli.client import Client
 
 CHUNK_BYTES = 1 << 20
 

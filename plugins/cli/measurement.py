@@ -9,10 +9,10 @@ from typing import Any
 
 import click
 
-from agentenv_host.api import server_timing
-from agentenv_host.cli.trial import Sample, Trial
+from agentenv_host.plugin import server_timing
 from agentenv_host.plugin.commands import print_table, say
 from agentenv_host.plugin.text import printable
+from agentenv_plugins.cli.trial import Sample, Trial
 
 PERCENTILES = 50, 95, 99
 

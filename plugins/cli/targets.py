@@ -2,8 +2,8 @@
 
 import click
 
-from agentenv_host.cli.client import Client
 from agentenv_host.plugin.errors import AgentenvError
+from agentenv_plugins.cli.client import Client
 
 
 def complete_id(context: click.Context, parameter: click.Parameter, start: str) -> list[str]:

@@ -1,12 +1,12 @@
-"""Commands that act on the host of a running agent."""
+"""Commands that show and free the disk of a running agent."""
 
 from typing import Any
 
 import click
 
-from agentenv_host.cli.client import Client
-from agentenv_host.cli.sizes import HOLDING_COLUMNS, holding_cells, short_size
 from agentenv_host.plugin.commands import json_option, print_json, print_result, print_table
+from agentenv_plugins.cli.client import Client
+from agentenv_plugins.cli.sizes import HOLDING_COLUMNS, holding_cells, short_size
 
 _USES = {
     "templates": "Built and imported templates",
@@ -22,16 +22,6 @@ _FREED_BY = {
     "sandboxesBytes": "Killing every sandbox",
 }
 LARGEST = 20
-
-
-@click.command()
-@click.option("--undo", is_flag=True, help="Admit again. Paused sandboxes stay paused.")
-@json_option
-def drain(undo: bool, as_json: bool) -> None:
-    """Stop admitting, and pause every sandbox. It lasts until it is undone or the host restarts."""
-    node = Client().call("POST", "/nodes/self", {"status": "ready" if undo else "draining"})
-    text = f"The host is {'ready' if undo else 'drained'}. Paused sandboxes: {node['sandboxPausedCount']}."
-    print_result(node, text, as_json=as_json)
 
 
 @click.command()
@@ -76,6 +66,3 @@ def gc(everything: bool, as_json: bool) -> None:
     """Delete cached build steps and idle uploads. No template, snapshot or sandbox is lost."""
     reply = Client().call("POST", "/nodes/self/gc", {"all": everything})
     print_result(reply, f"Freed {short_size(reply['freedBytes'])}.", as_json=as_json)
-
-
-COMMANDS = (drain, df, gc)

@@ -5,9 +5,9 @@ import itertools
 from collections.abc import Callable, Generator, Iterable, Sequence
 from contextlib import ExitStack, suppress
 
-from agentenv_host.cli.guest import Guest
 from agentenv_host.plugin.errors import AgentenvError, GuestError
 from agentenv_host.plugin.tree_archive import MAX_STDERR_BYTES
+from agentenv_plugins.cli.guest import Guest
 
 _SERVICE = "/process.Process"
 

@@ -10,13 +10,13 @@ from datetime import datetime
 from pathlib import Path
 from typing import Any
 
-from agentenv_host.cli.guest import CHUNK_BYTES, Guest
-from agentenv_host.cli.guest_programs import output_of
 from agentenv_host.plugin import tree_archive
 from agentenv_host.plugin.client import RefusedError
 from agentenv_host.plugin.commands import say
 from agentenv_host.plugin.errors import GuestError, InvalidError, host_failure
 from agentenv_host.plugin.tree_archive import TooLargeError, TreeError
+from agentenv_plugins.cli.guest import CHUNK_BYTES, Guest
+from agentenv_plugins.cli.guest_programs import output_of
 
 _MAX_REPLY_BYTES = 4096
 _LIMIT_HINT = "raise --max-mib if you expect that"

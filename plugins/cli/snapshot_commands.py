@@ -4,14 +4,14 @@ from datetime import timedelta
 
 import click
 
-from agentenv_host.cli import selection
-from agentenv_host.cli.client import Client
-from agentenv_host.cli.sandbox_commands import stored_option, wait_until_stored
-from agentenv_host.cli.sizes import HOLDING_COLUMNS, holding_cells
-from agentenv_host.cli.targets import complete_id, id_argument
 from agentenv_host.plugin.client import path_of
 from agentenv_host.plugin.commands import for_each, json_option, print_json, print_result, print_table, short_time
 from agentenv_host.plugin.errors import ConflictError, NotFoundError
+from agentenv_plugins.cli import selection
+from agentenv_plugins.cli.client import Client
+from agentenv_plugins.cli.sandbox_commands import stored_option, wait_until_stored
+from agentenv_plugins.cli.sizes import HOLDING_COLUMNS, holding_cells
+from agentenv_plugins.cli.targets import complete_id, id_argument
 
 
 @click.group()
@@ -97,6 +97,3 @@ def prune(metadata: dict[str, str], older_than: timedelta | None, dry_run: bool,
     found = selection.older(selection.to_delete(client, "/snapshots", "snapshot", metadata), "createdAt", older_than)
     taken_at = {item["snapshotID"]: item["createdAt"] for item in found}
     selection.delete_each(list(taken_at), delete, dry_run=dry_run, as_json=as_json)
-
-
-COMMANDS = (snapshot,)
