@@ -48,7 +48,7 @@ def engine() -> FFI:
 def ext4() -> FFI:
     return extension(
         "agentenv_plugins.ext4._ext4",
-        bound=["ext4_image"],
+        bound=["ext4_image", "ext4_reader"],
         private=["ext4_cache", "file_io"],
         libraries=["ext2fs", "com_err"],
     )

@@ -22,6 +22,7 @@ struct block {
 struct cache {
     struct struct_io_channel channel;
     int fd;
+    uint64_t disk_blocks;
     size_t count;
     struct block *buckets[BUCKETS];
     struct block blocks[CACHED_BLOCKS];
@@ -65,6 +66,8 @@ static errcode_t obtain_block(struct cache *cache, uint64_t number, bool to_over
         if ((*result)->number == number)
             return 0;
 
+    if (number >= cache->disk_blocks) /* not EIO, since the filesystem is at fault rather than the disk */
+        return EXT2_ET_BAD_BLOCK_NUM;
     errcode_t error;
     if (cache->count == CACHED_BLOCKS) {
         if ((error = write_back(cache)))
@@ -139,10 +142,14 @@ static errcode_t flush(io_channel channel)
 
 static errcode_t open_channel(const char *name, int flags __attribute__((unused)), io_channel *channel)
 {
+    off_t disk_bytes = lseek(atoi(name), 0, SEEK_END);
+    if (disk_bytes < 0)
+        return errno;
     struct cache *cache = calloc(1, sizeof *cache);
     if (!cache)
         return ENOMEM;
     cache->fd = atoi(name);
+    cache->disk_blocks = disk_bytes / BLOCK_BYTES;
     cache->channel = (struct struct_io_channel){
         .magic = EXT2_ET_MAGIC_IO_CHANNEL,
         .manager = &ext4_cache_manager,

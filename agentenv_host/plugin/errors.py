@@ -71,6 +71,10 @@ class WorkloadError(GuestError):
     """What ran in the guest has broken it, and there is evidence that the host did not."""
 
 
+class UnreplayedError(WorkloadError):
+    """A filesystem cannot be read until its journal has been replayed."""
+
+
 class BusyError(GuestError):
     """The guest is not answering just now. Nothing was changed, so the request may be repeated."""
 

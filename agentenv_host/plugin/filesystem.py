@@ -5,6 +5,8 @@ from collections.abc import Iterable
 from pathlib import Path
 from typing import IO
 
+from agentenv_host.plugin.errors import ConflictError
+from agentenv_host.plugin.filesystem_reader import FilesystemReader
 from agentenv_host.plugin.provider import Provider
 
 
@@ -32,3 +34,7 @@ class Filesystem(Provider, ABC):
         checks the digest. Reading `chunks` may block. A bad tar, or one over the limit, raises InvalidError, and the
         disk must then be thrown away.
         """
+
+    def reader(self, scratch: Path) -> FilesystemReader:
+        """For the disks that guests have written. It may make nameless files in the folder `scratch`."""
+        raise ConflictError(f"the {self.name} filesystem provider cannot read a guest's disk")

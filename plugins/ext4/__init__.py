@@ -1,1 +1,1 @@
-"""Makes ext4 filesystems and writes tars into them, without mounting anything."""
+"""Makes ext4 filesystems, writes tars into them and reads them, without mounting anything."""

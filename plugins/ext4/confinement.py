@@ -1,15 +1,17 @@
-"""The unpacker confines itself, once it has loaded its code and before it reads a byte of a tar."""
+"""The unpacker and the reader confine themselves, once they have loaded their code and before they read any input."""
 
 import os
 import resource
+from collections.abc import Collection
+from itertools import pairwise
 
 from agentenv_host.plugin.privileges import drop_root
 
 
-def confine(disk_fd: int, memory_bytes: int, processor_s: int) -> None:
-    """It keeps the disk and its standard streams, and can open nothing more: no file, so no module, and no socket."""
-    os.closerange(3, disk_fd)
-    os.closerange(disk_fd + 1, 2**31 - 1)
+def confine(disk_fds: Collection[int], memory_bytes: int, processor_s: int) -> None:
+    """It keeps the disks and its standard streams, and can open nothing more: no file, so no module, and no socket."""
+    for kept, next_kept in pairwise([2, *sorted(disk_fds), 2**31 - 1]):
+        os.closerange(kept + 1, next_kept)
     _enter_empty_root()
     drop_root()
     _limit(resource.RLIMIT_NOFILE, 0)
@@ -21,6 +23,16 @@ def confine(disk_fd: int, memory_bytes: int, processor_s: int) -> None:
 def forbid_new_tasks() -> None:
     """A child would outlive the kill, and keep a disk that goes on to serve a sandbox."""
     _limit(resource.RLIMIT_NPROC, 0)
+
+
+def limit_output(size_bytes: int) -> None:
+    _limit(resource.RLIMIT_FSIZE, size_bytes)
+
+
+def signal_before_the_kill() -> None:
+    """When its processor time runs out. Anyone may have sent a SIGKILL, but SIGXCPU says why."""
+    most = resource.getrlimit(resource.RLIMIT_CPU)[1]
+    resource.setrlimit(resource.RLIMIT_CPU, (most - 1, most))
 
 
 def _enter_empty_root() -> None:

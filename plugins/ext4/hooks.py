@@ -5,7 +5,8 @@ from collections.abc import Sequence
 from agentenv_host.plugin.filesystem import Filesystem
 from agentenv_host.plugin.hooks import hookimpl
 from agentenv_host.plugin.host import Host, Settings
-from agentenv_plugins.ext4.provider import Ext4, Ext4Settings
+from agentenv_plugins.ext4.provider import Ext4
+from agentenv_plugins.ext4.settings import Ext4Settings
 
 AGENTENV_API = 2
 

@@ -3,7 +3,7 @@
 from typing import TypedDict
 
 OUT_OF_MEMORY = 3
-"""The unpacker's exit status, since it may have too little left to print anything."""
+"""The exit status of the unpacker or the reader, since it may have too little left to print anything."""
 
 
 class Job(TypedDict):

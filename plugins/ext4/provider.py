@@ -1,4 +1,4 @@
-"""The filesystem provider. An untrusted tar is read by a confined process of its own."""
+"""The filesystem provider. An untrusted tar or disk is read by a confined process of its own."""
 
 import math
 import tarfile
@@ -6,26 +6,16 @@ from collections.abc import Iterable
 from pathlib import Path
 from typing import IO
 
-from pydantic import Field
-
 from agentenv_host.plugin.filesystem import Filesystem
-from agentenv_host.plugin.host import Settings
+from agentenv_host.plugin.filesystem_reader import FilesystemReader
 from agentenv_plugins.ext4 import writer
 from agentenv_plugins.ext4.job import Job
+from agentenv_plugins.ext4.reading.client import Ext4Reader
+from agentenv_plugins.ext4.settings import Ext4Settings
 from agentenv_plugins.ext4.unpacker_client import run_unpacker
 
 SPARE_INODES = 32
 SPARE_BLOCKS = 256  # for bitmaps, group descriptors, long directories and lost+found
-
-
-class Ext4Settings(Settings):
-    """Limits on the unpacking of one layer or upload."""
-
-    table = "ext4"
-    timeout_s: float = Field(default=3600, gt=0, le=1e6)
-    """Time spent waiting for its download does not count."""
-    memory_mib: int = Field(default=4096, ge=128, le=1 << 30)
-    """Of address space."""
 
 
 class Ext4(Filesystem):
@@ -34,6 +24,7 @@ class Ext4(Filesystem):
 
     def __init__(self, settings: Ext4Settings | None = None, timeout_scale: float = 1) -> None:
         self._settings = settings or Ext4Settings()
+        self._timeout_scale = timeout_scale
         self._timeout_s = self._settings.timeout_s * timeout_scale
 
     def make_image(self, path: Path, size_bytes: int, tar: IO[bytes] | None = None) -> None:
@@ -64,3 +55,6 @@ class Ext4(Filesystem):
             processor_s=math.ceil(2 * self._timeout_s) + 10,
         )
         return await run_unpacker(job, chunks, self._timeout_s)
+
+    def reader(self, scratch: Path) -> FilesystemReader:
+        return Ext4Reader(self._settings, self._timeout_scale, scratch)

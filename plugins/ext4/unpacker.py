@@ -64,7 +64,7 @@ def _unpack(job: Job) -> str:
     digest = hashlib.new(job["algorithm"])
     disk = writer.open_disk(Path(job["disk"]))
     with host_failure("confine the unpacker"):
-        confine(disk.fileno(), job["memory_bytes"], job["processor_s"])
+        confine([disk.fileno()], job["memory_bytes"], job["processor_s"])
     tar = io.BufferedReader(ReadAhead(_tar_chunks(job["limit_bytes"], digest.update)), CHUNK_BYTES)
     if tar.peek(1):  # an empty file is an empty layer
         writer.write_tar(disk, tar, is_layer=not job["folder"], folder=(job["folder"] or "").encode())
