@@ -14,7 +14,7 @@ from agentenv_host.plugin.manifest import Manifest, Size, Startup
 from agentenv_host.plugin.operations import Operation
 from agentenv_host.plugin.provider import Provider, Report
 from agentenv_host.plugin.snapshots import Lease, Snapshot
-from agentenv_host.plugin.storage import BlockStorage
+from agentenv_host.plugin.storage import BlockStorage, Layers
 from agentenv_host.plugin.templates import Template
 
 
@@ -26,6 +26,8 @@ class WantedDrive:
     read_only: bool
     folder: str
     disk_mib: int | None
+    layers: Layers = ()
+    """If it has them, `image` is only what they are called."""
 
 
 @dataclass(frozen=True)

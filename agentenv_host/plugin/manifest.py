@@ -88,6 +88,17 @@ class Platform(Stored):
 class Memory(Stored):
     layers: _Layers
     platform: Platform
+    unsynced: bool = Field(default=False, exclude_if=lambda unsynced: not unsynced)
+    """The guest did not sync its disks in time for this capture."""
+
+
+class Origin(Stored):
+    """The root disk that a sandbox started from."""
+
+    sandbox_id: str
+    disk: _Layers
+    unsynced_id: str | None = None
+    """The snapshot, on the node where it started, whose memory had writes that this disk lacks."""
 
 
 class Drive(Stored):
@@ -133,6 +144,13 @@ class Manifest(Stored):
     """Without it, the snapshot is booted from its disk."""
     added_bytes: int = 0
     """What its capture stored that its parent had not."""
+    origin: Origin | None = Field(default=None, exclude_if=lambda origin: not origin)
+    """Of the sandbox that it was captured from."""
+
+    @property
+    def is_synced(self) -> bool:
+        """Whether its disks have all that was written before its capture. The first release's guest is not asked."""
+        return not self.memory or (self.memory.platform.takes_disks and not self.memory.unsynced)
 
     @property
     def disk(self) -> Layers:
@@ -151,7 +169,8 @@ class Manifest(Stored):
 
     def layers(self) -> set[Layer]:
         tools = self.memory.platform.tools if self.memory else ()
-        return {*self.disk, *self.memory_layers, *tools, *(layer for drive in self.drives for layer in drive.disk)}
+        drives = (layer for drive in self.drives for layer in drive.disk)
+        return {*self.disk, *self.memory_layers, *tools, *drives, *(self.origin.disk if self.origin else ())}
 
     def layer_ids(self) -> set[str]:
         return {layer.id for layer in self.layers()}
@@ -161,7 +180,8 @@ class Manifest(Stored):
 
     def as_image(self) -> "Manifest":
         """Its root disk alone, as the start of something new."""
-        return self.changed(image=self.disk, changes=(), drives=(), startup=None, memory=None, added_bytes=0)
+        bare = self.changed(drives=(), startup=None, memory=None, origin=None)
+        return bare.changed(image=self.disk, changes=(), added_bytes=0)
 
     def with_layers(self, stand_ins: Mapping[str, Layer]) -> "Manifest":
         """With another layer in the place of each, by its id."""
@@ -177,7 +197,8 @@ class Manifest(Stored):
         return manifest.changed(image=swapped(self.image), drives=drives, memory=memory)
 
     def with_chains(self, change: Callable[[Layers], Layers]) -> "Manifest":
-        """With `change` applied to the memory's layers, and to what has been written to each disk."""
+        """With `change` applied to the memory's layers, to what has been written to each disk, and to its origin."""
         memory = self.memory and self.memory.model_copy(update={"layers": change(self.memory.layers)})
         drives = tuple(drive.model_copy(update={"changes": change(drive.changes)}) for drive in self.drives)
-        return self.changed(changes=change(self.changes), drives=drives, memory=memory)
+        origin = self.origin and self.origin.model_copy(update={"disk": change(self.origin.disk)})
+        return self.changed(changes=change(self.changes), drives=drives, memory=memory, origin=origin)

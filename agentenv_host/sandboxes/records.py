@@ -55,6 +55,8 @@ class Record(Stored):
     access_token: str
     ingress: Whole[Ingress] = Ingress()
     template: str
+    template_version: str | None = Field(default=None, exclude_if=lambda version: not version)
+    """Which build of it. Without this, its snapshots do not keep the disk that it started from either."""
     parent_id: str | None = None
     """The sandbox that it was forked from."""
     metadata: dict[str, str]

@@ -8,6 +8,7 @@ from agentenv_host.plugin.network import EgressPolicy
 from agentenv_host.plugin.network_extension import Fields
 from agentenv_host.plugin.proxy import Ingress
 from agentenv_host.plugin.sandboxes import Proposal
+from agentenv_host.plugin.storage import Layers
 from agentenv_host.sandboxes.records import Policy, Record
 from agentenv_host.state.ids import new_token, now
 from agentenv_host.templates.resolver import Source, Start
@@ -42,6 +43,13 @@ class CreateRequest:
             egress=proposal.egress,
         )
 
+    def with_disks(self, by_source: Mapping[str, Layers]) -> "CreateRequest":
+        """For drives whose source is not a template."""
+        if not (disks := self.start.disks):
+            return self
+        drives = tuple(replace(drive, layers=by_source.get(drive.image or "", ())) for drive in disks.drives)
+        return replace(self, start=replace(self.start, disks=replace(disks, drives=drives)))
+
     def record(self, sandbox_id: str, source: Source) -> Record:
         snapshot = source.snapshot
         defaults = snapshot.manifest.defaults
@@ -49,6 +57,7 @@ class CreateRequest:
             id=sandbox_id,
             access_token=new_token(),
             template=source.name,
+            template_version=source.version,
             ingress=Ingress(new_token() if self.private_ports else None, self.host_mask),
             metadata=dict(self.metadata),
             defaults=defaults.model_copy(update={"environment": {**defaults.environment, **self.environment}}),

@@ -100,6 +100,8 @@ class Sandbox:
     def attach(self, vm: RunningVm, spec: VmSpec) -> None:
         """Its first VM. Its timeout begins now."""
         self.vm, self.record = vm, self._record_running_on(vm, spec, self.record.policy.timeout_s)
+        if not vm.slot.platform.takes_disks:  # nodes of the first release must be able to read its record
+            self.record = self.record.changed(template_version=None)
 
     async def resume(self, timeout_s: int, size: Size, *, boot: bool) -> None:
         proposal = self.record.changed(size=size).proposal("resume", timeout_s)
@@ -424,7 +426,8 @@ class Sandbox:
         return self.vm
 
     def _lineage(self) -> Lineage:
-        return Lineage(self.record.snapshot_id, self.record.memory_snapshot_id)
+        record = self.record
+        return Lineage(record.snapshot_id, record.memory_snapshot_id, record.template_version and record.id)
 
     @contextmanager
     def _transition(self, event: Event) -> Iterator[None]:

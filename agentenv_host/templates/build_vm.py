@@ -51,9 +51,8 @@ class BuildVm:
 
     async def capture_memory(self) -> Snapshot:
         """With its disk synced. The VM stays frozen."""
-        await self._vm.while_alive(self._vm.envd.sync())
         async with self._capturer.capture(
-            self._vm, self._lineage, self._identity.defaults, self._lease, last=True
+            self._vm, self._lineage, self._identity.defaults, self._lease, last=True, must_sync=True
         ) as captured:
             return captured.snapshot
 

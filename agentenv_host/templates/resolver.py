@@ -39,6 +39,8 @@ class Source:
     """The capture to restore, if that is not the snapshot itself."""
     found_id: str
     """The snapshot's, before it was given more disks."""
+    version: str
+    """Tells the builds of a template apart, alike on every node."""
 
 
 class StoredTemplates(Protocol):
@@ -84,13 +86,20 @@ class Resolver:
                     )
         if not (start.boot or memory_from or snapshot.manifest.memory):
             memory_from = await self._vms.shared_guest(snapshot, size, lease)
-        return Source(template.short_reference, snapshot, size, memory_from, found_id)
+        is_stand_in = not (template.snapshot_id or template.source)  # for one that was pulled just now, or is cold
+        named = (is_stand_in and await self._names.find(image or reference)) or template
+        version = named.recipe or (named.image and named.source) or named.build_id
+        return Source(template.short_reference, snapshot, size, memory_from, found_id, version)
+
+    async def find_known(self, reference: str, lease: Lease) -> tuple[Template, Snapshot]:
+        """As `find`, but a typo must not put a stranger's image in its place."""
+        if reference not in self._config.templates.aliases:
+            await self._names.get(reference, "snapshot")
+        return await self.find(reference, lease)
 
     async def whole_snapshot(self, reference: str, lease: Lease, *, boot: bool) -> Snapshot:
         """For a rollback, after which the sandbox may have to be resumed from that snapshot alone."""
-        if reference not in self._config.templates.aliases:
-            await self._names.get(reference, "snapshot")  # a typo must not put a stranger's image in its place
-        template, snapshot = await self.find(reference, lease)
+        template, snapshot = await self.find_known(reference, lease)
         return snapshot if template.sandbox_id or boot else await self._warm.of(snapshot, snapshot.manifest.size, lease)
 
     async def _own_capture(self, image: Snapshot, size: Size, lease: Lease) -> Snapshot | None:

@@ -1,6 +1,6 @@
 """The one way a VM becomes a snapshot.
 
-1. Running: flush the disk, until little is left for the VMM to flush when it freezes.
+1. Running: have the guest sync, and flush the disk until little is left for the VMM to flush when it freezes.
 2. Frozen: save the VMM's state, copy the changed pages, and switch the disk to a new upper layer.
 3. Running again: write the layers and their indexes, make them durable, and add the snapshot.
 """
@@ -12,8 +12,8 @@ from collections.abc import AsyncIterator, Mapping
 from contextlib import AsyncExitStack, asynccontextmanager
 from dataclasses import dataclass
 
-from agentenv_host.plugin.errors import AgentenvError, host_failure
-from agentenv_host.plugin.manifest import Defaults, Manifest, Memory
+from agentenv_host.plugin.errors import AgentenvError, GuestError, host_failure
+from agentenv_host.plugin.manifest import Defaults, Manifest, Memory, Origin
 from agentenv_host.plugin.snapshots import Lease, Lookup, Snapshot
 from agentenv_host.plugin.storage import BlockStorage, Layer, Layers
 from agentenv_host.plugin.vmm import Capture
@@ -26,6 +26,8 @@ log = logging.getLogger(__name__)
 MAX_FLUSHES = 4
 QUICK_FLUSH_S = 0.02
 SLOWEST_COPY_MIB_PER_S = 20
+SYNC_S, LAST_SYNC_S = 10, 1
+"""How long a capture with memory waits for the guest's sync. Without that, reading its disk takes a restore."""
 
 
 @dataclass(frozen=True)
@@ -34,6 +36,8 @@ class Lineage:
 
     disk: str
     memory: str | None
+    sandbox_id: str | None = None
+    """If its captures are to keep the disk that this sandbox started from."""
 
 
 @dataclass(frozen=True)
@@ -60,14 +64,15 @@ class Capturer:
         *,
         memory: bool = True,
         last: bool = False,
+        must_sync: bool = False,
     ) -> AsyncIterator[Captured]:
         """The block must record the snapshot durably. If anything fails, the block included, the guest runs
         on and its next capture is whole. After a `last` capture it stays frozen, to be stopped.
         """
         slot, drives = vm.slot.number, (await lease.get(lineage.disk)).manifest.writable_drives()
+        with phase("sync"):
+            in_time = await self._sync(vm, None if must_sync or not memory else LAST_SYNC_S if last else SYNC_S)
         with phase("flush"):
-            if not memory:
-                await vm.while_alive(vm.envd.sync())
             for drive in drives:
                 await self._flush(slot, drive)
 
@@ -91,7 +96,7 @@ class Capturer:
                 sealed = {drive: await self._storage.seal_disk(slot, drive) for drive in drives}
 
             def build(lookup: Lookup) -> Manifest:
-                return _manifest(lookup, lineage, vm, defaults, sealed, new_memory, saved)
+                return _manifest(lookup, lineage, vm, defaults, sealed, new_memory, saved, unsynced=not in_time)
 
             snapshot = await lease.add(build, saved.state if saved else None)
             yield Captured(snapshot, Lineage(snapshot.id, snapshot.id if memory else lineage.memory), freeze_s)
@@ -101,6 +106,17 @@ class Capturer:
             vm.capture_lost = False
         for drive in () if last else drives:
             await self._rebase(slot, drive, snapshot.manifest.disk_of(drive))
+
+    async def _sync(self, vm: RunningVm, allowed_s: float | None) -> bool:
+        """With `allowed_s` the guest need not answer. Returns False if it was asked, and did not."""
+        if allowed_s is None:
+            await vm.while_alive(vm.envd.sync())
+        elif vm.slot.platform.takes_disks:  # so that nodes of the first release can still read its guests' manifests
+            try:
+                await asyncio.wait_for(vm.while_alive(vm.envd.sync()), allowed_s * self._scale)
+            except (GuestError, TimeoutError):
+                return False
+        return True
 
     async def _flush(self, slot: int, drive: int) -> None:
         for _ in range(MAX_FLUSHES):
@@ -142,6 +158,15 @@ class Capturer:
             log.warning("the disk of slot %d keeps its sealed layers open: %s", slot, error)
 
 
+def origin_of(sandbox_id: str, disks: Manifest, memory_id: str | None, memory: Manifest | None) -> Origin:
+    """Given the snapshots that it builds on. Until its first capture, they are what it started from."""
+    if disks.origin and disks.origin.sandbox_id == sandbox_id:
+        return disks.origin
+    return Origin(
+        sandbox_id=sandbox_id, disk=disks.disk, unsynced_id=None if not memory or memory.is_synced else memory_id
+    )
+
+
 def _above_known(sealed: Layers, known: set[str]) -> Layers:
     """After a failed rebase a seal repeats old layers. Those under a known one are in the parent, perhaps merged."""
     return sealed[max((count for count, layer in enumerate(sealed, 1) if layer.id in known), default=0) :]
@@ -155,8 +180,10 @@ def _manifest(
     sealed: Mapping[int, Layers],
     new_memory: Layer | None,
     saved: Capture | None,
+    *,
+    unsynced: bool,
 ) -> Manifest:
-    parent = lookup(lineage.disk)
+    parent, restored = lookup(lineage.disk), lookup(lineage.memory) if lineage.memory else None
     known = parent.layer_ids()
     new = {drive: _above_known(layers, known) for drive, layers in sealed.items()}
     drives = tuple(
@@ -165,8 +192,8 @@ def _manifest(
     )
     memory, added_bytes = None, sum(layer.stored_bytes for layers in new.values() for layer in layers)
     if saved and new_memory:
-        below = lookup(lineage.memory).memory_layers if lineage.memory else ()
-        memory = Memory(layers=(*below, new_memory), platform=vm.slot.platform)
+        below = restored.memory_layers if restored else ()
+        memory = Memory(layers=(*below, new_memory), platform=vm.slot.platform, unsynced=unsynced)
         added_bytes += new_memory.stored_bytes + len(saved.state)
     return parent.changed(
         size=vm.size,
@@ -176,4 +203,5 @@ def _manifest(
         startup=None,
         memory=memory,
         added_bytes=added_bytes,
+        origin=origin_of(lineage.sandbox_id, parent, lineage.memory, restored) if lineage.sandbox_id else None,
     )
