@@ -15,7 +15,7 @@ from agentenv_host.state.config import PoolSettings
 from tests.hosts import STACKS, can_run_production, open_host
 
 ON_A_HOST = (
-    *("create", "burst", "resume", "snapshot", "fork", "images", "pull", "lazy", "compose"),
+    *("create", "burst", "resume", "snapshot", "fork", "images", "pull", "lazy", "compose", "changes"),
     *("envd", "block", "proxy", "scale", "catalog", "density", "image_density", "first_touch", "systemd"),
 )
 WITHOUT_A_HOST = ("control", "downloads", "cluster")

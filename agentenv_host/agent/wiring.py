@@ -19,6 +19,7 @@ from agentenv_host.cluster.remote import RemoteSnapshots
 from agentenv_host.cluster.store_location import use_store
 from agentenv_host.cluster.uploader import Uploader
 from agentenv_host.plugin.builder import BuilderServices
+from agentenv_host.plugin.disks import DiskServices
 from agentenv_host.plugin.errors import host_failure
 from agentenv_host.plugin.host import Host
 from agentenv_host.plugin.idempotency import Idempotency
@@ -31,6 +32,7 @@ from agentenv_host.plugin.runtime import mount_runtime, unmount_runtime_if_unuse
 from agentenv_host.plugin.sandbox_api import Sandboxes
 from agentenv_host.plugin.startup import Envd
 from agentenv_host.sandboxes.create import Creator
+from agentenv_host.sandboxes.disks import LocalDisks
 from agentenv_host.sandboxes.drain import Drain
 from agentenv_host.sandboxes.endings import Endings
 from agentenv_host.sandboxes.events import Events
@@ -202,6 +204,7 @@ async def _start(
     # It stops first, since creates may be waiting for its jobs.
     operations = await stack.enter_async_context(providers.builder.serving(for_builder))
     sizes, envd_of = Sizes(database), partial(SandboxEnvd, registry, router)
+    disks = DiskServices(LocalDisks(registry, catalog, resolver, build_vms), storage, providers.filesystem)
     for_node = (storage, drain, catalog, collector, providers.builder, versions)
     nodes = cluster.nodes if cluster else None
     return Agent(
@@ -218,7 +221,9 @@ async def _start(
         resolver=resolver,
         envd_of=envd_of,
         builder_operations=operations,
-        plugin_operations=partial(plugins.operations, host, nodes=nodes, builds=providers.builder.builds()),
+        plugin_operations=partial(
+            plugins.operations, host, nodes=nodes, builds=providers.builder.builds(), disks=disks
+        ),
         idempotency=partial(plugins.idempotency, host, database, nodes=nodes),
         plugin_routes=plugins.routes(host, registry.summaries),
         router=router,

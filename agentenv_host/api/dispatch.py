@@ -11,7 +11,7 @@ from agentenv_host.plugin import server_timing
 from agentenv_host.plugin.config_file import did_you_mean
 from agentenv_host.plugin.errors import InvalidError
 from agentenv_host.plugin.idempotency import KEY_HEADER, Idempotency
-from agentenv_host.plugin.operations import Call, Operation, refusal_of
+from agentenv_host.plugin.operations import BINARY, Call, Operation, refusal_of
 from agentenv_host.state import metrics
 
 
@@ -32,6 +32,8 @@ async def _serve(operation: Operation, request: web.Request) -> web.Response:
     call.headers[server_timing.HEADER] = server_timing.encode(durations_s | total)
     if not operation.reply:
         return web.Response(status=call.status, headers=call.headers)
+    if operation.is_binary:
+        return web.Response(status=call.status, headers=call.headers, body=result, content_type=BINARY)
     content = operation.reply.dump_json(result, by_alias=True, exclude_unset=True)
     return web.Response(status=call.status, headers=call.headers, body=content, content_type="application/json")
 

@@ -10,7 +10,7 @@ from pydantic import TypeAdapter
 
 from agentenv_host.api.replies import Error
 from agentenv_host.plugin.idempotency import KEY_HEADER
-from agentenv_host.plugin.operations import Operation
+from agentenv_host.plugin.operations import BINARY, Operation
 
 Json = dict[str, Any]
 
@@ -61,7 +61,12 @@ def _describe(operation: Operation, schemas: Json) -> Json:
             }
             for name, field in query["properties"].items()
         ]
-    responses = {str(status): {"description": "Done"} | content(operation.reply) for status in operation.statuses}
+    done = (
+        {"content": {BINARY: {"schema": {"type": "string", "format": "binary"}}}}
+        if operation.is_binary
+        else content(operation.reply)
+    )
+    responses = {str(status): {"description": "Done"} | done for status in operation.statuses}
     responses["default"] = {"description": "Refused or failed"} | content(TypeAdapter(Error))
     described = {"summary": inspect.getdoc(operation.function), "parameters": parameters, "responses": responses}
     return described | ({"requestBody": content(TypeAdapter(operation.body))} if operation.body else {})

@@ -9,6 +9,7 @@ from agentenv_host.api import bodies, dispatch, replies
 from agentenv_host.plugin.sandbox_api import Connection
 from agentenv_host.plugin.sandboxes import Summary
 from agentenv_host.plugin.startup import Envd
+from agentenv_host.plugin.storage import Layers
 from agentenv_host.sandboxes.create import Creator
 from agentenv_host.sandboxes.orchestrator import Orchestrator
 from agentenv_host.sandboxes.records import Query
@@ -34,10 +35,12 @@ class LocalSandboxes:
         records = await self._orchestrator.search(Query(limit=-1, metadata=metadata, oldest_first=True))
         return [sandbox.summary() for record in records if (sandbox := self._node.registry.find(record.id))]
 
-    async def create(self, body: Mapping[str, object], *, cold: bool = False) -> Connection:
+    async def create(
+        self, body: Mapping[str, object], *, cold: bool = False, disks: Mapping[str, Layers] = {}
+    ) -> Connection:
         with dispatch.parsing("body"):
             parsed = (bodies.CreateCold if cold else bodies.Create).model_validate_json(json.dumps(dict(body)))
-        return replies.Connection.of(await self._creator.create(parsed.request()), self._node)
+        return replies.Connection.of(await self._creator.create(parsed.request().with_disks(disks)), self._node)
 
     async def pause(self, sandbox_id: str, *, memory: bool = True) -> None:
         await self._orchestrator.pause(sandbox_id, memory=memory, require_healthy=False)

@@ -14,6 +14,7 @@ from agentenv_host.plugin.builder import Builder
 from agentenv_host.plugin.builds import Builds
 from agentenv_host.plugin.cluster import Cluster
 from agentenv_host.plugin.density import Density
+from agentenv_host.plugin.disks import DiskServices
 from agentenv_host.plugin.filesystem import Filesystem
 from agentenv_host.plugin.guest import GuestBuilder
 from agentenv_host.plugin.host import Host, Settings
@@ -159,7 +160,9 @@ def agentenv_routes(host: Host, sandboxes: Callable[[], Sequence[Summary]]) -> S
 
 
 @hookspec
-def agentenv_operations(host: Host, sandboxes: Sandboxes, nodes: Nodes | None, builds: Builds) -> Sequence[Operation]:
+def agentenv_operations(
+    host: Host, sandboxes: Sandboxes, nodes: Nodes | None, builds: Builds, disks: DiskServices
+) -> Sequence[Operation]:
     """Add routes to the API itself, and to its OpenAPI document."""
     raise NotImplementedError
 

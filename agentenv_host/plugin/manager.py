@@ -16,6 +16,7 @@ from agentenv_host.plugin.builder import Builder
 from agentenv_host.plugin.builds import Builds
 from agentenv_host.plugin.cluster import Cluster
 from agentenv_host.plugin.density import Density
+from agentenv_host.plugin.disks import DiskServices
 from agentenv_host.plugin.errors import HostError
 from agentenv_host.plugin.filesystem import Filesystem
 from agentenv_host.plugin.guest import GuestBuilder
@@ -144,8 +145,11 @@ class PluginManager:
             raise HostError("no plugin that proves a host is installed", hint="reinstall agentenv-host")
         return bool(passed)
 
-    def operations(self, host: Host, sandboxes: Sandboxes, nodes: Nodes | None, builds: Builds) -> Sequence[Operation]:
-        offers = self._pluggy.hook.agentenv_operations(host=host, sandboxes=sandboxes, nodes=nodes, builds=builds)
+    def operations(
+        self, host: Host, sandboxes: Sandboxes, nodes: Nodes | None, builds: Builds, disks: DiskServices
+    ) -> Sequence[Operation]:
+        hook = self._pluggy.hook.agentenv_operations
+        offers = hook(host=host, sandboxes=sandboxes, nodes=nodes, builds=builds, disks=disks)
         return [each for offer in offers for each in offer]
 
     def idempotency(

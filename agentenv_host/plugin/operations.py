@@ -1,6 +1,6 @@
 """Operations: typed methods from which both the API's routes and its OpenAPI document are made.
 
-An operation takes a `Call`, and may take a `body` and a `query` model. It returns the reply's model.
+An operation takes a `Call`, and may take a `body` and a `query` model. It returns the reply's model, or `bytes`.
 """
 
 import typing
@@ -17,6 +17,7 @@ from agentenv_host.plugin.errors import InvalidError
 
 FunctionT = TypeVar("FunctionT", bound=Callable[..., Awaitable[Any]])
 
+BINARY = "application/octet-stream"
 MAX_METADATA_KEYS = 256
 
 
@@ -89,6 +90,7 @@ class Operation:
         self.body: type[BaseModel] | None = hints.get("body")
         self.query: type[BaseModel] | None = hints.get("query")
         self.reply = None if hints["return"] is type(None) else TypeAdapter(hints["return"])
+        self.is_binary = hints["return"] is bytes
         self.is_list = method == "GET" and typing.get_origin(hints["return"]) is list
 
 

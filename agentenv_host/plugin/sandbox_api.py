@@ -6,6 +6,7 @@ from typing import Protocol
 from agentenv_host.plugin.operations import Reply
 from agentenv_host.plugin.sandboxes import Summary
 from agentenv_host.plugin.startup import Envd
+from agentenv_host.plugin.storage import Layers
 
 
 class SandboxReply(Reply):
@@ -35,8 +36,13 @@ class Sandboxes(Protocol):
     async def matching(self, metadata: Mapping[str, str]) -> Sequence[Summary]:
         """Those that have all of these pairs, oldest first. One that is still being created is not among them."""
 
-    async def create(self, body: Mapping[str, object], *, cold: bool = False) -> Connection:
-        """`body` is the JSON of `POST /sandboxes` or, with `cold`, of `POST /sandboxes-cold`."""
+    async def create(
+        self, body: Mapping[str, object], *, cold: bool = False, disks: Mapping[str, Layers] = {}
+    ) -> Connection:
+        """`body` is the JSON of `POST /sandboxes` or, with `cold`, of `POST /sandboxes-cold`.
+
+        A drive's source may also be one of `disks`, for which the caller holds a lease.
+        """
 
     async def pause(self, sandbox_id: str, *, memory: bool = True) -> None: ...
 

@@ -72,6 +72,10 @@ class BlockStorage(Provider, ABC):
     async def attach_read_only(self, slot: int, layers: Layers) -> Path:
         """A disk that slots may share."""
 
+    async def attach_file(self, slot: int, layers: Layers) -> Path:
+        """The same for a process of the host to read. A file is quicker to make than a device, and is not probed."""
+        return await self.attach_read_only(slot, layers)
+
     @abstractmethod
     async def attach_memory(self, slot: int, key: str, layers: Layers, *, write_open: bool) -> Path:
         """A regular file that never changes, the same inode for the same `key`.
@@ -159,6 +163,10 @@ class BlockStorage(Provider, ABC):
     @abstractmethod
     async def disk_bytes(self, layers: Layers) -> int:
         """The size of the disk that they make."""
+
+    async def differing_ranges(self, one: Layers, other: Layers) -> Sequence[range]:
+        """Of bytes, in any order. Outside them, and as far as both reach, the two disks are the same."""
+        return [] if one == other else [range(min(await self.disk_bytes(one), await self.disk_bytes(other)))]
 
     @abstractmethod
     async def import_layer(self, layer_id: str, blob: Blob) -> Layer:

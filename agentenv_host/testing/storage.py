@@ -50,6 +50,18 @@ class StorageSuite(ProviderSuite[BlockStorage]):
         await self._latest.release(SLOTS[-1])
         return blocks
 
+    async def test_two_stacks_are_the_same_outside_their_differing_ranges(
+        self, provider: BlockStorage, base: Layers
+    ) -> None:
+        one = (*base, await self.write_layer({1: 0, 5: 5}, base))
+        other = (*base, await self.write_layer({2: 9}, base, 2 * BLOCKS))
+        ranges = await provider.differing_ranges(one, other)
+        assert all(any(block * BLOCK_BYTES in each for each in ranges) for block in (1, 2, 5))
+        assert not await provider.differing_ranges(one, one)
+        files = [await provider.attach_file(0, layers) for layers in (one, other, other)]
+        assert list(map(_read, files)) == [await self.content(layers) for layers in (one, other, other)]
+        await provider.release(0)
+
     async def test_a_hole_is_unchanged_zeros_are_a_change_and_a_layer_may_grow(
         self, provider: BlockStorage, base: Layers
     ) -> None:

@@ -1,5 +1,6 @@
 """The calls that only the host makes."""
 
+import os
 import re
 import time
 from dataclasses import dataclass, field
@@ -13,6 +14,7 @@ from .machine import MAX_ENTROPY_BYTES, Machine
 from .messages import Message
 from .metrics import Metrics
 from .processes import ProcessTable
+from .worker import in_thread
 
 _HOST_NAME = re.compile(r"[A-Za-z0-9][A-Za-z0-9._-]{0,63}")
 
@@ -91,6 +93,21 @@ class Control:
 
     async def drop_cache(self, exchange: Exchange) -> None:
         await self._machine.drop_cache(Message.parse(await exchange.read_all()).required("bytes", int))
+        exchange.reply_no_content()
+
+    async def resolve_paths(self, exchange: Exchange) -> None:
+        from . import patching  # which only a grader needs
+
+        paths = Message.parse(await exchange.read_all()).strings("paths")
+        exchange.reply_json(200, await in_thread(patching.resolve, paths))
+
+    async def apply_patch(self, exchange: Exchange) -> None:
+        from . import patching
+
+        await in_thread(patching.apply, Message.parse(await exchange.read_all()).required("steps", list))
+        # The patch may have brought another guest's name, but also links for this to write through.
+        if self.sandbox and not any(map(os.path.islink, ("/etc", "/etc/hosts", "/etc/hostname"))):
+            self._machine.set_host_name(self.sandbox.id, exchange.own_address)
         exchange.reply_no_content()
 
     async def loopback(self, exchange: Exchange) -> None:

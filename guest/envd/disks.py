@@ -80,7 +80,8 @@ class Disks:
             with _blaming(f"the drive for {drive.path!r}"):
                 if drive.read_only:
                     # An image is checkpointed, so its journal holds nothing, though it is marked as in use.
-                    mounts.mount(device, place, mounts.READ_ONLY, "noload")
+                    # Its superblock may be a rollout's, and ask for a panic at the first error.
+                    mounts.mount(device, place, mounts.READ_ONLY, "noload,errors=continue")
                 else:
                     _mount_writable(device, place)
             if drive.folder:

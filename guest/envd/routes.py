@@ -31,6 +31,8 @@ class Router:
             ("GET", "/activity"): control.activity,
             ("GET", "/memory"): control.memory,
             ("POST", "/drop-cache"): control.drop_cache,
+            ("POST", "/patch/resolve"): control.resolve_paths,
+            ("POST", "/patch/apply"): control.apply_patch,
             ("POST", "/loopback"): control.loopback,
             ("POST", "/process/start"): image_process.start,
             ("POST", "/process/status"): image_process.status,

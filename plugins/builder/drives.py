@@ -1,6 +1,6 @@
 """Gives an image or a capture the larger root disk and the extra drives that a create asks for."""
 
-from agentenv_host.plugin.builder import Disks, Resolver
+from agentenv_host.plugin.builder import Disks, Resolver, WantedDrive
 from agentenv_host.plugin.errors import InvalidError
 from agentenv_host.plugin.manifest import Drive, Manifest
 from agentenv_host.plugin.snapshots import Lease, Lookup, Snapshot
@@ -23,11 +23,7 @@ class Drives:
         if taken := {drive.mount_path for drive in drives} & {wanted.mount_path for wanted in disks.drives}:
             raise InvalidError(f"the snapshot already has a drive at {min(taken)!r}")
         for wanted in disks.drives:
-            if wanted.image:
-                source = await self._resolver.disk_of(wanted.image, lease, any_name=False)
-            else:
-                source = await self._transfers.empty_disk(lease)
-            layers = await self._resized(source.manifest, wanted.disk_mib, lease)
+            layers = wanted.layers or await self._layers_of(wanted, lease)
             drives.append(
                 Drive(mount_path=wanted.mount_path, read_only=wanted.read_only, folder=wanted.folder, image=layers)
             )
@@ -40,6 +36,13 @@ class Drives:
             return latest.changed(**grown, disk_mib=disks.disk_mib or root.disk_mib, drives=all_drives, memory=None)
 
         return await lease.add(build)
+
+    async def _layers_of(self, wanted: WantedDrive, lease: Lease) -> Layers:
+        if wanted.image:
+            source = await self._resolver.disk_of(wanted.image, lease, any_name=False)
+        else:
+            source = await self._transfers.empty_disk(lease)
+        return await self._resized(source.manifest, wanted.disk_mib, lease)
 
     async def _resized(self, image: Manifest, disk_mib: int | None, lease: Lease) -> Layers:
         if disk_mib and disk_mib < image.disk_mib:

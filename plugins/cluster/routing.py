@@ -107,7 +107,8 @@ class RequestRouter:
             sandbox_id, self.peers.hops(request), killing=request.method == "DELETE" and not action
         ):
             return await self.peers.relay(owner, request)
-        if request.method == "POST" and action not in _WITHOUT_TEMPLATES:  # a plugin's route may name one too
+        # A plugin's route may name a template too.
+        if (request.method == "POST" and action not in _WITHOUT_TEMPLATES) or "since" in request.query:
             await self.session.catch_up()
         return await here(request)
 

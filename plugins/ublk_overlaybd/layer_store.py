@@ -16,6 +16,7 @@ import weakref
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import contextmanager, suppress
 from dataclasses import replace
+from itertools import takewhile
 from pathlib import Path
 from typing import BinaryIO, NamedTuple
 
@@ -119,6 +120,25 @@ class LayerStore:
                 os.posix_fadvise(file.fileno(), 0, 0, os.POSIX_FADV_DONTNEED)  # a sound cache may hide a bad disk
                 layer.check_all()
             return bool(layer.checksums)
+
+    def differing_ranges(self, one: Sequence[str], other: Sequence[str]) -> list[range]:
+        """What is mapped by the layers above those that the two stacks share. Only their indexes are read."""
+        shared = len(list(takewhile(lambda ids: ids[0] == ids[1], zip(one, other, strict=False))))
+        ranges = []
+        for ids in (one, other):
+            indexes = [self._index_of(layer_id) for layer_id in ids[shared:]]
+            ranges += [range(at, at + length) for index, _ in indexes for at, length, _ in index.mappings()]
+            # A layer that is smaller than those below it cuts their data off, even if a later one is larger again.
+            sizes = [size for _, size in indexes]
+            ranges += [range(min(sizes), max(sizes))] if sizes else []
+        return ranges
+
+    def _index_of(self, layer_id: str) -> tuple[Index, int]:
+        if remote := self.remote(layer_id):
+            return remote.contents.index, remote.contents.info.virtual_bytes
+        with self._reading(layer_id), self.path(layer_id).open("rb") as file:
+            layer = SealedLayer.of_file(file.fileno())
+            return layer.index(), layer.info.virtual_bytes
 
     def _stamp(self, layer_id: str) -> _Stamp:
         try:

@@ -3,6 +3,7 @@
 import errno
 import os
 import re
+import uuid
 from collections.abc import Callable, Collection, Mapping, Sequence
 from functools import partial
 from pathlib import Path
@@ -92,6 +93,11 @@ class FuseStorage(BlockStorage):
 
     async def attach_read_only(self, slot: int, layers: Layers) -> Path:
         return await self._attach(slot, Attachment("", layers))
+
+    async def attach_file(self, slot: int, layers: Layers) -> Path:
+        """As a disk of the slot's own: a shared one would be kept after its release, in place of a memory image."""
+        arguments = self._arguments(slot, Attachment("", layers, drive=1)) | {"key": str(uuid.uuid4()), "ublk": False}
+        return Path(await self._server.call("attach", slot=slot, **arguments))
 
     async def attach_memory(self, slot: int, key: str, layers: Layers, *, write_open: bool) -> Path:
         return await self._attach(slot, Attachment("", layers, memory_key=key, writable=write_open))
@@ -198,6 +204,9 @@ class FuseStorage(BlockStorage):
 
     async def disk_bytes(self, layers: Layers) -> int:
         return await _in_store("open layers", lambda: self._store.stack(_ids(layers[-1:])).size)
+
+    async def differing_ranges(self, one: Layers, other: Layers) -> Sequence[range]:
+        return await _in_store("open layers", lambda: self._store.differing_ranges(_ids(one), _ids(other)))
 
     async def import_layer(self, layer_id: str, blob: Blob) -> Layer:
         return await _in_store("store a layer", lambda: layer_blobs.import_layer(self._store, layer_id, blob))

@@ -21,6 +21,7 @@ TARGETS = {
     "lsmt": "engine",
     "zfile": None,
     "tar": "ext4",
+    "ext4": "ext4",
     "dns": None,
     "proxy_requests": None,
     "proxy_replies": None,

@@ -6,7 +6,7 @@ from tests.fuzz.runner import TARGETS, fuzz
 
 pytestmark = pytest.mark.slow
 
-RUNS = {"lsmt": 300, "tar": 150, "dns": 500, "proxy_requests": 500, "proxy_replies": 500, "envd_http": 500}
+RUNS = {"lsmt": 300, "tar": 150, "ext4": 150, "dns": 500, "proxy_requests": 500, "proxy_replies": 500, "envd_http": 500}
 RUNS_OF_THE_QUICK = 3000
 
 

@@ -215,6 +215,9 @@ class Host(ABC):
     def create(self, template="base", **options):
         return Sandbox.create(template, **{"timeout": 3600} | options | self.sdk_options())
 
+    def connect(self, sandbox_id):
+        return Sandbox.connect(sandbox_id, timeout=3600, **self.sdk_options())
+
     def api(self, method, path, body=None, **options):
         options = {"headers": {"X-API-Key": API_KEY}, "timeout": 120 * self.scale, "json": body} | options
         return httpx.request(method, self.url + path, trust_env=False, **options)
