@@ -16,7 +16,7 @@ from tests.hosts import STACKS, can_run_production, open_host
 
 ON_A_HOST = (
     *("create", "burst", "resume", "snapshot", "fork", "images", "pull", "lazy", "compose", "changes"),
-    *("envd", "block", "proxy", "scale", "catalog", "density", "image_density", "first_touch", "systemd"),
+    *("envd", "block", "proxy", "gateway", "scale", "catalog", "density", "image_density", "first_touch", "systemd"),
 )
 WITHOUT_A_HOST = ("control", "downloads", "cluster")
 TOO_LARGE_FOR_THE_LAB = ("proxy", "scale", "density", "compose")

@@ -89,7 +89,7 @@ class Agent:
     names: TemplateNames
     resolver: Resolver
     envd_of: Callable[[str], Envd]
-    builder_operations: Sequence[Operation]
+    provider_operations: Sequence[Operation]
     plugin_operations: Callable[[Sandboxes], Sequence[Operation]]
     idempotency: Callable[[Sandboxes], Idempotency | None]
     plugin_routes: Mapping[str, Sequence[web.RouteDef]]
@@ -220,7 +220,7 @@ async def _start(
         names=names,
         resolver=resolver,
         envd_of=envd_of,
-        builder_operations=operations,
+        provider_operations=[*operations, *(route for each in offered for route in each.operations())],
         plugin_operations=partial(
             plugins.operations, host, nodes=nodes, builds=providers.builder.builds(), disks=disks
         ),

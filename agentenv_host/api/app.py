@@ -69,7 +69,7 @@ def _own_operations(agent: Agent) -> list[Operation]:
         SnapshotRoutes(agent.orchestrator, agent.names, agent.resolver, agent.node.sizes, has_store),
         NodeRoutes(agent.node, agent.orchestrator),
     )
-    return [*own, *agent.builder_operations]
+    return [*own, *agent.provider_operations]
 
 
 def _key_of(request: web.Request) -> str:

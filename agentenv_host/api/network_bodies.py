@@ -1,11 +1,15 @@
-"""The bodies that say what a sandbox's network may do, in E2B's spelling."""
+"""The bodies that say what a sandbox's network may do and has done, in E2B's spelling."""
 
-from typing import Annotated
+from dataclasses import asdict
+from datetime import datetime
+from typing import Annotated, Self
 
 from pydantic import AliasChoices, BaseModel, BeforeValidator, ConfigDict, Field
 from pydantic.alias_generators import to_camel
 
+from agentenv_host.plugin.connections import ConnectionLog
 from agentenv_host.plugin.network import Destinations, EgressPolicy
+from agentenv_host.plugin.operations import Reply
 
 INTERNET_ACCESS = AliasChoices("allow_internet_access", "allowInternetAccess")
 """E2B's spelling and AgentENV's. Ignoring either would leave a sandbox online."""
@@ -34,3 +38,23 @@ class Network(_Egress):
 
 class UpdateNetwork(_Egress):
     allow_internet_access: bool | None = Field(default=None, validation_alias=INTERNET_ACCESS)
+
+
+class Destination(Reply):
+    allowed: bool
+    protocol: str
+    address: str | None
+    port: int | None
+    name: str | None
+    count: int
+    first_at: datetime
+    last_at: datetime
+
+
+class Connections(Reply):
+    destinations: list[Destination]
+    omitted: int
+
+    @classmethod
+    def of(cls, log: ConnectionLog) -> Self:
+        return cls(destinations=[Destination(**asdict(each)) for each in log.entries], omitted=log.omitted)

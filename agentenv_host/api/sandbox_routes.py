@@ -4,7 +4,7 @@ from dataclasses import dataclass
 
 from agentenv_host.agent.node import Node
 from agentenv_host.api import bodies, queries, replies
-from agentenv_host.api.network_bodies import UpdateNetwork
+from agentenv_host.api.network_bodies import Connections, UpdateNetwork
 from agentenv_host.plugin.errors import AgentenvError
 from agentenv_host.plugin.operations import Call, operation
 from agentenv_host.sandboxes.create import Creator
@@ -62,6 +62,11 @@ class SandboxRoutes:
     async def set_network(self, call: Call, body: UpdateNetwork) -> None:
         """Replace the policy that says where a sandbox may connect."""
         await self.orchestrator.set_egress(call.id, body.egress(body.allow_internet_access), body.model_extra)
+
+    @operation("GET", "/sandboxes/{id}/connections", status=200)
+    async def connections(self, call: Call) -> Connections:
+        """List where a sandbox has connected, and what it was denied."""
+        return Connections.of(await self.orchestrator.connections(call.id))
 
     @operation("POST", "/sandboxes/{id}/connect", "/v2/sandboxes/{id}/connect", status=(200, 201))
     async def connect(self, call: Call, body: bodies.Connect) -> replies.Connection:

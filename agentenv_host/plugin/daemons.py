@@ -1,17 +1,22 @@
 """A provider's own service, which outlives the agent and takes calls on a unix socket."""
 
 import asyncio
+import contextvars
+import logging
 from collections.abc import Awaitable, Callable
 from pathlib import Path
 
-from agentenv_host.plugin.errors import HostError, host_failure
+from agentenv_host.plugin.errors import AgentenvError, HostError, host_failure
 from agentenv_host.plugin.host import Host
 from agentenv_host.plugin.supervisor import Program
+
+log = logging.getLogger(__name__)
 
 KEEPING_OPEN = b" \t\n"
 """A reply that ends in this, and not in a bare newline, offers its connection for further calls."""
 _MAX_IDLE = 64
 _START_TIMEOUT_S = 30
+_RESTART_DELAY_S = 1
 _MAX_REPLY_BYTES = 1 << 30
 
 _Streams = tuple[asyncio.StreamReader, asyncio.StreamWriter]
@@ -34,6 +39,7 @@ class Daemon:
         self._is_provided = is_provided
         self._starting = asyncio.Lock()
         self._idle: list[_Streams] = []
+        self._watcher: asyncio.Task[None] | None = None
 
     async def call(self, line: bytes, timeout_s: float) -> bytes:
         """One line each way. No two calls are on one connection at once."""
@@ -58,6 +64,30 @@ class Daemon:
         with host_failure(f"reach the {self._program.description}"):
             _, writer = await self._connect()
         writer.close()
+
+    def keep_running(self) -> None:
+        """Until `let_go`, restarts it when it dies, which not every supervisor does."""
+        if not self._watcher or self._watcher.done():
+            # In a new context, or its log lines would carry the caller's sandbox id.
+            self._watcher = asyncio.create_task(self._restart_forever(), context=contextvars.Context())
+
+    async def let_go(self) -> None:
+        if self._watcher:
+            self._watcher.cancel()
+            await asyncio.wait([self._watcher])
+        self.close()
+
+    async def _restart_forever(self) -> None:
+        supervisor, name, description = self._host.supervisor, self._program.name, self._program.description
+        try:
+            while True:
+                if process := await supervisor.find(name):
+                    await process.wait()
+                    log.warning("the %s stopped: %r", description, await supervisor.last_output(name))
+                await asyncio.sleep(_RESTART_DELAY_S)
+                await self.ensure_running()
+        except (AgentenvError, OSError) as error:
+            log.error("cannot restart the %s: %s", description, error)
 
     def close(self) -> None:
         """Closes the idle connections."""

@@ -12,6 +12,7 @@ from typing import Annotated
 
 from pydantic import AfterValidator, BaseModel, ConfigDict, Field
 
+from agentenv_host.plugin.connections import ConnectionLog
 from agentenv_host.plugin.errors import InvalidError
 from agentenv_host.plugin.provider import Provider
 
@@ -116,6 +117,14 @@ class Networking(Provider, ABC):
     async def divert(self, slot: int, policy: EgressPolicy, diversion: Diversion) -> None:
         """As `set_policy`. The diversion lasts until the next call of either, or `wipe`, and needs no agent."""
         raise InvalidError(f"the network provider {self.name} cannot divert connections")
+
+    def is_closed(self, address: IPv4Address) -> bool:
+        """Whether it is known that no policy opens it."""
+        return False
+
+    async def connections(self, slot: int) -> ConnectionLog:
+        """Those of the slot's present guest."""
+        raise InvalidError(f"the network provider {self.name} keeps no record of connections")
 
     @abstractmethod
     def open_socket(self, slot: int) -> socket.socket:

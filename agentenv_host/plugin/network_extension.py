@@ -1,12 +1,12 @@
 """How a plugin owns fields of a sandbox's `network`, and has a say in what that sandbox's VMs can reach."""
 
-from collections.abc import Awaitable, Callable, Collection, Mapping
+from collections.abc import Awaitable, Callable, Collection, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, ClassVar
 
 from agentenv_host.plugin.envd import Command
 from agentenv_host.plugin.network import Diversion, EgressPolicy
-from agentenv_host.plugin.operations import Body
+from agentenv_host.plugin.operations import Body, Operation
 from agentenv_host.plugin.provider import Provider
 
 Fields = Mapping[str, Any]
@@ -30,6 +30,10 @@ class NetworkExtension(Provider):
     """Its fields. Each needs a default."""
     fixed: ClassVar[bool] = False
     """Only a create sets them. Otherwise each update of the network replaces them."""
+
+    def operations(self) -> Sequence[Operation]:
+        """Routes that share its state."""
+        return ()
 
     async def accept(self, body: Any, policy: EgressPolicy) -> Fields:
         """What to keep in the sandbox's record, which forks copy. It may refuse by raising.

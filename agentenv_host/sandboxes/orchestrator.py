@@ -6,6 +6,7 @@ import time
 from collections.abc import Awaitable, Callable, Coroutine, Sequence
 from typing import Any, Concatenate, ParamSpec, TypeVar
 
+from agentenv_host.plugin.connections import ConnectionLog
 from agentenv_host.plugin.errors import ConflictError, GuestError, NotFoundError
 from agentenv_host.plugin.idempotency import Made, write_for
 from agentenv_host.plugin.manifest import Size
@@ -118,6 +119,10 @@ class Orchestrator:
     async def set_paused_retention(self, sandbox_id: str, retention_s: int | None) -> None:
         async with self._registry.locked(sandbox_id) as sandbox:
             await sandbox.update(policy=sandbox.record.policy.model_copy(update={"paused_retention_s": retention_s}))
+
+    async def connections(self, sandbox_id: str) -> ConnectionLog:
+        async with self._registry.locked(sandbox_id) as sandbox:
+            return await sandbox.connections()
 
     @_uninterrupted
     async def set_egress(self, sandbox_id: str, egress: EgressPolicy, fields: Fields | None = None) -> None:

@@ -7,6 +7,7 @@ from typing import Any, Literal
 
 from pydantic import Field, ValidationError
 
+from agentenv_host.plugin.connections import ConnectionLog
 from agentenv_host.plugin.errors import ConflictError, DamagedError
 from agentenv_host.plugin.idempotency import Write
 from agentenv_host.plugin.manifest import Defaults, Size
@@ -85,13 +86,15 @@ class Record(Stored):
     """How the host has failed its disks or its snapshot, if it has."""
     used: Used | None = Field(default=None, exclude_if=lambda used: not used)
     """By the VMs that it has had on this node, before any that it has now."""
+    connections: ConnectionLog | None = Field(default=None, exclude_if=lambda connections: not connections)
+    """Of those VMs too."""
 
     def changed(self, **fields: Any) -> "Record":
         return self.model_copy(update=fields)
 
     def for_other_nodes(self) -> "Record":
-        """Those of the first release would refuse it with `used`."""
-        return self.changed(used=None)
+        """Those of the first release would refuse it with these."""
+        return self.changed(used=None, connections=None)
 
     def summary(self, state: str) -> Summary:
         size = self.size.cpu_count, self.size.memory_mib

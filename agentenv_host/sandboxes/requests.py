@@ -77,6 +77,7 @@ def child_of(parent: Record, child_id: str, timeout_s: int) -> Record:
         parent_id=parent.id,
         released=False,
         used=None,
+        connections=None,
         access_token=new_token(),
         ingress=Ingress(parent.ingress.traffic_token and new_token(), parent.ingress.host_mask),
         policy=parent.policy.model_copy(update={"timeout_s": timeout_s}),

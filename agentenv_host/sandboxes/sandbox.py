@@ -5,10 +5,11 @@ import dataclasses
 import logging
 import time
 from collections.abc import AsyncIterator, Callable, Iterator, Sequence
-from contextlib import AsyncExitStack, asynccontextmanager, contextmanager
+from contextlib import AsyncExitStack, asynccontextmanager, contextmanager, suppress
 from dataclasses import dataclass
 from typing import Any
 
+from agentenv_host.plugin.connections import ConnectionLog
 from agentenv_host.plugin.errors import (
     AgentenvError,
     BusyError,
@@ -316,6 +317,9 @@ class Sandbox:
     async def _record_as(self, snapshot: Snapshot, **fields: Any) -> None:
         """From here the sandbox is that snapshot, and a VM that it still has is a leftover."""
         manifest = snapshot.manifest
+        with suppress(AgentenvError):  # not every provider keeps them
+            if (connections := await self.connections()).entries:
+                fields["connections"] = connections
         await self.update(
             snapshot_id=snapshot.id,
             memory_snapshot_id=None,
@@ -406,6 +410,11 @@ class Sandbox:
     async def io_error(self) -> str | None:
         fault = await self._services.launcher.disk_fault(self.vm.slot) if self.vm else None
         return fault.what if fault else self.record.io_error
+
+    async def connections(self) -> ConnectionLog:
+        earlier = self.record.connections or ConnectionLog()
+        present = await self._services.launcher.connections(self.vm) if self.vm else ConnectionLog()
+        return earlier.plus(present.entries, present.omitted)
 
     def _used(self) -> Used | None:
         """By all its VMs. Nobody knows that of one which ended while no agent ran."""

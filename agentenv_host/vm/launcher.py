@@ -8,6 +8,7 @@ from dataclasses import dataclass, replace
 from functools import lru_cache, partial
 
 from agentenv_host.plugin import network, vmm
+from agentenv_host.plugin.connections import ConnectionLog
 from agentenv_host.plugin.cpu import Processor
 from agentenv_host.plugin.density import Balloon, Density
 from agentenv_host.plugin.errors import (
@@ -260,6 +261,9 @@ class Launcher:
         await self._backends.set_egress(vm.slot, egress)
         vm.resources = resources and replace(resources, egress=egress.policy)
         await self.extensions.detach(vm.slot.vm_id, keeping=stored)
+
+    async def connections(self, vm: RunningVm) -> ConnectionLog:
+        return await self._backends.network.connections(vm.slot.number)
 
     async def console(self, vm_id: str) -> list[Line]:
         return await self._backends.supervisor.output(unit_of(vm_id))

@@ -1,21 +1,16 @@
 """The agent's side of the network daemon: keeps it running, and calls it."""
 
-import asyncio
-import contextvars
 import functools
-import logging
 import sys
 
 from agentenv_host.plugin.daemons import Daemon
-from agentenv_host.plugin.errors import AgentenvError, HostError
+from agentenv_host.plugin.errors import HostError
 from agentenv_host.plugin.host import Host
 from agentenv_host.plugin.supervisor import Program
-from agentenv_plugins.netns.protocol import Assignment, Call, Places, Reply
-
-log = logging.getLogger(__name__)
+from agentenv_plugins.netns.protocol import VERSION, Assignment, Call, Places, Reply
 
 CALL_TIMEOUT_S = 120
-RESTART_DELAY_S = 1
+_NO_SLOT = -1
 
 
 class NetworkDaemon:
@@ -24,7 +19,7 @@ class NetworkDaemon:
         self._unit = f"agentenv-netd-{host.tag}"
         argv = [sys.executable, "-P", "-m", f"{__package__}.netd", str(places.runtime)]
         self._daemon = Daemon(host, Program(self._unit, "agentenv network daemon", argv), places.socket)
-        self._watcher: asyncio.Task[None] | None = None
+        self._version = 0
 
     async def assign(self, slot: int, assignment: Assignment | None) -> None:
         await self._call(_line(Call(slot=slot, assignment=assignment)))
@@ -33,35 +28,26 @@ class NetworkDaemon:
         """An older daemon removes the slot's assignment, and so says no."""
         return (await self._call(_wiping(slot))).wiped
 
+    async def require_current(self) -> None:
+        """An older one would ignore a diversion, and record no connection."""
+        if self._version < VERSION:
+            await self.assign(_NO_SLOT, None)
+        if self._version < VERSION:
+            raise HostError("the network daemon is of an older release", hint=f"restart {self._unit}")
+
     async def _call(self, call: bytes) -> Reply:
-        line = await self._daemon.call(call, CALL_TIMEOUT_S)
-        if not self._watcher or self._watcher.done():
-            # In a new context, or its log lines would carry this sandbox's id.
-            self._watcher = asyncio.create_task(self._keep_running(), context=contextvars.Context())
-        if (reply := Reply.model_validate_json(line)).error:
+        reply = Reply.model_validate_json(await self._daemon.call(call, CALL_TIMEOUT_S))
+        self._daemon.keep_running()  # guests have no DNS without it
+        self._version = reply.version
+        if reply.error:
             raise HostError(reply.error)
         return reply
 
     async def stop_watching(self) -> None:
-        if self._watcher:
-            self._watcher.cancel()
-            await asyncio.wait([self._watcher])
-        self._daemon.close()
+        await self._daemon.let_go()
 
     async def end(self) -> None:
         await self._supervisor.end(self._unit)
-
-    async def _keep_running(self) -> None:
-        """Restarts the daemon when it dies. Not every supervisor does, and guests have no DNS without it."""
-        try:
-            while True:
-                if process := await self._supervisor.find(self._unit):
-                    await process.wait()
-                    log.warning("the network daemon stopped: %r", await self._supervisor.last_output(self._unit))
-                await asyncio.sleep(RESTART_DELAY_S)
-                await self._daemon.ensure_running()
-        except (AgentenvError, OSError) as error:
-            log.error("cannot restart the network daemon: %s", error)
 
 
 @functools.cache

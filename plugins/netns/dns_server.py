@@ -15,6 +15,7 @@ import dns.opcode
 import dns.rcode
 
 from agentenv_host.plugin.errors import AgentenvError
+from agentenv_host.plugin.sockets import reset_on_close
 
 log = logging.getLogger(__name__)
 
@@ -66,7 +67,7 @@ class DnsServer:
         with suppress(OSError):
             connection, _ = self._listener.accept()
             # Close with a reset, so that no connection outlives the VM and keeps its namespace alive.
-            connection.setsockopt(socket.SOL_SOCKET, socket.SO_LINGER, struct.pack("ii", 1, 0))
+            reset_on_close(connection)
             connection.setblocking(False)
             if len(self._tasks) < MAX_AT_ONCE:
                 self._spawn(self._serve_connection(connection)).add_done_callback(lambda _: connection.close())

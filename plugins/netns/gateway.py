@@ -1,4 +1,4 @@
-"""One sandbox's firewall and resolver, in the network daemon.
+"""One sandbox's firewall, resolver, diversion and record of connections, in the network daemon.
 
 An allowed name's addresses are added to the firewall before the guest sees the DNS answer. Only this class writes the
 firewall, one change at a time, so a slow answer cannot allow what a newer policy denies.
@@ -7,7 +7,7 @@ firewall, one change at a time, so a slow answer cannot allow what a newer polic
 import asyncio
 import logging
 from collections.abc import Sequence
-from contextlib import ExitStack
+from contextlib import AsyncExitStack, ExitStack
 from ipaddress import IPv4Address
 from typing import Self
 
@@ -16,21 +16,25 @@ import dns.name
 import dns.rcode
 import dns.rdataclass
 import dns.rdatatype
+import dns.rrset
 from pydantic import BaseModel, ConfigDict
 
 from agentenv_host.plugin.files import write_whole
-from agentenv_host.plugin.network import GATEWAY_ADDRESS
+from agentenv_host.plugin.network import GATEWAY_ADDRESS, Diversion, Endpoint
 from agentenv_plugins.netns import conntrack, leftovers, namespace, nftables, sandbox_rules, upstream
+from agentenv_plugins.netns.diverter import Diverter
 from agentenv_plugins.netns.dns_server import DnsServer
 from agentenv_plugins.netns.policy import Policy
 from agentenv_plugins.netns.protocol import DNS_PORT, Assignment, Places
+from agentenv_plugins.netns.recorder import Recorder
 from agentenv_plugins.netns.statements import Json
 
 log = logging.getLogger(__name__)
 
 MAX_LEARNED = 1024
-OWN_SOCKETS = 2
-"""The resolver's."""
+ENDPOINT_TTL_S = 60
+OWN_SOCKETS = 3
+"""The resolver's and the recorder's."""
 VACANCY_WAITS_S = (0, 0.002, 0.01, 0.03, 0.1, 0.3, 0.5, 1)
 """Clients' sockets close a moment after the VM ends, and the kernel frees some a moment after that."""
 
@@ -45,6 +49,14 @@ class State(BaseModel):
 
     def addresses(self) -> set[IPv4Address]:
         return {address for _, address in self.learned}
+
+    def endpoints(self) -> Sequence[Endpoint]:
+        return self.assignment.diversion.endpoints if self.assignment.diversion else ()
+
+    def names_of(self, address: IPv4Address) -> list[str]:
+        """Newest first."""
+        own = [each.name for each in self.endpoints() if each.address == address]
+        return own or [name.removesuffix(".") for name, found in reversed(self.learned) if found == address]
 
     def with_answer(self, name: dns.name.Name, addresses: Sequence[IPv4Address]) -> "State":
         resolved = dict.fromkeys((name.canonicalize().to_text(), address) for address in addresses)
@@ -67,14 +79,19 @@ class Gateway:
         self._changing = asyncio.Lock()
         self._closed = False
         self._stray_packets = 0
-        with namespace.entered(self._namespace):
-            self._server = DnsServer((GATEWAY_ADDRESS, DNS_PORT), self._answer)
+        self._diverter: Diverter | None = None
+        with ExitStack() as undo:
+            self._recorder = Recorder(self._namespace, places.connections(slot), self._names_of)
+            undo.callback(self._recorder.close)
+            with namespace.entered(self._namespace):
+                self._server = DnsServer((GATEWAY_ADDRESS, DNS_PORT), self._answer)
+            undo.pop_all()
 
     @classmethod
     async def open(cls, places: Places, slot: int, state: State) -> Self:
         gateway = cls(places, slot, state)
-        with ExitStack() as undo:
-            undo.callback(gateway._server.close)
+        async with AsyncExitStack() as undo:
+            undo.push_async_callback(gateway.close)
             await gateway.reassign(state.assignment)
             undo.pop_all()
         gateway._server.start()
@@ -83,6 +100,7 @@ class Gateway:
     async def reassign(self, assignment: Assignment) -> None:
         async with self._changing:
             state, policy = self._state.with_assignment(assignment), Policy.of(assignment.egress)
+            await self._divert(assignment.diversion)
             await self._commit(state, sandbox_rules.ruleset(assignment, policy, state.addresses()))
             self._state, self._policy = state, policy
 
@@ -91,6 +109,19 @@ class Gateway:
             if not self._closed:
                 self._closed = True
                 self._server.close()
+                self._recorder.close()
+                await self._divert(None)
+
+    async def _divert(self, diversion: Diversion | None) -> None:
+        if self._diverter and not (diversion and diversion.label == self._diverter.diversion.label):
+            await self._diverter.close()
+            self._diverter = None
+        if diversion:
+            self._diverter = self._diverter or Diverter(self._namespace, diversion, self._names_of)
+            self._diverter.diversion = diversion
+
+    def _names_of(self, address: IPv4Address) -> list[str]:
+        return self._state.names_of(address)
 
     # Between guests.
 
@@ -99,7 +130,7 @@ class Gateway:
 
         One that its guest has used is replaced, and so are its firewall's sets and rate limits.
         """
-        if not self.was_used():
+        if not (self.was_used() or self._diverter):
             return self if await self._is_vacant() else None
         await self.close()
         is_vacant = await self._is_vacant()  # before the netlink sockets below, which the kernel is slow to free
@@ -108,7 +139,9 @@ class Gateway:
             return None
         with namespace.entered(self._namespace):
             stray_packets = leftovers.stray_packets()
-        successor = await self.open(self._places, self._slot, State(assignment=self._state.assignment))
+        self._places.connections(self._slot).unlink(missing_ok=True)
+        assignment = self._state.assignment.model_copy(update={"diversion": None})
+        successor = await self.open(self._places, self._slot, State(assignment=assignment))
         successor._stray_packets = stray_packets
         return successor
 
@@ -140,8 +173,14 @@ class Gateway:
     async def _answer(self, query: dns.message.Message) -> dns.message.Message:
         (question,) = query.question
         reply = dns.message.make_response(query, recursion_available=True)
+        name = question.name.canonicalize().to_text(omit_final_dot=True)
         if question.rdclass != dns.rdataclass.IN or not self._policy.resolves(question.name):
             reply.set_rcode(dns.rcode.REFUSED)
+            if question.rdtype != dns.rdatatype.AAAA:  # which comes with each query for an address
+                self._recorder.note_refused(name)
+        elif addresses := [str(each.address) for each in self._state.endpoints() if each.name == name]:
+            if question.rdtype == dns.rdatatype.A:
+                reply.answer = [dns.rrset.from_text(question.name, ENDPOINT_TTL_S, "IN", "A", *addresses)]
         elif question.rdtype != dns.rdatatype.AAAA:  # guests have no IPv6, so such an address would only delay them
             assignment = self._state.assignment
             found = await upstream.ask(question, assignment.dns_servers, assignment.dns_timeout_s)

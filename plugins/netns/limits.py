@@ -9,7 +9,7 @@ from agentenv_host.plugin.provider import Check, Demand
 from agentenv_plugins.netns.settings import NetnsSettings
 
 FILES_PER_SANDBOX = 8
-"""The namespace, the resolver's two listeners, and a socket for each query in flight."""
+"""The namespace, three listeners, the recorder's socket, and one for each query in flight."""
 CONNECTIONS_PER_SANDBOX = 256
 """Conntrack keeps a closed connection for two minutes, so this allows about two new ones a second."""
 

@@ -19,7 +19,7 @@ from agentenv_host.plugin.errors import AgentenvError, host_failure
 from agentenv_host.plugin.privileges import Capability, keep_capabilities
 from agentenv_plugins.netns import namespace
 from agentenv_plugins.netns.gateway import Gateway, State
-from agentenv_plugins.netns.protocol import MAX_CALL_BYTES, Call, Places, Reply
+from agentenv_plugins.netns.protocol import MAX_CALL_BYTES, VERSION, Call, Places, Reply
 
 log = logging.getLogger(__name__)
 
@@ -64,6 +64,7 @@ class Gateways:
                             reply = await self._apply(call)
                 except AgentenvError as error:
                     reply = Reply(error=str(error))
+                reply.version = VERSION
                 writer.write(reply.model_dump_json().encode() + KEEPING_OPEN)
 
     async def _apply(self, call: Call) -> Reply:
@@ -88,6 +89,7 @@ class Gateways:
             except OSError as error:
                 log.warning("the connections of slot %d stay tracked until they time out: %s", slot, error)
         self._places.state(slot).unlink(missing_ok=True)
+        self._places.connections(slot).unlink(missing_ok=True)
         namespace.let_go(self._places.namespace(slot))
 
 

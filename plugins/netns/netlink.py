@@ -8,13 +8,17 @@ import socket
 import struct
 from collections.abc import Iterator
 from contextlib import closing
+from ipaddress import IPv4Address
 from pathlib import Path
 
 from pyroute2 import IPBatch
 
 NUD_PERMANENT = 0x80
 NETLINK_NETFILTER = 12
-_LENGTH = struct.Struct("I")
+ACKNOWLEDGED = 0x5
+HEADER = struct.Struct("IHH8x")
+_REQUEST, _RTM_NEWROUTE, _RTM_GETROUTE, _RTA_DST, _RTN_LOCAL = 1, 24, 26, 1, 2
+_LENGTH, _ATTRIBUTE = struct.Struct("I"), struct.Struct("HH")
 _ACKNOWLEDGEMENT = struct.Struct("16xi")
 _MAX_REPLY_BYTES = 4096
 
@@ -33,6 +37,10 @@ def send(requests: bytes, protocol: int = socket.NETLINK_ROUTE) -> None:
 
 def exchange(kernel: socket.socket, request: bytes) -> None:
     kernel.send(request)
+    await_acknowledgement(kernel)
+
+
+def await_acknowledgement(kernel: socket.socket) -> None:
     (error,) = _ACKNOWLEDGEMENT.unpack_from(kernel.recv(_MAX_REPLY_BYTES))
     if error:
         raise OSError(-error, os.strerror(-error))
@@ -44,6 +52,33 @@ def split(messages: bytes) -> Iterator[bytes]:
         (length,) = _LENGTH.unpack_from(messages, at)
         yield messages[at : at + length]
         at += length + -length % 4
+
+
+def message(kind: int, flags: int, body: bytes) -> bytes:
+    return HEADER.pack(HEADER.size + len(body), kind, flags) + body
+
+
+def attribute(kind: int, value: bytes) -> bytes:
+    """Of a value whose length is a multiple of four."""
+    return _ATTRIBUTE.pack(_ATTRIBUTE.size + len(value), kind) + value
+
+
+def attributes(encoded: bytes) -> dict[int, bytes]:
+    found, at = {}, 0
+    while at < len(encoded):
+        length, kind = _ATTRIBUTE.unpack_from(encoded, at)
+        found[kind] = encoded[at + _ATTRIBUTE.size : at + length]
+        at += length + -length % 4
+    return found
+
+
+def is_local(address: IPv4Address) -> bool:
+    """Whether the calling thread's namespace has that address. It only looks up the route, which takes no time."""
+    query = struct.pack("BB10x", socket.AF_INET, 32) + attribute(_RTA_DST, address.packed)
+    with socket.socket(socket.AF_NETLINK, socket.SOCK_RAW, socket.NETLINK_ROUTE) as kernel:
+        kernel.send(message(_RTM_GETROUTE, _REQUEST, query))
+        reply = kernel.recv(_MAX_REPLY_BYTES)
+    return bool(HEADER.unpack_from(reply)[1] == _RTM_NEWROUTE and reply[HEADER.size + 7] == _RTN_LOCAL)
 
 
 def disable_ipv6(link: str) -> None:

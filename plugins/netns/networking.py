@@ -9,17 +9,28 @@ import asyncio
 import contextvars
 import logging
 import socket
-import struct
 from collections.abc import Sequence
 from contextlib import ExitStack, closing
 from ipaddress import IPv4Address, IPv4Network
 from pathlib import Path
 
 from agentenv_host.plugin import linux, network
+from agentenv_host.plugin.connections import ConnectionLog
 from agentenv_host.plugin.errors import AgentenvError, host_failure
 from agentenv_host.plugin.host import Host
 from agentenv_host.plugin.provider import Check, Demand
-from agentenv_plugins.netns import address_blocks, host_rules, namespace, nftables, other_firewalls, tap, uplink
+from agentenv_host.plugin.sockets import reset_on_close
+from agentenv_plugins.netns import (
+    address_blocks,
+    host_rules,
+    namespace,
+    netlink,
+    nftables,
+    other_firewalls,
+    recorder,
+    tap,
+    uplink,
+)
 from agentenv_plugins.netns.client import NetworkDaemon
 from agentenv_plugins.netns.host_router import HostRouter
 from agentenv_plugins.netns.host_watcher import HostWatcher
@@ -87,6 +98,20 @@ class NamespaceNetworking(network.Networking):
         return self._places.namespace(slot)
 
     async def set_policy(self, slot: int, policy: network.EgressPolicy) -> None:
+        await self._assign(slot, policy, None)
+
+    async def divert(self, slot: int, policy: network.EgressPolicy, diversion: network.Diversion) -> None:
+        await self._assign(slot, policy, diversion)
+
+    async def connections(self, slot: int) -> ConnectionLog:
+        await self._daemon.require_current()
+        with host_failure("read the sandbox's record of connections"):
+            return recorder.read(self._places.connections(slot))
+
+    def is_closed(self, address: IPv4Address) -> bool:
+        return any(address in each for each in self._closed) or netlink.is_local(address)
+
+    async def _assign(self, slot: int, policy: network.EgressPolicy, diversion: network.Diversion | None) -> None:
         with host_failure("give the sandbox a way out"):
             async with self._preparing:
                 if not self._block:
@@ -98,7 +123,10 @@ class NamespaceNetworking(network.Networking):
                 max_connections=self._settings.max_connections,
                 dns_servers=self._settings.dns_servers,
                 dns_timeout_s=DNS_TIMEOUT_S * self._host.timeout_scale,
+                diversion=diversion,
             )
+            if diversion:
+                await self._daemon.require_current()
             await self._daemon.assign(slot, assignment)  # first, so that there is never a link without a firewall
             await asyncio.to_thread(self._connect, slot, assignment.address)
 
@@ -106,7 +134,7 @@ class NamespaceNetworking(network.Networking):
         with namespace.entered(self._places.namespace(slot)):
             connection = socket.socket()
         # Close with a reset. A FIN to a stopped VM would be retransmitted for minutes, keeping the namespace alive.
-        connection.setsockopt(socket.SOL_SOCKET, socket.SO_LINGER, struct.pack("ii", 1, 0))
+        reset_on_close(connection)
         return connection
 
     async def wipe(self, slot: int) -> bool:

@@ -87,7 +87,7 @@ def _run_in(context: int, request: bytes) -> bytes:
     library.nft_ctx_buffer_error(context)
     if library.nft_run_cmd_from_buffer(context, request):
         reason = library.nft_ctx_get_error_buffer(context).decode(errors="replace").strip()
-        hint = "the kernel needs nf_tables, with NAT, reject, limit and connlimit"
+        hint = "the kernel needs nf_tables, with NAT, reject, limit, log and connlimit"
         raise HostError(f"nftables refused: {reason[:200]!r}", hint=hint)
     return bytes(library.nft_ctx_get_output_buffer(context))
 

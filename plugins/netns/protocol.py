@@ -8,13 +8,19 @@ from dataclasses import dataclass
 from ipaddress import IPv4Address, IPv4Network
 from pathlib import Path
 
-from pydantic import BaseModel, ConfigDict
+from pydantic import BaseModel, ConfigDict, Field
 
-from agentenv_host.plugin.network import EgressPolicy
+from agentenv_host.plugin.network import Diversion, EgressPolicy
 
 UPLINK = "uplink"
 """The name of the veth interface inside the sandbox's namespace."""
 DNS_PORT = 53
+DIVERTED_PORT = 1023
+"""Below those that the kernel picks for the agent's own connections."""
+LOG_GROUP = 1
+ALLOWED, DENIED = "allowed", "denied"
+VERSION = 2
+"""From 2 on, the daemon diverts connections and records them."""
 MAX_CALL_BYTES = 4 << 20
 
 
@@ -50,6 +56,9 @@ class Places:
     def state(self, slot: int) -> Path:
         return self.folder / f"{slot}.json"
 
+    def connections(self, slot: int) -> Path:
+        return self.folder / f"{slot}.connections"
+
     def slots_with_state(self) -> list[int]:
         return [int(path.stem) for path in self.folder.glob("*.json")]
 
@@ -69,6 +78,7 @@ class Assignment(BaseModel):
     max_connections: int
     dns_servers: tuple[IPv4Address, ...]
     dns_timeout_s: float
+    diversion: Diversion | None = Field(default=None, exclude_if=lambda diversion: not diversion)
 
 
 class Call(BaseModel):
@@ -82,3 +92,4 @@ class Call(BaseModel):
 class Reply(BaseModel):
     error: str | None = None
     wiped: bool = False
+    version: int = 1

@@ -13,13 +13,16 @@ PROTOCOL: Json = {"meta": {"key": "l4proto"}}
 SOURCE: Json = {"payload": {"protocol": "ip", "field": "saddr"}}
 DESTINATION: Json = {"payload": {"protocol": "ip", "field": "daddr"}}
 PORT: Json = {"payload": {"protocol": "th", "field": "dport"}}
+SOURCE_PORT: Json = {"payload": {"protocol": "th", "field": "sport"}}
+DIALLED: Json = {"ct": {"key": "ip daddr", "dir": "original"}}
+"""A connection's destination before any NAT."""
 
 ACCEPT: Json = {"accept": None}
 DROP: Json = {"drop": None}
 REFUSE: Json = {"goto": {"target": "refuse"}}
 """Needs `Table.refusal` in the same table."""
 
-RAW, FILTER, SOURCE_NAT = -300, 0, 100
+RAW, DESTINATION_NAT, FILTER, SOURCE_NAT = -300, -100, 0, 100
 
 
 def equal(left: Json, right: object) -> Json:
@@ -29,6 +32,18 @@ def equal(left: Json, right: object) -> Json:
 
 def unequal(left: Json, right: object) -> Json:
     return {"match": {"op": "!=", "left": left, "right": right}}
+
+
+def goto(chain: str) -> Json:
+    return {"goto": {"target": chain}}
+
+
+def jump(chain: str) -> Json:
+    return {"jump": {"target": chain}}
+
+
+def rate(per_s: int, burst: int, *, above: bool) -> Json:
+    return {"limit": {"rate": per_s, "burst": burst, "per": "second", "inv": above}}
 
 
 def tracked(key: str, *flags: str) -> Json:
@@ -56,9 +71,9 @@ class Table:
     def chain(self, name: str, rules: Iterable[Rule], **properties: object) -> list[Json]:
         return [{"add": {"chain": self.part(name) | properties}}, *self.appended(name, rules)]
 
-    def hook(self, hook: str, priority: int, rules: Iterable[Rule]) -> list[Json]:
-        kind = "nat" if priority == SOURCE_NAT else "filter"
-        return self.chain(hook, rules, type=kind, hook=hook, prio=priority, policy="accept")
+    def hook(self, hook: str, priority: int, rules: Iterable[Rule], name: str | None = None) -> list[Json]:
+        kind = "nat" if priority in (DESTINATION_NAT, SOURCE_NAT) else "filter"
+        return self.chain(name or hook, rules, type=kind, hook=hook, prio=priority, policy="accept")
 
     def appended(self, chain: str, rules: Iterable[Rule], **properties: object) -> list[Json]:
         place = {"family": self.family, "table": self.name, "chain": chain}

@@ -13,12 +13,13 @@ find "$runtime/blockd/fuse" -mindepth 1 -printf 'FUSE file\n'
 find "$runtime/blockd/exports" -mindepth 1 -printf 'export\n'
 grep -lE '"kind": "memory.*"layers": \["[^"]*"\].*"slots": \[\]' "$runtime"/blockd/exports/*.json |
     sed 's/.*/idle guest/'
-awk -v runtime="$runtime" 'index($2, runtime) == 1 {print "mount", $2}' /proc/mounts
+awk -v runtime="$runtime" 'index($2, runtime) == 1 && $2 !~ /gateway.namespace$/ {print "mount", $2}' /proc/mounts
 ip -oneline link | cut -d: -f2 | sed 's/^/link/'
 nft --terse --stateless list ruleset | sed 's/^/firewall /'
 find "$runtime" "$home" -xdev -mindepth 2 -not -path '*/exports/*' -not -path '*/logs/*' -printf 'file %p\n' |
-    grep -vE "^file $runtime/(proxy/|processes/agentenv-proxy-)"
-grep -lE "^Pid:\s($(pgrep -d '|' -f "proxy[.]worker $runtime/"))$" "/proc/$agent/fdinfo"/* | sed 's/.*/proxy worker/'
+    grep -vE "^file $runtime/(proxy/|processes/agentenv-(proxy|gateway)-|gateway/[^/]*$)"
+workers=$(pgrep -d '|' -f "(proxy[.]worker|gateway[.]gatewayd) $runtime/")
+grep -lE "^Pid:\s($workers)$" "/proc/$agent/fdinfo"/* | sed 's/.*/proxy worker/'
 find "/proc/$agent/fd" -type l -not -lname 'socket:*' -printf 'descriptor %l\n' | sed 's/:\[[0-9]*\]//'
 """
 
@@ -29,7 +30,7 @@ def take_census(host):
     done = host.execute(["bash", "-c", _SCRIPT, "bash", str(host.home), str(host.runtime), str(host.agent_pid())])
     census = Counter(done.stdout.splitlines())
     assert census[f"mount {host.runtime}"] == 1, f"the census failed: {done.stderr}"
-    # The proxy's workers start with the first traffic, and stay.
+    # The proxy's workers and the gateway start with their first traffic, and stay.
     census -= Counter({"descriptor anon_inode:[pidfd]": census.pop("proxy worker", 0)})
     # The shared guest's memory image, the one that has a single layer, stays for the next clone once it has been used.
     if census.pop("idle guest", 0):

@@ -276,6 +276,9 @@ class Host(ABC):
             self.api("DELETE", f"/sandboxes/{sandbox['sandboxID']}")
         for snapshot in self.api("GET", "/snapshots?limit=1000").json():
             self.api("DELETE", f"/templates/{snapshot['snapshotID']}")
+        while (secrets := self.api("GET", "/secrets")).is_success and secrets.json():  # the release has none
+            for secret in secrets.json():
+                self.api("DELETE", f"/secrets/{secret['secretID']}")
         for name in self.templates().keys() - {"base"}:
             self.api("DELETE", f"/templates/{name if ':' in name.rpartition('/')[2] else f'{name}:default'}")
         usual = json.dumps({"cpu_count": 1, "memory_mib": self.memory_mib}, separators=(",", ":"))

@@ -43,6 +43,11 @@ class Internet:
         lines = self._host.run("cat", f"{self._folder}/log").splitlines()
         return [line.removeprefix(f"{kind} ") for line in lines if line.startswith(kind)]
 
+    @property
+    def world(self):
+        """The namespace that has the public addresses."""
+        return f"{self._folder}/world"
+
     def on_neighbour(self, script):
         self._host.run("nsenter", f"--net={self._folder}/lan", "bash", "-euc", script)
 

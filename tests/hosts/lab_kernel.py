@@ -14,7 +14,7 @@ from tests.hosts.lab_system import SYSTEM
 MODULES = [
     *("virtio_mmio", "virtio_blk", "virtio_net", "kvm-amd", "loop", "tun", "veth"),
     *("nft_chain_nat", "nft_connlimit", "nft_ct", "nft_limit", "nft_masq", "nft_nat", "nft_reject_ipv4"),
-    "nf_conntrack_netlink",
+    *("nf_conntrack_netlink", "nfnetlink_log", "nft_log"),
 ]
 
 

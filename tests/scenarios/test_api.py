@@ -78,7 +78,7 @@ def test_an_unknown_template_is_named_in_the_error(host):
         (b'{"templateID": "base", "metadata": {"a": 1}}', 400, "metadata.a"),
         (b'{"templateID": "base", "envVars": {"A=B": "c"}}', 400, "cannot be an environment variable"),
         (b'{"templateID": "base", "memoryMB": 99999998}', 400, "at most 65536 MiB"),
-        (b'{"templateID": "base", "network": {"egressProxy": {"address": "x"}}}', 400, "egressProxy is not supported"),
+        (b'{"templateID": "base", "network": {"egressProxy": {"address": "x"}}}', 400, "address must be HOST:PORT"),
         (b'{"templateID": "base", "network": {"maskRequestHost": "a\\r\\nB: c"}}', 400, "maskRequestHost"),
         (b'{"templateID": "base", "iam": {"a": 1}}', 400, "iam is not supported"),
         (b'{"templateID": "base", "volumeMounts": [{"name": "v"}]}', 400, "volumeMounts is not supported"),

@@ -200,14 +200,17 @@ def test_a_firewall_that_is_loaded_later_cuts_no_guest_off_for_long(host, intern
 
 
 @pytest.mark.portable
-def test_a_bad_policy_is_refused_and_changes_nothing(host):
+def test_a_bad_policy_is_refused_and_changes_nothing(host, internet):
     sandbox = host.create(network=only(FIRST))
     for body, words in (
         ({"denyOut": ["203.0.113.300"]}, "denyOut.0: '203.0.113.300' is not an IPv4 address"),
         ({"allowOut": [FIRST] * 1025}, "at most 1024"),
         ({"allowOut": FIRST}, "allowOut"),
-        ({"rules": {"first.test": []}}, "rules is not supported"),
-        ({"dnsServers": [FIRST]}, "dnsServers is not supported"),
+        ({"rules": {"*": []}}, "rules: '*' is not a name"),
+        ({"dnsServers": [HOST]}, "closed to sandboxes"),
+        ({"egressProxy": {"address": f"{PRIVATE}:1080"}}, "closed to sandboxes"),
+        ({"egressProxy": {"address": "localhost:1080"}}, "closed to sandboxes"),
+        ({"allowIn": [FIRST]}, "allowIn is not supported"),
     ):
         for reply in (
             host.api("PUT", f"/sandboxes/{sandbox.sandbox_id}/network", body),

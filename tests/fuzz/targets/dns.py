@@ -5,6 +5,7 @@ An input is the query, SEPARATOR, and the name server's answers from the counts 
 
 import asyncio
 from contextlib import suppress
+from types import SimpleNamespace
 
 import dns.asyncquery
 import dns.edns
@@ -36,6 +37,7 @@ class _Gateway(Gateway):
     def __init__(self):
         self._state, self._policy = State.model_construct(assignment=ASSIGNMENT), POLICY
         self._changing, self._closed = asyncio.Lock(), False
+        self._recorder = SimpleNamespace(note_refused=str.encode)
 
     async def _commit(self, state, commands):
         assert state.with_assignment(ASSIGNMENT).learned == state.learned, "a name would be forgotten"
