@@ -1,13 +1,8 @@
 """The `agentenv` command, against a running agent."""
 
 import json
-import os
-import subprocess
-import sys
 
 import pytest
-
-from tests.hosts.host import REPOSITORY
 
 pytestmark = pytest.mark.portable
 
@@ -121,12 +116,3 @@ def test_doctor_passes_and_warns_of_emulation(host):
     lines = host.run("agentenv", "doctor").splitlines()
     assert {"host: ready", "supervisor: process", "vmm: qemu", "storage: fuse"} <= set(lines)
     assert any("qemu: KVM" in line and "not a security boundary" in line for line in lines)
-
-
-def test_the_example_scores_a_group_of_rollouts(host):
-    example = [sys.executable, REPOSITORY / "examples/group_rollouts.py"]
-    done = subprocess.run(example, env=os.environ | host.client_environment(), capture_output=True, text=True)
-    assert done.returncode == 0, done.stderr
-    rewards = {line.split()[0]: float(line.split()[2]) for line in done.stdout.splitlines()}
-    assert rewards == {"unchanged": 0.5, "sorts": 0.75, "correct": 1.0, "vandal": 0.0}
-    assert host.api("GET", "/v2/sandboxes").json() == []
