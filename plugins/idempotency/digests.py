@@ -12,7 +12,8 @@ from pydantic_core import from_json
 from agentenv_host.plugin.errors import InvalidError
 from agentenv_host.plugin.idempotency import KEY_HEADER
 
-_KEY = re.compile("[a-z0-9-]{1,255}")
+_KEY = re.compile("[ -~]{1,255}")
+"""Wider than E2B's, since a key that is merely spelt otherwise does no harm."""
 
 
 @dataclass(frozen=True)
@@ -23,8 +24,8 @@ class Digests:
 
 
 async def digests_of(request: web.Request) -> Digests:
-    if not _KEY.fullmatch(key := ",".join(request.headers.getall(KEY_HEADER))):
-        hint = "send one, of 1 to 255 lower-case letters, digits and hyphens"
+    if not _KEY.fullmatch(key := "\n".join(request.headers.getall(KEY_HEADER))):
+        hint = "send one, of 1 to 255 printable ASCII characters"
         raise InvalidError(f"{key[:64]!r} cannot be an {KEY_HEADER}", hint=hint)
     try:
         body = from_json(await request.read() or b"{}")

@@ -184,7 +184,13 @@ def test_so_it_is_after_a_crash_before_the_reply(sim, api):
     assert len(sim.records()) == 1
 
 
-@pytest.mark.parametrize("key", ["", "Upper", "a b", "a_b", "é", "x" * 256])
+def test_a_key_may_have_any_printable_characters_and_its_case_counts(sim, api):
+    for key in ("Run_7/a b=", "run_7/a b=", "Run_7/a b="):
+        assert api.call("POST", "/sandboxes", BASE, {"Idempotency-Key": key}).status == 201
+    assert len(sim.records()) == 2
+
+
+@pytest.mark.parametrize("key", ["", "é", "x" * 256])
 def test_a_malformed_key_is_refused(sim, api, key):
     refusal = api.call("POST", "/sandboxes", BASE, {"Idempotency-Key": key})
     assert (refusal.status, "Idempotency-Key" in refusal.body["message"], sim.records()) == (400, True, {})
