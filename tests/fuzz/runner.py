@@ -25,6 +25,7 @@ TARGETS = {
     "dns": None,
     "proxy_requests": None,
     "proxy_replies": None,
+    "gateway_requests": None,
     "host_frames": None,
     "envd_http": None,
     "envd_frames": None,
