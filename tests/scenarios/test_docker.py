@@ -11,7 +11,7 @@ from tests.scenarios.docker_templates import PROJECT, build_project, page, publi
 from tests.scenarios.shell import at_once, run
 from tests.scenarios.test_hibernation import is_hibernated, sleepy, wait_for_hibernation
 
-pytestmark = [pytest.mark.portable, pytest.mark.full]
+pytestmark = pytest.mark.full
 
 STOCK = "/cgi-bin/stock"
 

@@ -11,7 +11,7 @@ from tests.images.oci import layer
 from tests.images.tars import directory, member
 from tests.scenarios.shell import run
 
-pytestmark = pytest.mark.portable
+pytestmark = pytest.mark.full_in_lab
 
 READY = {"agentenv.process": "ready"}
 SERVE = b"""#!/bin/sh

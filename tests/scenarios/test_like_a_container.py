@@ -14,7 +14,7 @@ from tests.images.tars import directory, member
 from tests.scenarios.shell import run
 from tests.scenarios.test_hibernation import is_hibernated, sleepy, wait_for_hibernation
 
-pytestmark = pytest.mark.portable
+pytestmark = pytest.mark.full_in_lab
 
 THREADS = """
 import threading
@@ -86,7 +86,7 @@ def test_a_probe_prints_the_same_as_under_docker_but_for_what_the_manual_lists(
     record_property("facts compared", len(theirs["root"]) - len(allowed))
 
 
-def test_base_has_what_programs_expect_of_a_container_and_of_e2b(sandbox):
+def test_base_has_what_programs_expect_of_a_container_and_of_e2b(host, sandbox):
     script = """set -e
         python3 -IS -c 'import ensurepip, socket; socket.create_server(("", 80))'
         ping -c1 localhost >/dev/null
@@ -96,7 +96,7 @@ def test_base_has_what_programs_expect_of_a_container_and_of_e2b(sandbox):
         ulimit -u; cat /sys/fs/cgroup/cgroup.subtree_control /sys/fs/cgroup$(cut -d: -f3 /proc/self/cgroup)/pids.max"""
     *lines, tasks = run(sandbox, script).splitlines()
     assert lines == ["1", "unlimited", "cpuset cpu io memory pids"]
-    assert int(tasks) > 3000
+    assert int(tasks) > 6 * host.memory_mib
     load = "modprobe br_netfilter && cat /proc/sys/net/bridge/bridge-nf-call-iptables"
     assert run(sandbox, load, user="root") == "1\n"
 
