@@ -70,6 +70,7 @@ def test_forks_of_a_compose_project_change_their_own_databases_and_roll_back(hos
     assert page(host, forks[2], STOCK).split() == ["apples|12", "4"]
 
 
+@pytest.mark.portable
 def test_a_compose_project_that_cannot_run_says_why_and_keeps_its_steps(host, registry, tmp_path):
     def refusal(service, *options):
         if service:
