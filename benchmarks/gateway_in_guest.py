@@ -13,7 +13,8 @@ END = b"\r\n0\r\n\r\n"
 
 
 def ask(connection, count, gap_s=0, delay_s=0):
-    connection.sendall(f"GET /stream?tokens={count}&gap_s={gap_s}&delay_s={delay_s} HTTP/1.1\r\nHost: x\r\n\r\n".encode())
+    path = f"/stream?tokens={count}&gap_s={gap_s}&delay_s={delay_s}"
+    connection.sendall(f"GET {path} HTTP/1.1\r\nHost: x\r\n\r\n".encode())
 
 
 def connect(address):
@@ -22,7 +23,8 @@ def connect(address):
 
 
 def receive(connection):
-    assert (data := connection.recv(1 << 16)), "the reply was cut short"
+    data = connection.recv(1 << 16)
+    assert data, "the reply was cut short"
     return data
 
 

@@ -103,6 +103,6 @@ class Setup(_Known):
     @field_serializer("services")
     def _with_their_headers(self, services: dict[str, Service]) -> dict[str, object]:
         return {
-            name: {"url": str(each.url), "headers": {key: text.get_secret_value() for key, text in each.headers.items()}}
+            name: {"url": str(each.url), "headers": {k: text.get_secret_value() for k, text in each.headers.items()}}
             for name, each in services.items()
         }

@@ -17,7 +17,11 @@ MAX_BYTES = 1024
 WORDS = [*http_reference.WORDS, b"Agentenv-Sandbox-Id: x\r\n", b"agentenv_sandbox_id", b"Authorization: x\r\n"]
 SETUP = Setup(
     services={"s": {"url": "http://127.0.0.1:1", "headers": {"Authorization": "key"}}},
-    **{"key": None, "authorities": None, "secrets": Path(), "max_connections": 1, "timeout_scale": 1},
+    key=None,
+    authorities=None,
+    secrets=Path(),
+    max_connections=1,
+    timeout_scale=1,
 )
 SERVICE = NamedService(Client("own", Profile(), Operator(SETUP)), "s")
 
