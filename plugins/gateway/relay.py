@@ -46,7 +46,7 @@ class Relay:
         """Returns whether the guest's connection goes on."""
         keeps = self._server.keeps_its_connection
         async with AsyncExitStack() as stack:
-            upstream = None
+            upstream: ByteStream | None = None
             while True:
                 request = self._parser.requests.popleft()
                 head = request.head(self._server.headers_for(request), keep_alive=keeps)
