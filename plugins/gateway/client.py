@@ -33,8 +33,8 @@ class GatewayDaemon:
         with host_failure("set up the gateway"):
             self._places.profiles.mkdir(parents=True, exist_ok=True)
             write_whole(self._places.setup, setup.model_dump_json(), durable=False)
-            (pin := self._places.host_namespace).touch()
-            linux.unmount(pin)
+            linux.unmount(pin := self._places.host_namespace)
+            pin.touch()
             linux.mount("/proc/thread-self/ns/net", pin, flags=linux.MS_BIND)
 
     async def set_profile(self, sandbox_id: str, profile: Profile | None) -> None:
