@@ -62,7 +62,8 @@ class GatewaySettings(Settings):
     services: dict[str, Service] = Field(default={}, max_length=MAX_SERVICES)
     key: SecretStr | None = Field(default=None, min_length=32)
     authority: Path | None = None
-    default_dns_servers: tuple[IPv4Address, ...] = (IPv4Address("8.8.8.8"),)
+    default_dns_servers: tuple[IPv4Address, ...] = ()
+    """E2B opens 8.8.8.8, since its guests ask that one. Ours ask the host, and would only gain a way out."""
     max_connections: int = Field(default=1024, ge=1)
 
     @field_validator("services")

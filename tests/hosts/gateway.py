@@ -34,7 +34,7 @@ class Servers:
         host.sh('cd "$1"; printf %s "$2" >authority.pem; printf %s "$3" >site.pem; : >log', folder, self.authority, own)
         url = f"http://127.0.0.1:{PORT}"
         services = {"inference": {"url": url, "headers": {"Authorization": OPERATORS_KEY}}, "judge": url}
-        self.settings = {"services": services, "authority": f"{folder}/authority.pem", "default_dns_servers": []}
+        self.settings = {"services": services, "authority": f"{folder}/authority.pem"}
 
     def seen(self, kind):
         lines = self._host.run("cat", f"{self._folder}/log").splitlines()

@@ -165,12 +165,13 @@ async def test_name_servers_are_open_only_while_a_domain_is_allowed(start_node):
         return (await node.set_network(fields, *allow)).policy.allow[len(allow) :]
 
     node, own = await start_node(services={"model": "http://a"}), {"dnsServers": ["203.0.113.53"]}
-    assert await opened({}, SITE) == ("8.8.8.8",)
-    assert node.extensions.describe(node.stored) == {"dnsServers": ["8.8.8.8"]}
-    assert await opened(own, SITE) == ("203.0.113.53",)
-    assert await opened({"dnsServers": []}, SITE) == await opened(own, "203.0.113.1", "model.internal") == ()
-    node = await start_node(default_dns_servers=[])
     assert (await opened({}, SITE), node.stored) == ((), {})
+    assert await opened(own, SITE) == ("203.0.113.53",)
+    assert await opened(own, "203.0.113.1", "model.internal") == ()
+    node = await start_node(default_dns_servers=["203.0.113.8"])
+    assert await opened({}, SITE) == ("203.0.113.8",)
+    assert node.extensions.describe(node.stored) == {"dnsServers": ["203.0.113.8"]}
+    assert await opened({"dnsServers": []}, SITE) == ()
 
 
 @pytest.mark.parametrize(
