@@ -152,9 +152,9 @@ async def _run(places: Places) -> None:
     with socket.socket(socket.AF_UNIX, socket.SOCK_SEQPACKET | socket.SOCK_NONBLOCK) as receiver:
         receiver.bind(str(places.receiver))
         receiver.listen(BACKLOG)
-        await asyncio.start_unix_server(gateway.serve_agent, str(places.socket), backlog=BACKLOG)
+        calls = await asyncio.start_unix_server(gateway.serve_agent, str(places.socket), backlog=BACKLOG)
         daemon.notify("READY=1")
-        async with asyncio.TaskGroup() as links:
+        async with calls, asyncio.TaskGroup() as links:
             while True:
                 await until_readable(receiver)
                 links.create_task(gateway.serve_provider(receiver.accept()[0]))

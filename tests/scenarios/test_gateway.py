@@ -103,6 +103,8 @@ def test_a_stream_goes_on_while_the_agent_is_killed_and_the_daemons_come_back(ho
     for daemon in ("gateway", "netd"):
         host.sh('kill -9 "$1"', host.pid_of(f"agentenv-{daemon}-{host.runtime.name}"))
         assert ["agentenv-sandbox-id", sandbox.sandbox_id] in host.wait(lambda: ask(sandbox), 60)
+    sandbox.update_network(only("judge.internal"))
+    assert (ask(sandbox), bool(ask(sandbox, f"judge.internal:{PORT}"))) == (None, True)
 
 
 @pytest.mark.full_in_lab
