@@ -170,7 +170,7 @@ def test_an_egress_proxy_carries_all_tcp_that_is_allowed_and_nothing_else(host, 
 
     # A running guest is given rules, and they hold through a proxy that speaks TLS.
     secret = Secret.create("token", "value", **host.sdk_options())
-    proxy |= {"address": f"{THIRD}:1443", "tls": {"enabled": True, "server_name": SITE, "ca_cert": servers.authority}}
+    proxy |= {"address": f"{THIRD}:1443", "tls": {"server_name": SITE, "ca_cert": servers.authority}}
     sandbox.update_network(only(SITE) | ruled(Secret.fill(secret.name)) | {"egress_proxy": proxy})
     assert credentials(sandbox) == [digest("Bearer value")]
     assert servers.seen("socks")[-1].endswith(f" {SITE}:443")
