@@ -2,6 +2,7 @@
 
 import asyncio
 import math
+import shlex
 from collections.abc import Callable
 from pathlib import Path
 from typing import Any
@@ -39,6 +40,7 @@ MAIN_PROCESS = {"agentenv.process": "ready", "agentenv.process.cmd": '["sh", "-c
 """As under Docker, Harbor replaces the image's CMD, keeps its ENTRYPOINT, and waits for its HEALTHCHECK."""
 NOT_STARTED = 126
 """The status of `docker exec` when it cannot start the command."""
+PROBE_TIMEOUT_S = 300
 
 
 class AgentenvOptions(EnvironmentOptions):
@@ -211,6 +213,12 @@ class AgentenvEnvironment(BaseEnvironment):
             # Harbor would take a TimeoutError for the end of the agent's or the verifier's time.
             raise RuntimeError(f"Command timed out after {timeout_sec} seconds") from None
         return ExecResult(stdout=result.stdout, stderr=result.stderr, return_code=result.status)
+
+    async def service_is_dir(self, path: str, *, service: str | None = None, user: str | int | None = None) -> bool:
+        """Harbor's own waits 10 s and then guesses from the name, which loses an artifact on a busy host."""
+        probe = shlex.join(["test", "-d", path])
+        result = await self.service_exec(probe, service=service, timeout_sec=PROBE_TIMEOUT_S, user=user)
+        return result.return_code == 0
 
     async def stop_service(self, service: str) -> None:
         await (self._services.stop(service) if self._services else super().stop_service(service))
