@@ -205,7 +205,7 @@ RUNS = {
         'USER app\nRUN <<END\n#!/bin/awk -f\nBEGIN { print "by awk" >"/out/awk" }\nEND'
     ),
     "processes end with their step, and /run stays": Case(
-        """RUN mkdir /run/lock && { sleep 1000 & } && killall sleep && { sleep 1000 & }
+        """RUN mkdir /run/lock && { sleep 1000 & } && until killall sleep; do :; done && { sleep 1000 & }
         COPY a.txt /run/
         RUN ! pidof sleep && ls /run >/out/a && \\
             find / -path /proc -prune -o -name a.txt -print -o -name '*.pyc' -print >/out/b"""
