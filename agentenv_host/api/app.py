@@ -50,7 +50,7 @@ def make_app(agent: Agent, api_key: Callable[[], str]) -> web.Application:
     app = web.Application(middlewares=[_errors_as_json, gate], client_max_size=MAX_BODY_BYTES)
     app.add_routes([web.get("/health", _health), web.get("/openapi.json", document)])
     for each in operations:
-        handler = functools.partial(dispatch.handle, idempotency, each)
+        handler = functools.partial(dispatch.handle, agent.node.registry, idempotency, each)
         added = app.add_routes([web.route(each.method, each.path, handler)])
         open_routes.update(() if each.needs_key else added)
     app.router.add_get("/metrics", functools.partial(prometheus.scrape, agent.node))

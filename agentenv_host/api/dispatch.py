@@ -1,5 +1,6 @@
 """Serves an operation: parses its request, times it and renders its reply."""
 
+import re
 import time
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -8,14 +9,27 @@ from aiohttp import web
 from pydantic import BaseModel, ValidationError
 
 from agentenv_host.plugin import server_timing
+from agentenv_host.plugin.callers import acting_as, current_caller
 from agentenv_host.plugin.config_file import did_you_mean
 from agentenv_host.plugin.errors import InvalidError
 from agentenv_host.plugin.idempotency import KEY_HEADER, Idempotency
 from agentenv_host.plugin.operations import BINARY, Call, Operation, refusal_of
+from agentenv_host.sandboxes.registry import Registry
 from agentenv_host.state import metrics
 
+_OF_A_SANDBOX = re.compile(r"(/v\d+)?/sandboxes/\{(?P<parameter>\w+)")
 
-async def handle(idempotency: Idempotency | None, operation: Operation, request: web.Request) -> web.Response:
+
+async def handle(
+    registry: Registry, idempotency: Idempotency | None, operation: Operation, request: web.Request
+) -> web.Response:
+    """Whichever plugin a route under /sandboxes/{id} is from, it is not run for another team's sandbox."""
+    named = operation.needs_key and _OF_A_SANDBOX.match(operation.path)
+    with acting_as(await registry.authorize(request.match_info[named["parameter"]]) if named else current_caller()):
+        return await _serve_once(idempotency, operation, request)
+
+
+async def _serve_once(idempotency: Idempotency | None, operation: Operation, request: web.Request) -> web.Response:
     if not (operation.idempotent and KEY_HEADER in request.headers):
         return await _serve(operation, request)
     if not idempotency:
@@ -67,6 +81,6 @@ def _check_filters(operation: Operation, request: web.Request) -> None:
     fields = operation.query.model_fields if operation.query else {}
     known = [field.alias or name for name, field in fields.items()]
     for name in request.query:
-        if name not in known and name != "teamID":  # which E2B's clients may send, and a host has one team
+        if name not in known and name != "teamID":  # which E2B's clients may send; the key decides the team
             hint = did_you_mean(name[:64], known) if known else "it takes none"
             raise InvalidError(f"bad request query: this list has no parameter {name[:64]!r}", hint=hint)

@@ -5,6 +5,7 @@ from dataclasses import dataclass
 from typing import Literal
 
 from agentenv_host.agent.node import Node as ThisNode
+from agentenv_host.plugin.callers import Access
 from agentenv_host.plugin.errors import NotFoundError
 from agentenv_host.plugin.operations import Body, Call, Reply, operation
 from agentenv_host.plugin.pages import Page
@@ -143,17 +144,17 @@ class NodeRoutes:
     node: ThisNode
     orchestrator: Orchestrator
 
-    @operation("GET", "/nodes", status=200)
+    @operation("GET", "/nodes", status=200, access=Access.ADMIN)
     async def search(self, call: Call) -> list[Node]:
         """List the hosts, with what each has promised and what it really holds."""
         return [await _described(self.node)]
 
-    @operation("GET", "/nodes/{id}", status=200)
+    @operation("GET", "/nodes/{id}", status=200, access=Access.ADMIN)
     async def get(self, call: Call) -> Node:
         """Describe a host. Its id is the clientID of its sandboxes, or `self`."""
         return await _described(self._named(call))
 
-    @operation("POST", "/nodes/{id}", status=200)
+    @operation("POST", "/nodes/{id}", status=200, access=Access.ADMIN)
     async def set_status(self, call: Call, body: SetStatus) -> Node:
         """With `draining`, stop admitting and pause every sandbox. With `ready`, admit again."""
         node = self._named(call)
@@ -163,12 +164,12 @@ class NodeRoutes:
             node.undrain()
         return await _described(node)
 
-    @operation("DELETE", "/nodes/{id}/pool", status=204)
+    @operation("DELETE", "/nodes/{id}/pool", status=204, access=Access.ADMIN)
     async def empty_pool(self, call: Call) -> None:
         """Give up the spare slots until the next start, and wait until those of ended VMs have been cleared."""
         await self._named(call).pool.empty()
 
-    @operation("GET", "/nodes/{id}/sandboxes", status=200)
+    @operation("GET", "/nodes/{id}/sandboxes", status=200, access=Access.ADMIN)
     async def sandboxes(self, call: Call) -> list[Occupant]:
         """List what each VM takes, as the host sees it. No guest is woken."""
         written, running = await self._named(call).written_bytes(), self.node.registry.with_vms()
@@ -188,14 +189,14 @@ class NodeRoutes:
             for (sandbox, vm), cpu_seconds in zip(running, times, strict=True)
         ]
 
-    @operation("GET", "/nodes/{id}/storage", status=200)
+    @operation("GET", "/nodes/{id}/storage", status=200, access=Access.ADMIN)
     async def storage(self, call: Call) -> Storage:
         """Say what the host's disk is used for."""
         sizes = await self._named(call).disk_usage()
         sizes |= {f"freeable_{owner}": size for owner, size in (await self.node.sizes.freeable()).items()}
         return Storage(**{f"{owner}_bytes": size for owner, size in sizes.items()})
 
-    @operation("GET", "/nodes/{id}/storage/sandboxes", status=200)
+    @operation("GET", "/nodes/{id}/storage/sandboxes", status=200, access=Access.ADMIN)
     async def sandboxes_storage(self, call: Call, query: Page) -> list[SandboxStorage]:
         """List what each sandbox, running or not, holds of the disk. The header X-Next-Token leads to the next page."""
         written = await self._named(call).written_bytes()
@@ -212,7 +213,7 @@ class NodeRoutes:
             for record, holding in zip(page, holdings, strict=True)
         ]
 
-    @operation("POST", "/nodes/{id}/gc", status=200)
+    @operation("POST", "/nodes/{id}/gc", status=200, access=Access.ADMIN)
     async def collect(self, call: Call, body: Collect) -> Collected:
         """Delete cached build steps and idle uploads. With `all`, everything that can be pulled or made again."""
         return Collected(freed_bytes=await self._named(call).collect_garbage(emptying_cache=body.all))

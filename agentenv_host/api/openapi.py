@@ -69,4 +69,8 @@ def _describe(operation: Operation, schemas: Json) -> Json:
     responses = {str(status): {"description": "Done"} | done for status in operation.statuses}
     responses["default"] = {"description": "Refused or failed"} | content(TypeAdapter(Error))
     described = {"summary": inspect.getdoc(operation.function), "parameters": parameters, "responses": responses}
+    if operation.access:
+        described["x-access"] = operation.access
+    if not operation.needs_key:
+        described["security"] = []
     return described | ({"requestBody": content(TypeAdapter(operation.body))} if operation.body else {})

@@ -6,6 +6,7 @@ from dataclasses import dataclass
 
 from agentenv_host.agent.node import Node
 from agentenv_host.api import bodies, dispatch, replies
+from agentenv_host.plugin.callers import acting_as, current_caller
 from agentenv_host.plugin.sandbox_api import Connection
 from agentenv_host.plugin.sandboxes import Summary
 from agentenv_host.plugin.startup import Envd
@@ -26,13 +27,16 @@ class LocalSandboxes:
     _envd_of: Callable[[str], Envd]
 
     async def get(self, sandbox_id: str) -> Summary:
+        await self._node.registry.authorize(sandbox_id)
         return (await self._node.registry.get(sandbox_id)).summary()
 
     async def connection(self, sandbox_id: str) -> Connection:
+        await self._node.registry.authorize(sandbox_id)
         return replies.Connection.of(await self._orchestrator.get(sandbox_id), self._node)
 
     async def matching(self, metadata: Mapping[str, str]) -> Sequence[Summary]:
-        records = await self._orchestrator.search(Query(limit=-1, metadata=metadata, oldest_first=True))
+        query = Query(limit=-1, metadata=metadata, oldest_first=True, team=current_caller().team)
+        records = await self._orchestrator.search(query)
         return [sandbox.summary() for record in records if (sandbox := self._node.registry.find(record.id))]
 
     async def create(
@@ -43,16 +47,20 @@ class LocalSandboxes:
         return replies.Connection.of(await self._creator.create(parsed.request().with_disks(disks)), self._node)
 
     async def pause(self, sandbox_id: str, *, memory: bool = True) -> None:
+        await self._node.registry.authorize(sandbox_id)
         await self._orchestrator.pause(sandbox_id, memory=memory, require_healthy=False)
 
     async def resume(self, sandbox_id: str, timeout_s: int) -> Connection:
+        await self._node.registry.authorize(sandbox_id)
         return replies.Connection.of(await self._orchestrator.resume(sandbox_id, timeout_s, Start()), self._node)
 
     async def kill(self, sandbox_id: str) -> None:
+        await self._node.registry.authorize(sandbox_id)
         await self._orchestrator.kill(sandbox_id)
 
     async def snapshot(self, sandbox_id: str, *, memory: bool = True) -> str:
-        template, _ = await self._orchestrator.snapshot(sandbox_id, None, memory=memory)
+        with acting_as(await self._node.registry.authorize(sandbox_id)):
+            template, _ = await self._orchestrator.snapshot(sandbox_id, None, memory=memory)
         return template.reference
 
     async def delete_snapshot(self, name: str) -> None:

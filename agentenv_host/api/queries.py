@@ -38,7 +38,7 @@ class SandboxPage(Page):
     started_after: AwareDatetime | None = None
     order: Literal["asc", "desc"] = "desc"
 
-    def query(self) -> Query:
+    def query(self, team: str) -> Query:
         return Query(
             limit=self.limit + 1,
             paused="paused" in self.state if len(self.state) == 1 else None,
@@ -47,6 +47,7 @@ class SandboxPage(Page):
             started_after=self.started_after.timestamp() if self.started_after else None,
             oldest_first=self.order == "asc",
             after=self.next_token,
+            team=team,
         )
 
 

@@ -3,6 +3,7 @@
 from dataclasses import dataclass
 
 from agentenv_host.api import bodies, queries, replies
+from agentenv_host.plugin.callers import Access
 from agentenv_host.plugin.errors import NotFoundError
 from agentenv_host.plugin.operations import Call, operation
 from agentenv_host.sandboxes.orchestrator import Orchestrator
@@ -28,14 +29,14 @@ class SnapshotRoutes:
     sizes: Sizes
     has_store: bool
 
-    @operation("POST", "/sandboxes/{id}/snapshots", status=201, idempotent=True)
+    @operation("POST", "/sandboxes/{id}/snapshots", status=201, idempotent=True, access=Access.TEAM, stores=True)
     async def create(self, call: Call, body: bodies.TakeSnapshot) -> replies.Snapshot:
         """Save a sandbox durably, and let it run on. The snapshot's id works as a template."""
         template, captured = await self.orchestrator.snapshot(call.id, body.name, memory=body.memory)
         call.durations_s["freeze"] = captured.freeze_s
         return replies.Snapshot.of(template)
 
-    @operation("GET", "/snapshots", status=200)
+    @operation("GET", "/snapshots", status=200, access=Access.TEAM)
     async def search(self, call: Call, query: queries.SnapshotPage) -> list[ListedSnapshot]:
         """List snapshots, newest first. The header X-Next-Token leads to the next page."""
         found = await self.names.page(
@@ -53,7 +54,7 @@ class SnapshotRoutes:
             for template, metadata, holding in zip(page, await self.names.metadata_of(page), holdings, strict=True)
         ]
 
-    @operation("GET", "/snapshots/{id:.+}", status=200)
+    @operation("GET", "/snapshots/{id:.+}", status=200, access=Access.TEAM)
     async def get(self, call: Call, query: queries.WaitForStored) -> replies.SnapshotDetail:
         """Describe a snapshot and its layers."""
         wait_s, template = query.seconds(has_store=self.has_store), await self.names.get(call.id, "snapshot")
@@ -62,7 +63,7 @@ class SnapshotRoutes:
             raise NotFoundError(f"{template.reference!r} has been evicted or deleted")
         return replies.SnapshotDetail.with_manifest(template, manifest, stored=stored)
 
-    @operation("DELETE", "/templates/{id:.+}", status=204)
+    @operation("DELETE", "/templates/{id:.+}", status=204, access=Access.TEAM)
     async def delete(self, call: Call) -> None:
         """Delete a snapshot or a template. Sandboxes that came from it are not affected."""
         await self.names.delete(call.id)

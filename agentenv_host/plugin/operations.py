@@ -13,6 +13,7 @@ from aiohttp import web
 from pydantic import AfterValidator, BaseModel, ConfigDict, Field, TypeAdapter, ValidationError
 from pydantic.alias_generators import to_camel
 
+from agentenv_host.plugin.callers import Access, Caller, current_caller
 from agentenv_host.plugin.errors import InvalidError
 
 FunctionT = TypeVar("FunctionT", bound=Callable[..., Awaitable[Any]])
@@ -68,6 +69,7 @@ class Call:
     durations_s: dict[str, float]
     """For the reply's Server-Timing. The phases of the request add themselves."""
     headers: dict[str, str] = field(default_factory=dict)
+    caller: Caller = field(default_factory=current_caller)
 
 
 class Operation:
@@ -79,12 +81,17 @@ class Operation:
         needs_key: bool,
         function: Callable[..., Awaitable[Any]],
         idempotent: bool = False,
+        access: Access | None = None,
+        stores: bool = False,
     ) -> None:
         hints = typing.get_type_hints(function)
         self.method = method
         self.path = path
         self.statuses = statuses
-        self.needs_key = needs_key
+        self.access = access if needs_key else Access.OPEN
+        """None if it states no rule, which leaves it to the administrator."""
+        self.needs_key = self.access is not Access.OPEN
+        self.stores = stores
         self.function = function
         self.idempotent = idempotent
         self.body: type[BaseModel] | None = hints.get("body")
@@ -95,16 +102,24 @@ class Operation:
 
 
 def operation(
-    method: str, *paths: str, status: int | tuple[int, ...], needs_key: bool = True, idempotent: bool = False
+    method: str,
+    *paths: str,
+    status: int | tuple[int, ...],
+    needs_key: bool = True,
+    idempotent: bool = False,
+    access: Access | None = None,
+    stores: bool = False,
 ) -> Callable[[FunctionT], FunctionT]:
     """Marks a method. The first status is the usual one. Without `needs_key`, it must authorise its callers itself.
 
+    Without `access`, only the administrator may call it. Under /sandboxes/{id}, another team's sandbox is not found.
+    One that `stores` more data is refused to a team that has used up its quota of that.
     One that creates sandboxes or snapshots, and is marked `idempotent`, runs once for each Idempotency-Key.
     """
 
     def mark(function: FunctionT) -> FunctionT:
         statuses = status if isinstance(status, tuple) else (status,)
-        vars(function)["routes"] = [(method, path, statuses, needs_key, idempotent) for path in paths]
+        vars(function)["routes"] = [(method, path, statuses, needs_key, idempotent, access, stores) for path in paths]
         return function
 
     return mark
@@ -113,8 +128,8 @@ def operation(
 def operations_of(*handlers: object) -> list[Operation]:
     """Their marked methods, in the order of the source."""
     return [
-        Operation(method, path, statuses, needs_key, getattr(handler, name), idempotent)
+        Operation(method, path, statuses, needs_key, getattr(handler, name), *options)
         for handler in handlers
         for name, member in vars(type(handler)).items()
-        for method, path, statuses, needs_key, idempotent in getattr(member, "routes", ())
+        for method, path, statuses, needs_key, *options in getattr(member, "routes", ())
     ]

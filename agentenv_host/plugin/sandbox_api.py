@@ -26,7 +26,10 @@ class Connection(SandboxReply):
 
 
 class Sandboxes(Protocol):
-    """A change finishes or is undone, even if its caller is cancelled. An unknown id raises NotFoundError."""
+    """A change finishes or is undone, even if its caller is cancelled.
+
+    An unknown id raises NotFoundError, and so does that of a sandbox which the current caller may not reach.
+    """
 
     async def get(self, sandbox_id: str) -> Summary: ...
 
@@ -34,7 +37,7 @@ class Sandboxes(Protocol):
         """With its tokens. It changes nothing."""
 
     async def matching(self, metadata: Mapping[str, str]) -> Sequence[Summary]:
-        """Those that have all of these pairs, oldest first. One that is still being created is not among them."""
+        """Those of the caller's team that have all of these pairs, oldest first, but for any still being created."""
 
     async def create(
         self, body: Mapping[str, object], *, cold: bool = False, disks: Mapping[str, Layers] = {}

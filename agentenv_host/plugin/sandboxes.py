@@ -5,6 +5,7 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import Literal
 
+from agentenv_host.plugin.callers import DEFAULT_TEAM
 from agentenv_host.plugin.network import EgressPolicy
 
 
@@ -20,6 +21,7 @@ class Summary:
     """Both are None only while the state is "proposed", and the size is left to the template."""
     parent_id: str | None = None
     """The sandbox that it was forked from."""
+    team: str = DEFAULT_TEAM
 
 
 @dataclass(frozen=True)
@@ -42,6 +44,8 @@ class Proposal:
     """None leaves it to the template, which has not been looked up or pulled yet."""
     drive_sources: Sequence[str] = ()
     """The images, templates and snapshots that a create mounts as drives. They cannot be amended."""
+    team: str = DEFAULT_TEAM
+    """Nor can this."""
 
 
 class Reason(enum.StrEnum):

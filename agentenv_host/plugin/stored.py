@@ -2,14 +2,17 @@
 
 from typing import Annotated, TypeVar, get_args
 
-from pydantic import BaseModel, ConfigDict, PlainSerializer, field_validator
+from pydantic import BaseModel, ConfigDict, Field, PlainSerializer, field_validator
 
+from agentenv_host.plugin.callers import DEFAULT_TEAM
 from agentenv_host.plugin.errors import ConflictError
 
 DataclassT = TypeVar("DataclassT")
 
 Whole = Annotated[DataclassT, PlainSerializer(vars)]
 """For a dataclass in a record. Pydantic reads its unknown fields, but would not write them."""
+Team = Annotated[str, Field(exclude_if=lambda team: team == DEFAULT_TEAM)]
+"""A record's owner. The default team is left out, since the first release refuses the field."""
 
 
 class Stored(BaseModel):

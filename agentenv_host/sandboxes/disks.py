@@ -37,6 +37,7 @@ class LocalDisks:
                 captured = await sandbox.capture(own, memory=not sandbox.vm)
                 return await lease.get(captured.snapshot.id), sandbox.record.io_error
 
+        await self._registry.authorize(sandbox_id)
         snapshot, io_error = await self._registry.shielded(capture())
         try:
             return GuestDisk(await self._whole(snapshot, lease), snapshot.manifest, io_error)
@@ -48,6 +49,7 @@ class LocalDisks:
         return GuestDisk(await self._whole(snapshot, lease), snapshot.manifest)
 
     async def start_of(self, sandbox_id: str, lease: Lease) -> Layers:
+        await self._registry.authorize(sandbox_id)
         async with self._registry.locked(sandbox_id) as sandbox:
             if not (record := sandbox.record).template_version:
                 raise ConflictError("an older guest does not keep the disk that it started from", hint=_NAME_ONE)
@@ -65,6 +67,7 @@ class LocalDisks:
             raise ConflictError(message, hint=_NAME_ONE) from error
 
     async def template_version(self, sandbox_id: str) -> str | None:
+        await self._registry.authorize(sandbox_id)
         return (await self._registry.get(sandbox_id)).record.template_version
 
     def slot(self) -> AbstractAsyncContextManager[int]:

@@ -9,9 +9,10 @@ from typing import Literal
 
 from pydantic import Field
 
+from agentenv_host.plugin.callers import DEFAULT_TEAM, current_caller
 from agentenv_host.plugin.errors import NotFoundError
 from agentenv_host.plugin.sandboxes import Ending, Reason
-from agentenv_host.plugin.stored import Stored, Whole
+from agentenv_host.plugin.stored import Stored, Team, Whole
 from agentenv_host.plugin.supervisor import Line
 from agentenv_host.sandboxes.records import Record, Used
 from agentenv_host.state import metrics
@@ -26,7 +27,8 @@ SCANNED_AT_ONCE = 500
 """A filter that few endings pass would otherwise keep the database from every create until it had read them all."""
 _SCAN = """
     SELECT ended_at, id, iif(
-        EXISTS (SELECT key, value FROM json_each(?) EXCEPT SELECT key, value FROM json_each(obituary, '$.metadata')),
+        coalesce(obituary ->> 'team', ?) != ?
+        OR EXISTS (SELECT key, value FROM json_each(?) EXCEPT SELECT key, value FROM json_each(obituary, '$.metadata')),
         NULL,
         obituary
     ) FROM endings WHERE ended_at >= ? AND (ended_at, id) < (?, ?) ORDER BY ended_at DESC, id DESC LIMIT ?
@@ -39,6 +41,7 @@ class EndedSandbox(Stored):
 
     format: Literal[1] = 1
     id: str
+    team: Team = DEFAULT_TEAM
     template: str
     parent_id: str | None = None
     metadata: dict[str, str] = Field(default={})
@@ -69,7 +72,7 @@ class Endings:
 
     async def replace(self, record: Record, ending: Ending, console: Sequence[Line] = (), *, durable: bool) -> None:
         """Delete the record, and keep this in its place."""
-        known = record.model_dump(include={"id", "template", "parent_id", "metadata", "started_at", "used"})
+        known = record.model_dump(include={"id", "team", "template", "parent_id", "metadata", "started_at", "used"})
         await self.add(EndedSandbox(**known, ending=ending, console=console[-CONSOLE_LINES_KEPT:]), durable=durable)
 
     async def add(self, ended: EndedSandbox, *, durable: bool) -> None:
@@ -93,6 +96,9 @@ class Endings:
         values = self._oldest(), sandbox_id.encode(errors="replace").decode()
         if row := await self._database.run(lambda db: db.execute(query, values).fetchone()):
             return EndedError(EndedSandbox.model_validate_json(row[0]))
+        return self.unknown(sandbox_id)
+
+    def unknown(self, sandbox_id: str) -> NotFoundError:
         kept_s = self._config.sandboxes.endings_kept_s
         detail = f"none with that id ended here in the last {kept_s} s"
         return NotFoundError(f"sandbox {sandbox_id[:64]!r} was not found: {_GONE} [reason=unknown]: {detail}")
@@ -100,21 +106,22 @@ class Endings:
     async def page(
         self, after: tuple[float, str] | None, limit: int, metadata: Mapping[str, str] = {}
     ) -> list[EndedSandbox]:
-        """Those with that metadata, latest first. `after` is the time and id of the last one seen."""
+        """The caller's team's with that metadata, latest first. `after` is the time and id of the last one seen."""
 
         def scan(db: Connection) -> tuple[list[EndedSandbox], tuple[float, str] | None]:
-            rows = db.execute(_SCAN, (json.dumps(dict(metadata)), self._oldest(), *position, count)).fetchall()
+            rows = db.execute(_SCAN, (*wanted, self._oldest(), *position, count)).fetchall()
             passed = [EndedSandbox.model_validate_json(text) for *_, text in rows if text]
             return passed, rows[-1][:2] if len(rows) == count else None
 
         found: list[EndedSandbox] = []
+        wanted = DEFAULT_TEAM, current_caller().team, json.dumps(dict(metadata))
         position, count = after or (float("inf"), ""), SCANNED_AT_ONCE if metadata else limit
         while True:
             passed, last = await self._database.run(scan)
             found += passed
             if not last or len(found) >= limit:
                 return found[:limit]
-            position = last
+            position, count = last, SCANNED_AT_ONCE
 
     def _oldest(self) -> float:
         return time.time() - self._config.sandboxes.endings_kept_s

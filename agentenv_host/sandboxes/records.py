@@ -7,6 +7,7 @@ from typing import Any, Literal
 
 from pydantic import Field, ValidationError
 
+from agentenv_host.plugin.callers import DEFAULT_TEAM
 from agentenv_host.plugin.connections import ConnectionLog
 from agentenv_host.plugin.errors import ConflictError, DamagedError
 from agentenv_host.plugin.idempotency import Write
@@ -16,7 +17,7 @@ from agentenv_host.plugin.proxy import Ingress
 from agentenv_host.plugin.sandboxes import Proposal, Summary
 from agentenv_host.plugin.snapshots import Snapshot
 from agentenv_host.plugin.startup import Starter, Starting
-from agentenv_host.plugin.stored import Stored, Whole
+from agentenv_host.plugin.stored import Stored, Team, Whole
 from agentenv_host.sandboxes.lifecycle import State
 from agentenv_host.state.database import Database
 from agentenv_host.state.metrics import phase
@@ -53,6 +54,7 @@ class Used(Stored):
 class Record(Stored):
     format: Literal[1] = 1
     id: str
+    team: Team = DEFAULT_TEAM
     access_token: str
     ingress: Whole[Ingress] = Ingress()
     template: str
@@ -98,11 +100,11 @@ class Record(Stored):
 
     def summary(self, state: str) -> Summary:
         size = self.size.cpu_count, self.size.memory_mib
-        return Summary(self.id, str(state), self.template, dict(self.metadata), *size, self.parent_id)
+        return Summary(self.id, str(state), self.template, dict(self.metadata), *size, self.parent_id, self.team)
 
     def proposal(self, action: Literal["fork", "resume"], timeout_s: int) -> Proposal:
         given = self.template, self.metadata, self.defaults.environment, timeout_s, self.egress
-        return Proposal(action, self.id, (), *given, self.size.cpu_count, self.size.memory_mib)
+        return Proposal(action, self.id, (), *given, self.size.cpu_count, self.size.memory_mib, team=self.team)
 
     def starting(self, action: Literal["create", "restart"]) -> Starting:
         return Starting(action, self.defaults, self.metadata)
@@ -141,6 +143,8 @@ class Query:
     oldest_first: bool = False
     after: tuple[float, str] | None = None
     """The start time and id of the last one seen."""
+    team: str | None = None
+    """None is every team."""
 
 
 @dataclass(frozen=True)
@@ -151,6 +155,7 @@ class Unreadable:
     started_at: float
     template: str
     metadata: dict[str, str]
+    team: str
 
 
 class RecordStore:
@@ -160,7 +165,7 @@ class RecordStore:
     async def save(self, *records: Record, durable: bool, also: Write = lambda _: None) -> None:
         """All of them or none."""
         rows = [(r.id, r.model_dump_json(), r.started_at, r.snapshot_id, r.memory_snapshot_id) for r in records]
-        labels = [(*label, r.started_at, r.id) for r in records for label in _labels(r.paused, r.template, r.metadata)]
+        labels = [(*label, r.started_at, r.id) for r in records for label in _labels(r)]
 
         def replace(db: Connection) -> None:
             db.executemany("REPLACE INTO sandboxes VALUES (?, ?, ?, ?, ?)", rows)  # their old labels go with them
@@ -215,12 +220,14 @@ def _is_readable(text: bytes) -> bool:
 def _from_labels(db: Connection, sandbox_id: str, started_at: float) -> Unreadable:
     labels = dict(db.execute("SELECT name, value FROM sandbox_labels WHERE id = ?", (sandbox_id,)))
     metadata = {name.removeprefix("metadata."): value for name, value in labels.items() if name.startswith("metadata.")}
-    return Unreadable(sandbox_id, started_at, labels.get("template", ""), metadata)
+    return Unreadable(sandbox_id, started_at, labels.get("template", ""), metadata, labels.get("team", DEFAULT_TEAM))
 
 
-def _labels(paused: bool | None, template: str | None, metadata: Mapping[str, str]) -> list[tuple[str, str]]:
-    own = [(name, str(value)) for name, value in (("paused", paused), ("template", template)) if value is not None]
-    return own + [(f"metadata.{key}", value) for key, value in metadata.items()]
+def _labels(of: Record | Query) -> list[tuple[str, str]]:
+    """The default team has none."""
+    fields = {"paused": of.paused, "template": of.template, "team": None if of.team == DEFAULT_TEAM else of.team}
+    own = [(name, str(value)) for name, value in fields.items() if value is not None]
+    return own + [(f"metadata.{key}", value) for key, value in of.metadata.items()]
 
 
 def _search(db: Connection, query: Query) -> tuple[str, list[object]]:
@@ -231,11 +238,13 @@ def _search(db: Connection, query: Query) -> tuple[str, list[object]]:
         return int(db.execute(f"SELECT count(*) FROM ({some})", (*label, COMMON_LABEL)).fetchone()[0])
 
     source, conditions = "sandboxes AS walked", list[tuple[str, tuple[object, ...]]]()
-    if labels := _labels(query.paused, query.template, query.metadata):
+    if labels := _labels(query):
         rarest, *others = sorted(labels, key=frequency)
         source = "sandbox_labels AS walked CROSS JOIN sandboxes USING (id)"
         also = "SELECT 1 FROM sandbox_labels WHERE (name, value, started_at, id) = (?, ?, walked.started_at, walked.id)"
         conditions += [("name = ? AND value = ?", rarest), *((f"EXISTS ({also})", label) for label in others)]
+    if query.team == DEFAULT_TEAM:
+        conditions.append(("walked.id NOT IN (SELECT id FROM sandbox_labels WHERE name = 'team')", ()))
     if query.started_after is not None:
         # Clients see times rounded to the microsecond, and may ask with one of those.
         conditions.append(("walked.started_at > ?", (query.started_after - 1e-6,)))

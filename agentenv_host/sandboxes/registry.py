@@ -6,9 +6,11 @@ import time
 from collections import Counter
 from collections.abc import AsyncIterator, Awaitable, Callable, Coroutine, Iterator, Mapping
 from contextlib import asynccontextmanager
+from dataclasses import replace
 from functools import partial
 from typing import Any, TypeVar
 
+from agentenv_host.plugin.callers import Caller, current_caller
 from agentenv_host.plugin.errors import AgentenvError, DamagedError, GuestError, HostError, MovedError, NotFoundError
 from agentenv_host.plugin.sandboxes import Reason, Summary
 from agentenv_host.plugin.storage import DiskFault
@@ -66,6 +68,21 @@ class Registry:
         if not (sandbox := self.find(sandbox_id)):
             raise await self._endings.not_found(sandbox_id)
         return sandbox
+
+    async def authorize(self, sandbox_id: str) -> Caller:
+        """To the caller, another team's sandbox has never existed. An administrator goes on for the sandbox's team."""
+        caller = current_caller()
+        if sandbox := self._sandboxes.get(sandbox_id):
+            team = sandbox.record.team
+        elif caller.is_admin:
+            return caller
+        elif isinstance(error := await self._endings.not_found(sandbox_id), EndedError):
+            team = error.ended.team
+        else:
+            raise error
+        if not caller.may_reach(team):
+            raise self._endings.unknown(sandbox_id)
+        return caller if team == caller.team else replace(caller, team=team)
 
     @asynccontextmanager
     async def locked(self, sandbox_id: str) -> AsyncIterator[Sandbox]:

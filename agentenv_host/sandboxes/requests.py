@@ -4,6 +4,7 @@ from collections.abc import Mapping
 from dataclasses import dataclass, field, replace
 
 from agentenv_host.plugin.builder import Disks
+from agentenv_host.plugin.callers import current_caller
 from agentenv_host.plugin.network import EgressPolicy
 from agentenv_host.plugin.network_extension import Fields
 from agentenv_host.plugin.proxy import Ingress
@@ -26,11 +27,13 @@ class CreateRequest:
     egress: EgressPolicy = field(default_factory=EgressPolicy)
     network: Fields = field(default_factory=dict)
     """The fields that plugins own, as the client sent them."""
+    team: str = field(default_factory=lambda: current_caller().team)
 
     def proposal(self, sandbox_id: str) -> Proposal:
         given = self.template, self.metadata, self.environment, self.policy.timeout_s, self.egress
         sources = tuple(drive.image for drive in (self.start.disks or Disks()).drives if drive.image)
-        return Proposal("create", sandbox_id, (), *given, self.start.cpu_count, self.start.memory_mib, sources)
+        size = self.start.cpu_count, self.start.memory_mib
+        return Proposal("create", sandbox_id, (), *given, *size, sources, self.team)
 
     def as_amended(self, proposal: Proposal) -> "CreateRequest":
         return replace(
@@ -55,6 +58,7 @@ class CreateRequest:
         defaults = snapshot.manifest.defaults
         return Record(
             id=sandbox_id,
+            team=self.team,
             access_token=new_token(),
             template=source.name,
             template_version=source.version,

@@ -8,6 +8,7 @@ from contextlib import asynccontextmanager
 
 from pydantic import TypeAdapter
 
+from agentenv_host.plugin.callers import DEFAULT_TEAM
 from agentenv_host.plugin.errors import CapacityError, DeniedError
 from agentenv_host.plugin.sandboxes import Proposal, Summary
 from agentenv_host.plugin.threads import in_own_thread
@@ -66,7 +67,11 @@ def _amended(proposal: Proposal, answer: object) -> Proposal:
         raise ValueError("a proposal's action and id cannot be amended")
     if amended.drive_sources not in ((), proposal.drive_sources):
         raise ValueError("a proposal's drives cannot be amended")
-    amended = dataclasses.replace(amended, others=proposal.others, drive_sources=proposal.drive_sources)
+    if amended.team not in (DEFAULT_TEAM, proposal.team):
+        raise ValueError("a proposal's team cannot be amended")
+    amended = dataclasses.replace(
+        amended, others=proposal.others, drive_sources=proposal.drive_sources, team=proposal.team
+    )
     if proposal.action != "create" and amended != proposal:
         raise ValueError(f"a {proposal.action} cannot be amended")
     return amended
@@ -105,5 +110,7 @@ class Reviews:
 
     def _note(self, proposal: Proposal) -> None:
         size = proposal.cpu_count, proposal.memory_mib
-        summary = Summary(proposal.sandbox_id, "proposed", proposal.template, dict(proposal.metadata), *size)
+        summary = Summary(
+            proposal.sandbox_id, "proposed", proposal.template, dict(proposal.metadata), *size, team=proposal.team
+        )
         self._proposed[proposal.sandbox_id] = summary

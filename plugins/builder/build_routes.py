@@ -8,6 +8,7 @@ from dataclasses import dataclass
 from aiohttp import web
 
 from agentenv_host.plugin.builder import BuilderServices
+from agentenv_host.plugin.callers import Access
 from agentenv_host.plugin.errors import InvalidError
 from agentenv_host.plugin.operations import Call, operation
 from agentenv_host.plugin.templates import Template, not_found
@@ -29,7 +30,7 @@ class BuildRoutes:
     jobs: Jobs
     uploads: Uploads
 
-    @operation("POST", "/v3/templates", status=202)
+    @operation("POST", "/v3/templates", status=202, access=Access.TEAM, stores=True)
     async def reserve(self, call: Call, body: bodies.ReserveBuild) -> replies.Reserved:
         """Name a build. The template does not change until that build is ready."""
         size = self.core.resolver.size(body.cpu_count, body.memory_mb)
@@ -38,7 +39,7 @@ class BuildRoutes:
         names = [started.template_id]
         return replies.Reserved(**dict(started), public=False, names=names, aliases=names, tags=reserved.tags)
 
-    @operation("GET", "/templates/{id:.+}/files/{hash}", status=201)
+    @operation("GET", "/templates/{id:.+}/files/{hash}", status=201, access=Access.TEAM)
     async def upload_link(self, call: Call) -> replies.UploadLink:
         """Say whether the files of a COPY are here, and where to put them."""
         request, uploads = call.request, self.uploads
@@ -48,33 +49,33 @@ class BuildRoutes:
         url = f"{scheme}://{request.host}{UPLOADS}{name}?permit={uploads.permit(name)}&node={self.core.node_id}"
         return replies.UploadLink(present=uploads.has(name), url=url)
 
-    @operation("PUT", UPLOADS + "{id}", status=200, needs_key=False)
+    @operation("PUT", UPLOADS + "{id}", status=200, access=Access.OPEN)
     async def upload(self, call: Call, query: bodies.Permit) -> None:
         """Take the files of a COPY: a tar, perhaps compressed."""
         if not self.uploads.permits(call.id, query.permit):
             raise web.HTTPForbidden(reason="the link is wrong or has expired")
         await self.uploads.put(call.id, call.request.content.iter_any())
 
-    @operation("POST", "/v2/templates/{id:.+}/builds/{build}", status=202)
+    @operation("POST", "/v2/templates/{id:.+}/builds/{build}", status=202, access=Access.TEAM, stores=True)
     async def start(self, call: Call, body: bodies.StartBuild) -> None:
         """Start a build that has been named."""
         report = await self.builds.report(call.id, call.request.match_info["build"])
         recipe, from_template = body.to_recipe(), bool(body.from_template)
         await self.builds.start(report.id, recipe, body.credentials(), body.secrets, from_template=from_template)
 
-    @operation("GET", "/templates/{id:.+}/builds/{build}/status", status=200)
+    @operation("GET", "/templates/{id:.+}/builds/{build}/status", status=200, access=Access.TEAM)
     async def status(self, call: Call, query: bodies.LogPage) -> replies.Progress:
         """Report on a build, pull, import or push, with a page of its log."""
         report = await self.builds.report(call.id, call.request.match_info["build"])
         return replies.Progress.page(report, query.level, query.logs_offset, query.limit)
 
-    @operation("GET", "/builds", status=200)
+    @operation("GET", "/builds", status=200, access=Access.TEAM)
     async def search_all(self, call: Call, query: bodies.JobPage) -> list[replies.ListedJob]:
         """List all builds, pulls, imports and pushes, newest first. The header X-Next-Token leads to the next page."""
         found = await self.jobs.page("", query.statuses, query.next_token, query.limit + 1)
         return [replies.ListedJob.of(report) for report in query.cut(found, call.headers, Report.position)]
 
-    @operation("GET", "/templates/{id:.+}/builds", status=200)
+    @operation("GET", "/templates/{id:.+}/builds", status=200, access=Access.TEAM)
     async def search(self, call: Call, query: bodies.BuildPage) -> list[replies.Build]:
         """List those of one template. With `tags`, only the builds that those tags lead to."""
         made = defaultdict[str, list[Template]](list)

@@ -17,6 +17,7 @@ from typing import BinaryIO
 from pydantic import BaseModel, ConfigDict, Field
 
 from agentenv_host.plugin.builds import FREE_DISK_MIB
+from agentenv_host.plugin.callers import Access
 from agentenv_host.plugin.errors import HostError, InvalidError, host_failure
 from agentenv_host.plugin.operations import Call, CpuCount, DiskMib, MemoryMib, Name, Reply, operation
 from agentenv_host.plugin.templates import TemplateSettings
@@ -59,7 +60,7 @@ class ContextRoutes:
         shutil.rmtree(self._scratch, ignore_errors=True)  # what a crash has left
         self._scratch.mkdir(mode=0o700, exist_ok=True)
 
-    @operation("POST", "/templates/contexts", status=(202, 200))
+    @operation("POST", "/templates/contexts", status=(202, 200), access=Access.TEAM, stores=True)
     async def build(self, call: Call, query: ContextBuild) -> Started | DownloadsNeeded:
         """Start to make a template from the request's body: a plain tar of a folder that has a Dockerfile."""
         size = self._services.core.resolver.size(query.cpu_count, query.memory_mb)

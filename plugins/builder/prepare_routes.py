@@ -6,6 +6,7 @@ from dataclasses import dataclass
 from pydantic import Field
 
 from agentenv_host.plugin.builder import BuilderServices
+from agentenv_host.plugin.callers import Access
 from agentenv_host.plugin.errors import InvalidError, NotFoundError
 from agentenv_host.plugin.operations import Body, Call, CpuCount, MemoryMib, Name, Reply, operation
 from agentenv_host.plugin.templates import BASE
@@ -30,7 +31,7 @@ class Prepared(Reply):
 class PrepareRoutes:
     core: BuilderServices
 
-    @operation("POST", "/nodes/{id}/captures", status=200)
+    @operation("POST", "/nodes/{id}/captures", status=200, access=Access.ADMIN)
     async def prepare(self, call: Call, body: Prepare) -> Prepared:
         """Make the capture that a create of this size needs: the shared guest, or the template's own."""
         if call.id not in (self.core.node_id, "self"):

@@ -4,6 +4,7 @@ import dataclasses
 from dataclasses import dataclass
 
 from agentenv_host.plugin.builder import Names, Resolver
+from agentenv_host.plugin.callers import Access
 from agentenv_host.plugin.operations import Call, moment, operation
 from agentenv_host.plugin.pages import Page
 from agentenv_host.plugin.templates import Template, not_found, split_reference
@@ -17,18 +18,18 @@ class TemplateRoutes:
     names: Names
     resolver: Resolver
 
-    @operation("GET", "/v2/templates", status=200)
+    @operation("GET", "/v2/templates", status=200, access=Access.TEAM)
     async def search(self, call: Call, query: Page) -> list[replies.Described]:
         """List templates, a tag an item, newest first. The header X-Next-Token leads to the next page."""
         found = await self.names.page(of_sandboxes=False, after=query.next_token, limit=query.limit + 1)
         return [await self._described(t) for t in query.cut(found, call.headers, lambda t: (t.created_at, t.reference))]
 
-    @operation("GET", "/v2/templates/{id:.+}", status=200)
+    @operation("GET", "/v2/templates/{id:.+}", status=200, access=Access.TEAM)
     async def get(self, call: Call) -> replies.Described:
         """Describe a template."""
         return await self._described(await self.names.get(call.id))
 
-    @operation("GET", "/templates/aliases/{id:.+}", status=200)
+    @operation("GET", "/templates/aliases/{id:.+}", status=200, access=Access.TEAM)
     async def exists(self, call: Call) -> replies.Alias:
         """Check for NAME:TAG, or for any tag of NAME. A template exists once it is built."""
         name, tag = split_reference(call.id, default_tag="")
@@ -36,14 +37,14 @@ class TemplateRoutes:
             raise not_found(call.id)
         return replies.Alias(template_id=name, public=False)
 
-    @operation("GET", "/templates/{id:.+}/tags", status=200)
+    @operation("GET", "/templates/{id:.+}/tags", status=200, access=Access.TEAM)
     async def tags(self, call: Call) -> list[replies.Tag]:
         """List a template's tags."""
         if not (found := await self.names.tags(call.id)):
             raise not_found(call.id)
         return [replies.Tag(tag=t.tag, build_id=t.build_id, created_at=moment(t.created_at)) for t in found]
 
-    @operation("POST", "/templates/tags", status=201)
+    @operation("POST", "/templates/tags", status=201, access=Access.TEAM)
     async def assign_tags(self, call: Call, body: bodies.AssignTags) -> replies.AssignedTags:
         """Give a build more tags, taking them from whichever build had them."""
         target = await self.names.get(body.target)
@@ -53,7 +54,7 @@ class TemplateRoutes:
         await self.names.assign(dataclasses.replace(target, tag=given[0], recipe=None), given[1:])
         return replies.AssignedTags(tags=given, build_id=target.build_id)
 
-    @operation("DELETE", "/templates/tags", status=204)
+    @operation("DELETE", "/templates/tags", status=204, access=Access.TEAM)
     async def delete_tags(self, call: Call, body: bodies.DeleteTags) -> None:
         """Remove tags. A build goes with its last."""
         await self.names.delete_tags(body.name, tags_of(body.name, body.tags))

@@ -5,6 +5,7 @@ from contextlib import asynccontextmanager
 from dataclasses import dataclass
 from pathlib import PurePosixPath
 
+from agentenv_host.plugin.callers import Access
 from agentenv_host.plugin.disks import GuestDisk, GuestDisks
 from agentenv_host.plugin.errors import ConflictError, HostError, InvalidError, WorkloadError
 from agentenv_host.plugin.operations import Call, operation
@@ -33,7 +34,7 @@ class ChangesRoutes:
     reader: DiskReader
     graders: Graders
 
-    @operation("GET", *_of_either("changes"), status=200)
+    @operation("GET", *_of_either("changes"), status=200, access=Access.TEAM)
     async def changes(self, call: Call, query: bodies.ChangesQuery) -> list[FileChange]:
         """List what differs on its root disk from what it started from, or from the snapshot `since`."""
         async with self._disk(call, query.exact_path()) as (disk, lease):
@@ -42,14 +43,14 @@ class ChangesRoutes:
         found.sort(key=lambda change: change.path)
         return await in_own_thread(lambda: [FileChange.of(each) for each in found if not is_the_platforms(each)])
 
-    @operation("GET", *_of_either("disk/entries"), status=200)
+    @operation("GET", *_of_either("disk/entries"), status=200, access=Access.TEAM)
     async def entries(self, call: Call, query: bodies.PathQuery) -> list[DiskEntry]:
         """List a folder of its root disk, or describe any other file, without waking it."""
         async with self._disk(call, query.exact_path()) as (disk, lease):
             found = await self.reader.entries(disk.layers, query.exact_path(), lease)
         return await in_own_thread(lambda: list(map(DiskEntry.of, found)))
 
-    @operation("GET", *_of_either("disk/file"), status=200)
+    @operation("GET", *_of_either("disk/file"), status=200, access=Access.TEAM)
     async def file(self, call: Call, query: bodies.FileQuery) -> bytes:
         """Read a file of its root disk without waking it."""
         length = MAX_READ_BYTES + 1 if query.length is None else query.length
@@ -59,7 +60,7 @@ class ChangesRoutes:
             raise InvalidError(f"the file has over {MAX_READ_BYTES >> 20} MiB", hint="read it by offset and length")
         return content
 
-    @operation("POST", *_of_either("grade"), status=201, idempotent=True)
+    @operation("POST", *_of_either("grade"), status=201, idempotent=True, access=Access.TEAM)
     async def grade(self, call: Call, body: bodies.Grade) -> Connection:
         """Start a fresh sandbox from the task's template, with this disk's `paths`, or all of it at `mountPath`."""
         if not (body.template_id or _is_of_a_sandbox(call)):

@@ -7,6 +7,7 @@ from typing import Annotated
 from pydantic import AfterValidator, BaseModel, ConfigDict, Field
 
 from agentenv_host.plugin.builds import FREE_DISK_MIB, Builds, Order, Started
+from agentenv_host.plugin.callers import Access
 from agentenv_host.plugin.operations import Call, CpuCount, DiskMib, MemoryMib, Name, Text, operation
 from agentenv_plugins.compose.build import ComposeBuild
 
@@ -38,7 +39,7 @@ class ComposeQuery(BaseModel):
 class ComposeRoutes:
     _builds: Builds
 
-    @operation("POST", "/templates/compose", status=202)
+    @operation("POST", "/templates/compose", status=202, access=Access.TEAM, stores=True)
     async def build(self, call: Call, query: ComposeQuery) -> Started:
         """Start to make a template from the request's body: a plain tar of a folder that has a Compose project."""
         order = Order(query.name, query.cpu_count, query.memory_mb, query.min_free_disk_mb, query.force)

@@ -10,6 +10,7 @@ from typing import Annotated, Self
 
 from pydantic import AfterValidator, BaseModel, Field
 
+from agentenv_host.plugin.callers import Access
 from agentenv_host.plugin.errors import ConflictError, NotFoundError
 from agentenv_host.plugin.operations import Body, Call, Reply, moment, operation
 from agentenv_host.plugin.pages import Page
@@ -88,7 +89,7 @@ class SecretRoutes:
         self._keys = keys
         self._writing = asyncio.Lock()
 
-    @operation("POST", "/secrets", status=201)
+    @operation("POST", "/secrets", status=201, access=Access.TEAM)
     async def create(self, call: Call, body: NewSecret) -> SecretInfo:
         """Store a value that rules can put into a sandbox's requests."""
         locator, now = locator_of_name(body.name), time.time()
@@ -108,7 +109,7 @@ class SecretRoutes:
             await self._store.put(locator, secret)
         return SecretInfo.of(secret)
 
-    @operation("GET", "/secrets", status=200)
+    @operation("GET", "/secrets", status=200, access=Access.TEAM)
     async def search(self, call: Call, query: SecretPage) -> list[SecretInfo]:
         """List secrets. The header X-Next-Token leads to the next page."""
         after = query.next_token[1] if query.next_token else ""
@@ -116,12 +117,12 @@ class SecretRoutes:
         page = query.cut(locators, call.headers, lambda locator: (0, locator))
         return [SecretInfo.of(secret) for secret in await asyncio.gather(*map(self._store.get, page)) if secret]
 
-    @operation("GET", "/secrets/{id}", status=200)
+    @operation("GET", "/secrets/{id}", status=200, access=Access.TEAM)
     async def get(self, call: Call, query: SecretQuery) -> SecretInfo:
         """Describe the secret with that id or name."""
         return SecretInfo.of(await self._find(call.id), with_placeholder=query.include_placeholder)
 
-    @operation("POST", "/secrets/{id}", status=200)
+    @operation("POST", "/secrets/{id}", status=200, access=Access.TEAM)
     async def update(self, call: Call, body: SecretUpdate) -> SecretInfo:
         """Give a secret a new value, which running sandboxes use too."""
         async with self._writing:
@@ -135,7 +136,7 @@ class SecretRoutes:
             await self._store.put(locator_of_name(old.name), new := old.model_copy(update=changes))
         return SecretInfo.of(new, with_placeholder=False)
 
-    @operation("DELETE", "/secrets/{id}", status=204)
+    @operation("DELETE", "/secrets/{id}", status=204, access=Access.TEAM)
     async def delete(self, call: Call) -> None:
         """Delete a secret. A request that needs it then gets 502."""
         async with self._writing:

@@ -4,6 +4,7 @@ import asyncio
 from collections.abc import Awaitable, Callable, Iterator
 from functools import partial
 
+from agentenv_host.plugin.callers import Access
 from agentenv_host.plugin.errors import AgentenvError, ConflictError, NotFoundError
 from agentenv_host.plugin.operations import Call, operation
 from agentenv_host.plugin.sandbox_api import Sandboxes
@@ -31,24 +32,24 @@ class GroupRoutes:
         self._members = members
         self._under_way: set[asyncio.Task[GroupReport]] = set()
 
-    @operation("POST", "/groups/pause", status=200)
+    @operation("POST", "/groups/pause", status=200, access=Access.TEAM, stores=True)
     async def pause(self, call: Call, body: PauseGroup) -> GroupReport:
         """Pause every sandbox that has this metadata."""
         pause = partial(self._members.pause, memory=body.memory)
         return await self._run(body, partial(self._unless_already, pause, paused=True))
 
-    @operation("POST", "/groups/resume", status=200)
+    @operation("POST", "/groups/resume", status=200, access=Access.TEAM)
     async def resume(self, call: Call, body: ResumeGroup) -> GroupReport:
         """Resume every paused sandbox that has this metadata."""
         resume = partial(self._members.resume, timeout_s=body.timeout)
         return await self._run(body, partial(self._unless_already, resume, paused=False))
 
-    @operation("POST", "/groups/kill", status=200)
+    @operation("POST", "/groups/kill", status=200, access=Access.TEAM)
     async def kill(self, call: Call, body: Group) -> GroupReport:
         """End every sandbox that has this metadata."""
         return await self._run(body, self._kill_unless_ended)
 
-    @operation("POST", MEMBERS_PATH, status=200)
+    @operation("POST", MEMBERS_PATH, status=200, access=Access.TEAM)
     async def members(self, call: Call, body: Group) -> list[str]:
         """For the nodes of a cluster: the ids of this node's sandboxes that have this metadata."""
         return [each.sandbox_id for each in await self._sandboxes.matching(body.metadata)]

@@ -13,6 +13,7 @@ from typing import Any, TypeVar
 
 from aiohttp import web
 
+from agentenv_host.plugin.callers import Access
 from agentenv_host.plugin.errors import AgentenvError, ConflictError
 from agentenv_host.plugin.idempotency import KEY_HEADER, Made, Write, on_made
 from agentenv_host.plugin.operations import Call, operation
@@ -47,7 +48,7 @@ class KeyedRequests:
                 case Receipt() as claim:
                     await self._claims.wait_for(digests.key, claim)
 
-    @operation("POST", SETTLE_PATH, status=204)
+    @operation("POST", SETTLE_PATH, status=204, access=Access.ADMIN)
     async def settle(self, call: Call) -> None:
         """For the nodes of a cluster: wait for this node's request with that key's digest, and share its result."""
         await self._in_turn(call.id, partial(self._settle, call.id))
