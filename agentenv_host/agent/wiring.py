@@ -41,6 +41,7 @@ from agentenv_host.sandboxes.hibernation import Hibernation
 from agentenv_host.sandboxes.memory_pressure import MemoryMonitor
 from agentenv_host.sandboxes.monitor import poll_for_failures
 from agentenv_host.sandboxes.orchestrator import Orchestrator
+from agentenv_host.sandboxes.outboxes import Outboxes
 from agentenv_host.sandboxes.ownership import Ownership
 from agentenv_host.sandboxes.records import RecordStore
 from agentenv_host.sandboxes.recovery import recover, taking_over
@@ -125,13 +126,13 @@ async def _start(
     scale, storage, cluster = host.timeout_scale, providers.storage, providers.cluster
     database, node_id = await stack.enter_async_context(open_database(host.home)), stored_node_id(host.home)
     await (catalog := Catalog(database)).start()
-    remote = None
+    remote, shared = None, providers.store if cluster else None
     if providers.store:
         remote = RemoteSnapshots(providers.store, storage, database, host.home, node_id, scale)
         await use_store(providers.store.location, host.home, database)
 
     # VMs.
-    offered = plugins.network_extensions(host, providers.network, providers.store if cluster else None)
+    offered = plugins.network_extensions(host, providers.network, shared)
     extensions = NetworkExtensions(offered := [*offered, *providers.proxy.network_extensions()])
     backends = Backends(providers.supervisor, providers.jailer, providers.vmm, storage, providers.network, extensions)
     slots, admission = SlotTable(database), Admission(config)
@@ -154,15 +155,16 @@ async def _start(
     registry = Registry(endings)
     reviews = Reviews(plugins.reviewers(host), lambda: registry.summaries(paused=False), config)
     ownership = ClusterOwnership(cluster, remote, catalog) if remote else Ownership()
+    records, outboxes = RecordStore(database), plugins.outboxes(host, database, shared)
     services = SandboxServices(
-        launcher, capturer, catalog, RecordStore(database), endings, events, reviews, ownership, starter_for
+        launcher, capturer, catalog, records, endings, events, Outboxes(outboxes), reviews, ownership, starter_for
     )
     drain, router = Drain(host.tag, registry, admission, teardown, cluster), SandboxRouter(registry, cluster)
     admission.set_drained(admission.drained and not set_up)  # an upgrade drains the host, and then runs setup
 
     # The providers start, and the last agent's VMs are adopted.
     with taking_over(host.runtime, backends, vms_exist=bool(await slots.all())) as host_restarted:
-        for provider in (*providers, *offered):
+        for provider in (*providers, *offered, *outboxes):
             if set_up:
                 await provider.set_up(set_up)
             with host_failure(f"start the {provider.name} provider"):
@@ -220,7 +222,11 @@ async def _start(
         names=names,
         resolver=resolver,
         envd_of=envd_of,
-        provider_operations=[*operations, *(route for each in offered for route in each.operations())],
+        provider_operations=[
+            *operations,
+            *(route for each in offered for route in each.operations()),
+            *(route for each in outboxes for route in each.operations(nodes)),
+        ],
         plugin_operations=partial(
             plugins.operations, host, nodes=nodes, builds=providers.builder.builds(), disks=disks
         ),

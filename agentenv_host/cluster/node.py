@@ -110,7 +110,7 @@ class ThisNode(Node):
     async def remember(self, sandbox_id: str, template: str, started_at: float, ending: Ending) -> None:
         with logs.about(sandbox_id):
             ended = EndedSandbox(id=sandbox_id, template=template, started_at=started_at, ending=ending)
-            await self.services.endings.add(ended, durable=False)
+            await self.services.endings.add(ended, durable=False, also=self.services.outboxes.lost(ended))
 
     async def _unless_gone(self, work: Coroutine[Any, Any, None]) -> None:
         with suppress(NotFoundError):

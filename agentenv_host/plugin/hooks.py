@@ -25,6 +25,7 @@ from agentenv_host.plugin.network import Networking
 from agentenv_host.plugin.network_extension import NetworkExtension
 from agentenv_host.plugin.nodes import Nodes
 from agentenv_host.plugin.operations import Operation
+from agentenv_host.plugin.outbox import Outbox
 from agentenv_host.plugin.placement import Candidate, Placing
 from agentenv_host.plugin.proof import ProofRequest
 from agentenv_host.plugin.provider import Check
@@ -170,6 +171,12 @@ def agentenv_operations(
 @hookspec(firstresult=True)
 def agentenv_idempotency(host: Host, database: Database, sandboxes: Sandboxes, nodes: Nodes | None) -> Idempotency:
     """Answer the requests that have an Idempotency-Key. If no plugin does, they are refused."""
+    raise NotImplementedError
+
+
+@hookspec
+def agentenv_outbox(host: Host, database: Database, shared: SnapshotStore | None) -> Sequence[Outbox]:
+    """Store each lifecycle event in the transaction of its change. `shared` is the store of the host's cluster."""
     raise NotImplementedError
 
 

@@ -28,6 +28,7 @@ from agentenv_host.plugin.network import Networking
 from agentenv_host.plugin.network_extension import NetworkExtension
 from agentenv_host.plugin.nodes import Nodes
 from agentenv_host.plugin.operations import Operation
+from agentenv_host.plugin.outbox import Outbox
 from agentenv_host.plugin.placement import Candidate, Placing
 from agentenv_host.plugin.proof import ProofRequest
 from agentenv_host.plugin.provider import Check, Provider
@@ -158,6 +159,9 @@ class PluginManager:
         hook = self._pluggy.hook.agentenv_idempotency
         idempotency: Idempotency | None = hook(host=host, database=database, sandboxes=sandboxes, nodes=nodes)
         return idempotency
+
+    def outboxes(self, host: Host, database: Database, shared: SnapshotStore | None) -> Sequence[Outbox]:
+        return _flatten("outbox", self._pluggy.hook.agentenv_outbox(host=host, database=database, shared=shared))
 
     def starter(self, host: Host, starting: Starting) -> Starter | None:
         starter: Starter | None = self._pluggy.hook.agentenv_start(host=host, starting=starting)

@@ -155,7 +155,8 @@ class Creator:
             yield sandboxes
             if started := [sandbox.record for sandbox in sandboxes if sandbox.vm]:
                 made = Made(sandbox_ids=[record.id for record in started])
-                await self._services.records.save(*started, durable=False, also=write_for(made))
+                also = self._services.outboxes.created(started, write_for(made))
+                await self._services.records.save(*started, durable=False, also=also)
 
 
 @contextmanager

@@ -11,6 +11,7 @@ from pydantic import Field
 
 from agentenv_host.plugin.callers import DEFAULT_TEAM, current_caller
 from agentenv_host.plugin.errors import NotFoundError
+from agentenv_host.plugin.idempotency import Write
 from agentenv_host.plugin.sandboxes import Ending, Reason
 from agentenv_host.plugin.stored import Stored, Team, Whole
 from agentenv_host.plugin.supervisor import Line
@@ -70,12 +71,15 @@ class Endings:
         self._database = database
         self._config = config
 
-    async def replace(self, record: Record, ending: Ending, console: Sequence[Line] = (), *, durable: bool) -> None:
+    async def replace(
+        self, record: Record, ending: Ending, console: Sequence[Line], *, durable: bool, also: Write
+    ) -> None:
         """Delete the record, and keep this in its place."""
         known = record.model_dump(include={"id", "team", "template", "parent_id", "metadata", "started_at", "used"})
-        await self.add(EndedSandbox(**known, ending=ending, console=console[-CONSOLE_LINES_KEPT:]), durable=durable)
+        ended = EndedSandbox(**known, ending=ending, console=console[-CONSOLE_LINES_KEPT:])
+        await self.add(ended, durable=durable, also=also)
 
-    async def add(self, ended: EndedSandbox, *, durable: bool) -> None:
+    async def add(self, ended: EndedSandbox, *, durable: bool, also: Write = lambda _: None) -> None:
         ending, oldest = ended.ending, self._oldest()
         row = ended.id, ended.ended_at, ended.model_dump_json()
 
@@ -83,6 +87,7 @@ class Endings:
             db.execute("DELETE FROM sandboxes WHERE id = ?", (ended.id,))
             db.execute("DELETE FROM endings WHERE ended_at < ?", (oldest,))
             db.execute("REPLACE INTO endings VALUES (?, ?, ?)", row)
+            also(db)
 
         with metrics.phase("record"):
             await self._database.run(swap, durable=durable)

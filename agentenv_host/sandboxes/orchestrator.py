@@ -141,7 +141,9 @@ class Orchestrator:
         async with self._services.catalog.lease() as lease, self._registry.locked(sandbox_id) as sandbox:
             captured = await sandbox.capture(lease, memory=memory)
             template = Template(*split_reference(reference), captured.snapshot.id, sandbox_id=sandbox_id)
-            await self._names.assign(template, also=write_for(Made(snapshots=() if name else [template.reference])))
+            made = write_for(Made(snapshots=() if name else [template.reference]))
+            also = self._services.outboxes.checkpointed(sandbox.record, template.reference, made)
+            await self._names.assign(template, also=also)
             return template, captured
 
     @_uninterrupted

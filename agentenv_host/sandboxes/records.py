@@ -71,6 +71,8 @@ class Record(Stored):
     network: ByExtension = Field(default={}, exclude_if=lambda network: not network)
     """What each network extension keeps of the fields that it owns."""
     started_at: float
+    resumed_at: float | None = Field(default=None, exclude_if=lambda at: not at)
+    """When this node last resumed it."""
     end_at: float
     """When it times out or, once paused, when it stopped running."""
     paused: bool = False
@@ -96,7 +98,7 @@ class Record(Stored):
 
     def for_other_nodes(self) -> "Record":
         """Those of the first release would refuse it with these."""
-        return self.changed(used=None, connections=None)
+        return self.changed(used=None, connections=None, resumed_at=None)
 
     def summary(self, state: str) -> Summary:
         size = self.size.cpu_count, self.size.memory_mib
@@ -182,7 +184,11 @@ class RecordStore:
         return await self.search(Query(limit=-1))
 
     async def search(self, query: Query) -> list[Record]:
-        return await self._database.run(lambda db: [_parse(text) for (text,) in db.execute(*_search(db, query))])
+        def select(db: Connection) -> list[Record]:
+            # All at once, or a damaged one's traceback would keep the statement open, and with it the table locked.
+            return [_parse(text) for (text,) in db.execute(*_search(db, query)).fetchall()]
+
+        return await self._database.run(select)
 
     async def blank_unreadable(self) -> list[Unreadable]:
         """Empties the records that are damaged, so that they can be deleted."""

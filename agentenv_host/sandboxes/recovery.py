@@ -86,7 +86,8 @@ async def _readable_records(services: SandboxServices) -> list[Record]:
         return await services.records.all()
     except DamagedError:
         for lost in await services.records.blank_unreadable():
-            await services.endings.add(EndedSandbox(**vars(lost), ending=_RECORD_LOST), durable=True)
+            ended = EndedSandbox(**vars(lost), ending=_RECORD_LOST)
+            await services.endings.add(ended, durable=True, also=services.outboxes.lost(ended))
     return await services.records.all()
 
 

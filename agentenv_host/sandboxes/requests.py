@@ -80,6 +80,7 @@ def child_of(parent: Record, child_id: str, timeout_s: int) -> Record:
         id=child_id,
         parent_id=parent.id,
         released=False,
+        resumed_at=None,
         used=None,
         connections=None,
         access_token=new_token(),

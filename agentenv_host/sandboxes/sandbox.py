@@ -33,6 +33,7 @@ from agentenv_host.sandboxes import blame, lifecycle
 from agentenv_host.sandboxes.endings import Endings, explain
 from agentenv_host.sandboxes.events import Events
 from agentenv_host.sandboxes.lifecycle import Event, State
+from agentenv_host.sandboxes.outboxes import Outboxes
 from agentenv_host.sandboxes.ownership import Ownership
 from agentenv_host.sandboxes.records import Record, RecordStore, Used
 from agentenv_host.sandboxes.reviews import Reviews
@@ -58,6 +59,7 @@ class SandboxServices:
     records: RecordStore
     endings: Endings
     events: Events
+    outboxes: Outboxes
     reviews: Reviews
     ownership: Ownership
     starter_for: Callable[[Starting], Starter | None]
@@ -133,7 +135,7 @@ class Sandbox:
             record = self._record_running_on(vm, spec, timeout_s)
             await self._services.ownership.claim(self.record)
             # Durably, or a power cut could turn its clock back and no client would know.
-            await self._services.records.save(record, durable=True)
+            await self._save(record, durable=True)
             undo.pop_all()
             self.vm, self.record = vm, record
 
@@ -145,6 +147,7 @@ class Sandbox:
             hibernated=False,
             slot=vm.slot.number,
             size=spec.size,
+            resumed_at=time.time() if self.record.paused else self.record.resumed_at,
             end_at=self.record.end_at if timeout_s is None else time.time() + timeout_s,
             memory_snapshot_id=spec.restored.id if spec.restored else None,
             io_error=blame.after_start(self.record, spec),
@@ -252,7 +255,8 @@ class Sandbox:
     async def end(self, ending: Ending, console: Sequence[Line] = ()) -> Ending:
         ending = dataclasses.replace(ending, io_error=ending.io_error or self.record.io_error)
         record = self.record.changed(used=self._used())
-        await self._services.endings.replace(record, ending, console, durable=not self.vm)
+        event = self._services.outboxes.killed(record, ending)
+        await self._services.endings.replace(record, ending, console, durable=not self.vm, also=event)
         await self._go(explain(ending), ending)
         return ending
 
@@ -306,8 +310,12 @@ class Sandbox:
     async def update(self, *, durable: bool = True, **fields: Any) -> None:
         record = self.record.changed(**fields)
         await self._services.ownership.offer(record.for_other_nodes())
-        await self._services.records.save(record, durable=durable)
+        await self._save(record, durable=durable)
         self.record = record
+
+    async def _save(self, record: Record, *, durable: bool) -> None:
+        event = self._services.outboxes.changed(self.record, record)
+        await self._services.records.save(record, durable=durable, also=event)
 
     async def _pause_hibernated(self) -> None:
         """It has no VM, so only its record changes."""

@@ -13,6 +13,7 @@ from tests.hosts.services import Etcd, s3_server
 from tests.scenarios.shell import at_once
 
 SERVICES, PORT = "10.99.0.1", 7480
+EVENTS = {"key": "the key of the webhooks of all the nodes", "allowed_ranges": ["10.99.0.0/24"]}
 LOST_AFTER_S = round(8 * TIMEOUT_SCALE)
 
 _PLUG_IN = """
@@ -106,7 +107,7 @@ def open_cluster(folder, *, full, variant=None):
             own = {"url": f"http://{node.address}:{PORT}", "secret": "known to all the nodes", "timeout_s": timeout_s}
             settings = etcd.settings | own | {"lost_after_s": lost_after_s, "labels": {"address": node.address}}
             tables = variant(cluster, node) if variant else {"s3": s3.settings | {"timeout_s": timeout_s}}
-            node.reconfigure(**tables | {"cluster": settings | tables.get("cluster", {})})
+            node.reconfigure(**tables | {"cluster": settings | tables.get("cluster", {}), "events": EVENTS})
 
         steps = [etcd.start, s3.start, *(lambda number=number: make_node(number) for number in (11, 12, 13))]
         cluster = Cluster(at_once(lambda step: step(), steps)[2:], etcd, s3)

@@ -279,6 +279,9 @@ class Host(ABC):
         while (secrets := self.api("GET", "/secrets")).is_success and secrets.json():  # the release has none
             for secret in secrets.json():
                 self.api("DELETE", f"/secrets/{secret['secretID']}")
+        if (webhooks := self.api("GET", "/events/webhooks")).is_success:
+            for webhook in webhooks.json():
+                self.api("DELETE", f"/events/webhooks/{webhook['id']}")
         for name in self.templates().keys() - {"base"}:
             self.api("DELETE", f"/templates/{name if ':' in name.rpartition('/')[2] else f'{name}:default'}")
         usual = json.dumps({"cpu_count": 1, "memory_mib": self.memory_mib}, separators=(",", ":"))

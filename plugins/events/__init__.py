@@ -1,0 +1,1 @@
+"""Lifecycle events that outlast the agent, and webhooks that deliver them."""
