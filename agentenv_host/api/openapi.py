@@ -1,6 +1,7 @@
 """The OpenAPI document, made from the same models that parse and render."""
 
 import inspect
+import itertools
 import re
 from collections.abc import Iterable
 from importlib.metadata import version
@@ -36,8 +37,13 @@ def document(operations: Iterable[Operation]) -> Json:
 
 def _describe(operation: Operation, schemas: Json) -> Json:
     def schema_of(adapter: TypeAdapter[Any]) -> Json:
-        schema = adapter.json_schema(ref_template="#/components/schemas/{model}")
-        schemas.update(schema.pop("$defs", {}))
+        """Plugins may give different models the same name. The later ones get a number after it."""
+        for suffix in itertools.chain([""], map(str, itertools.count(2))):
+            schema = adapter.json_schema(ref_template="#/components/schemas/{model}" + suffix)
+            parts = {name + suffix: part for name, part in schema.pop("$defs", {}).items()}
+            if all(schemas.get(name, part) == part for name, part in parts.items()):
+                break
+        schemas.update(parts)
         return schema
 
     def content(adapter: TypeAdapter[Any] | None) -> Json:
