@@ -26,7 +26,7 @@ OPEN_PATHS = ("/health", "/openapi.json")
 
 
 def make_app(agent: Agent, api_key: Callable[[], str]) -> web.Application:
-    sandboxes = LocalSandboxes(agent.node, agent.creator, agent.orchestrator, agent.names, agent.envd_of)
+    sandboxes = LocalSandboxes(agent.node, agent.creator, agent.orchestrator, agent.names, agent.envd_of, agent.events)
     idempotency = agent.idempotency(sandboxes)
     operations = [*_own_operations(agent), *agent.plugin_operations(sandboxes), *operations_of(idempotency)]
     operations.sort(key=lambda each: each.path.endswith("{id:.+}"))  # which would match all that is under it

@@ -3,15 +3,18 @@
 import json
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
+from typing import Any
 
 from agentenv_host.agent.node import Node
 from agentenv_host.api import bodies, dispatch, replies
 from agentenv_host.plugin.callers import acting_as, current_caller
 from agentenv_host.plugin.sandbox_api import Connection
-from agentenv_host.plugin.sandboxes import Summary
+from agentenv_host.plugin.sandboxes import Summary, Transition
 from agentenv_host.plugin.startup import Envd
 from agentenv_host.plugin.storage import Layers
+from agentenv_host.plugin.supervisor import Line
 from agentenv_host.sandboxes.create import Creator
+from agentenv_host.sandboxes.events import Events
 from agentenv_host.sandboxes.orchestrator import Orchestrator
 from agentenv_host.sandboxes.records import Query
 from agentenv_host.templates.names import TemplateNames
@@ -25,6 +28,7 @@ class LocalSandboxes:
     _orchestrator: Orchestrator
     _names: TemplateNames
     _envd_of: Callable[[str], Envd]
+    _events: Events
 
     async def get(self, sandbox_id: str) -> Summary:
         await self._node.registry.authorize(sandbox_id)
@@ -53,6 +57,23 @@ class LocalSandboxes:
     async def resume(self, sandbox_id: str, timeout_s: int) -> Connection:
         await self._node.registry.authorize(sandbox_id)
         return replies.Connection.of(await self._orchestrator.resume(sandbox_id, timeout_s, Start()), self._node)
+
+    async def extend(self, sandbox_id: str, timeout_s: int) -> None:
+        await self._node.registry.authorize(sandbox_id)
+        await self._orchestrator.set_timeout(sandbox_id, timeout_s, may_shorten=False)
+
+    async def metrics(self, sandbox_id: str, start: int) -> Sequence[Mapping[str, Any]]:
+        await self._node.registry.authorize(sandbox_id)
+        samples = (await self._orchestrator.usage(sandbox_id)).between(start, None)
+        return [replies.Metric.of(*sample).model_dump(mode="json", by_alias=True) for sample in samples]
+
+    async def console(self, sandbox_id: str) -> Sequence[Line]:
+        await self._node.registry.authorize(sandbox_id)
+        return await self._orchestrator.console(sandbox_id)
+
+    async def transitions(self, sandbox_id: str) -> Sequence[Transition]:
+        await self._node.registry.authorize(sandbox_id)
+        return [each for each in self._events.recent if each.sandbox.sandbox_id == sandbox_id]
 
     async def kill(self, sandbox_id: str) -> None:
         await self._node.registry.authorize(sandbox_id)

@@ -51,6 +51,13 @@ class SandboxPage(Page):
         )
 
 
+class RunningSandboxes(BaseModel):
+    metadata: MetadataFilter = Field(default={})
+
+    def query(self, team: str) -> Query:
+        return Query(limit=-1, paused=False, metadata=self.metadata, team=team)
+
+
 class SnapshotPage(Page):
     sandbox_id: str | None = Field(default=None, alias="sandboxID")
     name: str | None = None

@@ -35,6 +35,11 @@ class SandboxRoutes:
         found = await self.orchestrator.search(query.query(call.caller.team))
         return [replies.Listed.of(r, self.node) for r in query.cut(found, call.headers, lambda r: (r.started_at, r.id))]
 
+    @operation("GET", "/sandboxes", status=200, access=Access.TEAM)
+    async def running(self, call: Call, query: queries.RunningSandboxes) -> list[replies.Listed]:
+        """List all running sandboxes in one reply, newest first."""
+        return [replies.Listed.of(r, self.node) for r in await self.orchestrator.search(query.query(call.caller.team))]
+
     @operation("GET", "/sandboxes/{id}", status=200, access=Access.TEAM)
     async def get(self, call: Call, query: queries.WaitForStored) -> replies.Detail:
         """Describe a sandbox."""

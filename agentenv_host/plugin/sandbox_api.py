@@ -1,12 +1,13 @@
 """How a plugin's operations act on this node's sandboxes. Each call does what the route of the same name does."""
 
 from collections.abc import Mapping, Sequence
-from typing import Protocol
+from typing import Any, Protocol
 
 from agentenv_host.plugin.operations import Reply
-from agentenv_host.plugin.sandboxes import Summary
+from agentenv_host.plugin.sandboxes import Summary, Transition
 from agentenv_host.plugin.startup import Envd
 from agentenv_host.plugin.storage import Layers
+from agentenv_host.plugin.supervisor import Line
 
 
 class SandboxReply(Reply):
@@ -50,6 +51,17 @@ class Sandboxes(Protocol):
     async def pause(self, sandbox_id: str, *, memory: bool = True) -> None: ...
 
     async def resume(self, sandbox_id: str, timeout_s: int) -> Connection: ...
+
+    async def extend(self, sandbox_id: str, timeout_s: int) -> None:
+        """Lets one that is not paused run for at least that much longer."""
+
+    async def metrics(self, sandbox_id: str, start: int) -> Sequence[Mapping[str, Any]]:
+        """The JSON of its samples since that Unix time."""
+
+    async def console(self, sandbox_id: str) -> Sequence[Line]: ...
+
+    async def transitions(self, sandbox_id: str) -> Sequence[Transition]:
+        """Those that `GET /events` has of it, oldest first."""
 
     async def kill(self, sandbox_id: str) -> None: ...
 

@@ -109,11 +109,12 @@ class Orchestrator:
             return sandbox.record
 
     @_uninterrupted
-    async def set_timeout(self, sandbox_id: str, timeout_s: int) -> None:
+    async def set_timeout(self, sandbox_id: str, timeout_s: int, *, may_shorten: bool = True) -> None:
         async with self._registry.locked(sandbox_id) as sandbox:
             if sandbox.state is State.PAUSED:
                 raise ConflictError("a paused sandbox has no timeout", hint="resume it with one")
-            await sandbox.update(durable=False, end_at=time.time() + timeout_s)
+            if (end_at := time.time() + timeout_s) > sandbox.record.end_at or may_shorten:
+                await sandbox.update(durable=False, end_at=end_at)
 
     @_uninterrupted
     async def set_paused_retention(self, sandbox_id: str, retention_s: int | None) -> None:

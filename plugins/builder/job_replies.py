@@ -4,6 +4,7 @@ from datetime import datetime
 from typing import Any, Self, get_args
 
 from agentenv_host.plugin import builds
+from agentenv_host.plugin.log_pages import LogEntry
 from agentenv_host.plugin.operations import Reply, moment
 from agentenv_plugins.builder.jobs import Level, Report, Status
 
@@ -24,12 +25,6 @@ class Reserved(Started):
 class UploadLink(Reply):
     present: bool
     url: str
-
-
-class LogEntry(Reply):
-    timestamp: datetime
-    level: Level
-    message: str
 
 
 class JobFailure(Reply):

@@ -21,6 +21,7 @@ from agentenv_plugins.builder.conversion import Converter
 from agentenv_plugins.builder.drives import Drives
 from agentenv_plugins.builder.jobs import Jobs
 from agentenv_plugins.builder.lazy_copies import LazyCopies
+from agentenv_plugins.builder.overview_routes import OverviewRoutes
 from agentenv_plugins.builder.plugin_builds import PluginBuilds
 from agentenv_plugins.builder.popular_templates import PopularTemplates
 from agentenv_plugins.builder.prepare_routes import PrepareRoutes
@@ -56,7 +57,8 @@ class TemplateBuilder(Builder):
                 TemplateRoutes(services.names, services.resolver),
                 PrepareRoutes(services),
                 TransferRoutes(self._transfers, pushes, copies, self._uploads),
-                BuildRoutes(services, builds, jobs, self._uploads),
+                build_routes := BuildRoutes(services, builds, jobs, self._uploads),
+                OverviewRoutes(build_routes),
                 ContextRoutes(build_services, builds),
             )
         finally:

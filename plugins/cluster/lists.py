@@ -31,6 +31,10 @@ class Lists:
         replies, newest_first = await self._from_all(request, here), request.query.get("order") != "asc"
         return _merged(request, replies, "startedAt", "sandboxID", newest_first=newest_first)
 
+    async def running_sandboxes(self, request: web.Request, here: Handler) -> web.Response:
+        items = [item for reply in await self._from_all(request, here) for item in json_of(reply)]
+        return web.json_response(sorted(items, key=_time("startedAt"), reverse=True))
+
     async def endings(self, request: web.Request, here: Handler) -> web.Response:
         return _merged(request, await self._from_all(request, here), "endedAt", "sandboxID")
 
@@ -46,13 +50,15 @@ class Lists:
         return _merged(request, await self._from_all(request, here), "createdAt", "buildID")
 
     async def builds(self, request: web.Request, here: Handler) -> web.StreamResponse:
-        theirs = [reply for reply in await self._from_others(request) if reply.status == 200]
-        try:
-            replies = [await here(request), *theirs]
-        except NotFoundError:
-            if not (replies := list(theirs)):
-                raise
-        return _merged(request, replies, "createdAt", "buildID")
+        return _merged(request, await self._from_any(request, here), "createdAt", "buildID")
+
+    async def template(self, request: web.Request, here: Handler) -> web.Response:
+        """With the builds of all nodes."""
+        replies = await self._from_any(request, here)
+        parts = [web.json_response(json_of(each)["builds"], headers=_token_of(each)) for each in replies]
+        page = _merged(request, parts, "createdAt", "buildID")
+        described = max(map(json_of, replies), key=lambda each: each["cpuCount"])  # a node without its manifest says 0
+        return web.json_response(described | {"builds": json_of(page)}, headers=_token_of(page))
 
     async def nodes(self, request: web.Request, here: Handler) -> web.Response:
         async def described(member: Member) -> Any:
@@ -71,6 +77,16 @@ class Lists:
         if any(reply.status != 200 for reply in replies):
             raise UnavailableError("a node failed to give its part of the list")
         return replies
+
+    async def _from_any(self, request: web.Request, here: Handler) -> list[web.StreamResponse]:
+        """Those that know what it names."""
+        theirs = [reply for reply in await self._from_others(request) if reply.status == 200]
+        try:
+            return [await here(request), *theirs]
+        except NotFoundError:
+            if not theirs:
+                raise
+            return theirs
 
     async def _from_others(self, request: web.Request) -> list[web.StreamResponse]:
         others = [member for member in self._members() if member.id != self._me]
@@ -92,6 +108,10 @@ def _merged(
     if len(ordered) > len(page) or any(NEXT_TOKEN in reply.headers for reply in replies):
         response.headers[NEXT_TOKEN] = token_after(at(page[-1]), page[-1][key])
     return response
+
+
+def _token_of(reply: web.StreamResponse) -> dict[str, str]:
+    return {NEXT_TOKEN: reply.headers[NEXT_TOKEN]} if NEXT_TOKEN in reply.headers else {}
 
 
 def _limit(request: web.Request, default: int) -> int:

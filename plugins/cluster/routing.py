@@ -30,11 +30,11 @@ SIGNER = "/cluster/signer"
 
 _SANDBOX_ID = re.compile(r"[a-z0-9]{20}")
 _SANDBOX = re.compile(rf"(?:/v2)?/sandboxes/({_SANDBOX_ID.pattern})(?:/(.+))?")
-_WITHOUT_TEMPLATES = ("connect", "fork", "pause", "resume", "timeout")
+_WITHOUT_TEMPLATES = ("connect", "fork", "pause", "refreshes", "resume", "timeout")
 _CREATES = ("/sandboxes", "/v2/sandboxes", "/sandboxes-cold")
 _IDEMPOTENT = re.compile("|".join((*_CREATES, r"/sandboxes/\w+/(?:fork|snapshots)")))
 _STREAMED_BUILDS = ("/templates/contexts", "/templates/compose")
-_BY_NODE = re.compile(r"/nodes/(\w{8})(?:/.+)?|(?:/v2)?/templates/.+/builds/(\w{8})-[\w-]{27}(?:/status)?")
+_BY_NODE = re.compile(r"/nodes/(\w{8})(?:/.+)?|(?:/v2)?/templates/.+/builds/(\w{8})-[\w-]{27}(?:/status|/logs)?")
 _FILES, _BUILDS = re.compile(r"/templates/(.+)/files/\w+"), re.compile(r"/templates/(?!aliases/).+/builds")
 _TEMPLATES = re.compile(r"(?:/v\d)?/(?:templates|snapshots)(?:/.*)?")
 
@@ -92,6 +92,9 @@ class RequestRouter:
                 return await self.peers.relay(member, request)
         if _TEMPLATES.fullmatch(path) and not path.endswith("/status"):
             await self.session.catch_up()
+        resource = request.match_info.route.resource
+        if not is_relayed and request.method == "GET" and resource and resource.canonical == "/templates/{id}":
+            return await self.lists.template(request, here)
         return await here(request)
 
     async def _for_sandbox(
@@ -205,6 +208,7 @@ class RequestRouter:
         if path == "/snapshots" and request.query.get("metadata"):
             return lists.snapshots
         fixed = {
+            "/sandboxes": lists.running_sandboxes,
             "/v2/sandboxes": lists.sandboxes,
             "/endings": lists.endings,
             "/events": lists.events,

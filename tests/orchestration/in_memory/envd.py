@@ -5,7 +5,7 @@ from contextlib import asynccontextmanager
 
 from agentenv_host.plugin.density import GuestMemory
 from agentenv_host.plugin.errors import GuestError
-from agentenv_host.vm.envd_client import CALL_TIMEOUT_S, Activity
+from agentenv_host.vm.envd_client import CALL_TIMEOUT_S, Activity, Usage
 from tests.orchestration.in_memory.blocks import PAGES
 from tests.orchestration.in_memory.guest import FIRST_KERNEL
 
@@ -42,6 +42,12 @@ class InMemoryEnvd:
     async def memory(self):
         async with self._answering("memory") as guest:
             return GuestMemory(128 * MIB, 64 * MIB, 96 * MIB, 0, 32 * MIB, 32 * MIB, guest.balloon_bytes)
+
+    async def usage(self):
+        async with self._answering("usage"):
+            return Usage(
+                cpuCount=1, cpuUsedPct=0, memUsed=MIB, memTotal=128 * MIB, memCache=0, diskUsed=0, diskTotal=MIB
+            )
 
     async def wait_until_booted(self):
         await self._answer("wait_until_booted")

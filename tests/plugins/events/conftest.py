@@ -11,9 +11,9 @@ import pytest
 from aiohttp import web
 from aiohttp.test_utils import TestClient, TestServer
 
-from agentenv_host.api import app, dispatch
+from agentenv_host.api import dispatch
 from agentenv_host.plugin.callers import Caller, acting_as, current_caller
-from agentenv_host.plugin.errors import HostError, UnavailableError
+from agentenv_host.plugin.errors import AgentenvError, HostError, UnavailableError, status_of
 from agentenv_host.plugin.nodes import Nodes
 from agentenv_host.plugin.outbox import LifecycleEvent
 from agentenv_host.plugin.sandboxes import Summary
@@ -36,7 +36,7 @@ class Node(Nodes):
         self.outbox = EventOutbox(host, self.database, store)
         await self.outbox.start()
         self._running.push_async_callback(self.outbox.stop)
-        application = web.Application(middlewares=[app._errors_as_json])
+        application = web.Application()
         for each in self.outbox.operations(self if store else None):
             application.router.add_route(each.method, each.path, partial(self._serve, each))
         self._client = await self._running.enter_async_context(TestClient(TestServer(application)))
@@ -46,7 +46,10 @@ class Node(Nodes):
 
     async def _serve(self, operation, request):
         with acting_as(Caller(team := request.headers["Team"], is_admin=team == "default")):
-            return await dispatch._serve(operation, request)
+            try:
+                return await dispatch._serve(operation, request)
+            except AgentenvError as error:
+                return web.json_response({"message": str(error)}, status=status_of(error))
 
     async def api(self, method, path, body=None, team="red"):
         async with self._client.request(method, path, json=body, headers={"Team": team}) as reply:
