@@ -18,6 +18,7 @@ from agentenv_host.cluster.ownership import ClusterOwnership
 from agentenv_host.cluster.remote import RemoteSnapshots
 from agentenv_host.cluster.store_location import use_store
 from agentenv_host.cluster.uploader import Uploader
+from agentenv_host.plugin.access import AccessPolicy, Usage
 from agentenv_host.plugin.builder import BuilderServices
 from agentenv_host.plugin.disks import DiskServices
 from agentenv_host.plugin.errors import host_failure
@@ -43,6 +44,7 @@ from agentenv_host.sandboxes.monitor import poll_for_failures
 from agentenv_host.sandboxes.orchestrator import Orchestrator
 from agentenv_host.sandboxes.outboxes import Outboxes
 from agentenv_host.sandboxes.ownership import Ownership
+from agentenv_host.sandboxes.quotas import Quotas
 from agentenv_host.sandboxes.records import RecordStore
 from agentenv_host.sandboxes.recovery import recover, taking_over
 from agentenv_host.sandboxes.registry import Registry
@@ -95,6 +97,7 @@ class Agent:
     idempotency: Callable[[Sandboxes], Idempotency | None]
     plugin_routes: Mapping[str, Sequence[web.RouteDef]]
     router: Router
+    access: Sequence[AccessPolicy]
 
 
 @asynccontextmanager
@@ -154,10 +157,21 @@ async def _start(
     stack.callback(events.close)
     registry = Registry(endings)
     reviews = Reviews(plugins.reviewers(host), lambda: registry.summaries(paused=False), config)
+    quotas = Quotas(registry.unpaused)
     ownership = ClusterOwnership(cluster, remote, catalog) if remote else Ownership()
     records, outboxes = RecordStore(database), plugins.outboxes(host, database, shared)
     services = SandboxServices(
-        launcher, capturer, catalog, records, endings, events, Outboxes(outboxes), reviews, ownership, starter_for
+        launcher,
+        capturer,
+        catalog,
+        records,
+        endings,
+        events,
+        Outboxes(outboxes),
+        reviews,
+        quotas,
+        ownership,
+        starter_for,
     )
     drain, router = Drain(host.tag, registry, admission, teardown, cluster), SandboxRouter(registry, cluster)
     admission.set_drained(admission.drained and not set_up)  # an upgrade drains the host, and then runs setup
@@ -209,6 +223,12 @@ async def _start(
     disks = DiskServices(LocalDisks(registry, catalog, resolver, build_vms), storage, providers.filesystem)
     for_node = (storage, drain, catalog, collector, providers.builder, versions)
     nodes = cluster.nodes if cluster else None
+    if not set_up:
+        usage = Usage(quotas.running, admission.waiting_by_team, sizes.of_team)
+        quotas.policies = plugins.access(host, usage, nodes if cluster and cluster.knows_teams else None)
+    for policy in quotas.policies:
+        await policy.start()
+        stack.push_async_callback(policy.stop)
     return Agent(
         node=Node(node_id, config, registry, admission, pool, sizes, extensions, *for_node),
         providers=providers,
@@ -233,6 +253,7 @@ async def _start(
         idempotency=partial(plugins.idempotency, host, database, nodes=nodes),
         plugin_routes=plugins.routes(host, registry.summaries),
         router=router,
+        access=quotas.policies,
     )
 
 

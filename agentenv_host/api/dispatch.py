@@ -2,13 +2,14 @@
 
 import re
 import time
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 
 from aiohttp import web
 from pydantic import BaseModel, ValidationError
 
 from agentenv_host.plugin import server_timing
+from agentenv_host.plugin.access import AccessPolicy
 from agentenv_host.plugin.callers import acting_as, current_caller
 from agentenv_host.plugin.config_file import did_you_mean
 from agentenv_host.plugin.errors import InvalidError
@@ -21,20 +22,26 @@ _OF_A_SANDBOX = re.compile(r"(/v\d+)?/sandboxes/\{(?P<parameter>\w+)")
 
 
 async def handle(
-    registry: Registry, idempotency: Idempotency | None, operation: Operation, request: web.Request
+    registry: Registry,
+    policies: Sequence[AccessPolicy],
+    idempotency: Idempotency | None,
+    operation: Operation,
+    request: web.Request,
 ) -> web.Response:
     """Whichever plugin a route under /sandboxes/{id} is from, it is not run for another team's sandbox."""
+
+    async def serve() -> web.Response:
+        for policy in policies if operation.stores else ():
+            await policy.check_storage(current_caller().team)
+        return await _serve(operation, request)
+
     named = operation.needs_key and _OF_A_SANDBOX.match(operation.path)
     with acting_as(await registry.authorize(request.match_info[named["parameter"]]) if named else current_caller()):
-        return await _serve_once(idempotency, operation, request)
-
-
-async def _serve_once(idempotency: Idempotency | None, operation: Operation, request: web.Request) -> web.Response:
-    if not (operation.idempotent and KEY_HEADER in request.headers):
-        return await _serve(operation, request)
-    if not idempotency:
-        raise InvalidError(f"{KEY_HEADER} is not supported on this host", hint="install the plugin idempotency")
-    return await idempotency.once(request, lambda: _serve(operation, request))
+        if not (operation.idempotent and KEY_HEADER in request.headers):
+            return await serve()
+        if not idempotency:
+            raise InvalidError(f"{KEY_HEADER} is not supported on this host", hint="install the plugin idempotency")
+        return await idempotency.once(request, serve)
 
 
 async def _serve(operation: Operation, request: web.Request) -> web.Response:

@@ -67,6 +67,7 @@ class SetStatus(Body):
 
 class Occupant(Reply):
     sandbox_id: str
+    team_id: str
     template_id: str
     state: str
     cpu_count: int
@@ -177,6 +178,7 @@ class NodeRoutes:
         return [
             Occupant(
                 sandbox_id=sandbox.record.id,
+                team_id=sandbox.record.team,
                 template_id=sandbox.record.template,
                 state=sandbox.state,
                 cpu_count=vm.size.cpu_count,

@@ -1,6 +1,6 @@
 """GET /metrics."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 
 from aiohttp import web
 from prometheus_client import generate_latest
@@ -8,6 +8,7 @@ from prometheus_client.core import GaugeMetricFamily
 from prometheus_client.registry import Collector
 
 from agentenv_host.agent.node import Node
+from agentenv_host.plugin.access import AccessPolicy
 from agentenv_host.sandboxes.lifecycle import State
 from agentenv_host.state import metrics
 
@@ -39,6 +40,7 @@ class _Gauges(Collector):
             yield GaugeMetricFamily(f"agentenv_{name}", meaning, value=float(value))
 
 
-async def scrape(node: Node, request: web.Request) -> web.Response:
+async def scrape(node: Node, policies: Sequence[AccessPolicy], request: web.Request) -> web.Response:
     text = generate_latest(metrics.REGISTRY) + generate_latest(_Gauges(node))
+    text += b"".join([await policy.metrics() for policy in policies])
     return web.Response(body=text, headers={"Content-Type": "text/plain; version=0.0.4; charset=utf-8"})

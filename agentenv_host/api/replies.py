@@ -138,6 +138,8 @@ class Detail(Listed, Connection):
     pause_mode: Literal["full", "filesystem"] | None = None
     stored: bool = False
     """It is paused and in the snapshot store, and so would outlive its host."""
+    team_id: str
+    node_draining: bool
 
     @classmethod
     def _fields(cls, record: Record, node: Node) -> dict[str, Any]:
@@ -155,6 +157,7 @@ class Detail(Listed, Connection):
         )
         fields = super()._fields(record, node) | {"lifecycle": lifecycle, "network": network}
         fields["allow_internet_access"] = egress.internet_access
+        fields |= {"team_id": record.team, "node_draining": node.admission.drained}
         if record.paused:
             fields["pause_mode"] = "full" if record.paused_with_memory else "filesystem"
         return fields

@@ -3,7 +3,7 @@
 from dataclasses import dataclass
 
 from agentenv_host.api import bodies, queries, replies
-from agentenv_host.plugin.callers import Access
+from agentenv_host.plugin.callers import Access, scoped
 from agentenv_host.plugin.errors import NotFoundError
 from agentenv_host.plugin.operations import Call, operation
 from agentenv_host.sandboxes.orchestrator import Orchestrator
@@ -48,7 +48,7 @@ class SnapshotRoutes:
             metadata=query.metadata,
         )
         page = query.cut(found, call.headers, lambda t: (t.created_at, t.reference))
-        holdings = await self.sizes.of([Holder(each.reference, each.snapshot_id) for each in page])
+        holdings = await self.sizes.of([Holder(scoped(each.reference), each.snapshot_id) for each in page])
         return [
             ListedSnapshot(**dict(replies.Snapshot.of(template)), metadata=metadata, **vars(holding))
             for template, metadata, holding in zip(page, await self.names.metadata_of(page), holdings, strict=True)

@@ -9,6 +9,7 @@ from typing import Any
 from agentenv_host.cluster import shared_templates
 from agentenv_host.cluster.ownership import ReleasedSandbox, platform_name, resident
 from agentenv_host.cluster.remote import RemoteSnapshots
+from agentenv_host.plugin.callers import current_caller
 from agentenv_host.plugin.cluster import Names, Node, Parcel, Resident
 from agentenv_host.plugin.errors import MovedError, NotFoundError, host_failure
 from agentenv_host.plugin.files import write_whole
@@ -108,8 +109,9 @@ class ThisNode(Node):
         return error.ended.ending if isinstance(error, EndedError) else None
 
     async def remember(self, sandbox_id: str, template: str, started_at: float, ending: Ending) -> None:
+        team = current_caller().team
         with logs.about(sandbox_id):
-            ended = EndedSandbox(id=sandbox_id, template=template, started_at=started_at, ending=ending)
+            ended = EndedSandbox(id=sandbox_id, team=team, template=template, started_at=started_at, ending=ending)
             await self.services.endings.add(ended, durable=False, also=self.services.outboxes.lost(ended))
 
     async def _unless_gone(self, work: Coroutine[Any, Any, None]) -> None:
@@ -123,9 +125,7 @@ class ThisNode(Node):
             if (self.host.home / CLUSTER_ID).read_text().strip() == cluster_id:
                 return None
         await stand_alone(self.host, self.registry)
-        return await shared_templates.encode(
-            {each.reference: each for each in await self.names.shareable()}, self.remote
-        )
+        return await shared_templates.encode(await self.names.shareable(), self.remote)
 
     async def joined(self, cluster_id: str) -> None:
         with host_failure("note the cluster's id"):

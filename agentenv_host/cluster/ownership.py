@@ -31,7 +31,7 @@ class ReleasedSandbox(Stored):
 
 def resident(record: Record, state: State) -> Resident:
     seen_as = _CLUSTER_STATES.get(state)
-    return Resident(record.id, record.template, record.started_at, seen_as or "passing", record.released)
+    return Resident(record.id, record.template, record.started_at, seen_as or "passing", record.released, record.team)
 
 
 def platform_name(vmm: VmmIdentity) -> str:

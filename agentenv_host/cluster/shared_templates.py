@@ -4,6 +4,7 @@ from dataclasses import replace
 from typing import Literal
 
 from agentenv_host.cluster.remote import RemoteSnapshots
+from agentenv_host.plugin.callers import unscoped
 from agentenv_host.plugin.cluster import Cluster, Names
 from agentenv_host.plugin.stored import Stored
 from agentenv_host.plugin.templates import Template
@@ -23,7 +24,9 @@ async def encode(changes: Changes, remote: RemoteSnapshots) -> Names:
         if template.snapshot_id:
             source = f"stored {await remote.name_of(template.snapshot_id)} {template.snapshot_id}"
             template = replace(template, snapshot_id=None, source=source)
-        return _SharedTemplate(template=template).model_dump_json()
+        # The first release refuses both fields. The team is in the key.
+        left_out = {"team"} if template.public else {"team", "public"}
+        return _SharedTemplate(template=template).model_dump_json(exclude={"template": left_out})
 
     return {reference: await text_of(template) if template else None for reference, template in changes.items()}
 
@@ -34,8 +37,9 @@ async def share(cluster: Cluster, remote: RemoteSnapshots, changes: Changes) -> 
 
 def decode(names: Names) -> Changes:
     def template_of(reference: str, text: str) -> Template:
-        name, _, tag = reference.rpartition(":")
-        template = replace(_SharedTemplate.model_validate_json(text).template, name=name, tag=tag)
+        key, _, tag = reference.rpartition(":")
+        name, team = unscoped(key)
+        template = replace(_SharedTemplate.model_validate_json(text).template, name=name, tag=tag, team=team)
         return (
             replace(template, snapshot_id=template.source.split()[2])
             if template.source and not template.image

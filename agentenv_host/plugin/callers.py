@@ -63,3 +63,9 @@ def scoped(name: str, team: str | None = None) -> str:
     """A key that no other pair of name and team has. The default team's names stay as earlier releases stored them."""
     team = current_caller().team if team is None else team
     return name if team == DEFAULT_TEAM and not name.startswith("~") else f"~{team}~{name}"
+
+
+def unscoped(key: str) -> tuple[str, str]:
+    """The name and the team."""
+    team, _, name = key[1:].partition("~")
+    return (name, team) if key.startswith("~") else (key, DEFAULT_TEAM)

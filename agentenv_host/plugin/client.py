@@ -9,6 +9,7 @@ from typing import Any
 from urllib.parse import quote, urlencode, urlsplit
 
 from agentenv_host.plugin.address import api_key_path, local_url
+from agentenv_host.plugin.callers import TEAM_HEADER
 from agentenv_host.plugin.errors import AgentenvError, HostError, InvalidError, NotFoundError
 
 Content = bytes | Iterable[bytes] | None
@@ -44,6 +45,7 @@ def path_of(*segments: str) -> str:
 class AgentClient:
     def __init__(self) -> None:
         self._url, self._key = agent_address()
+        self._team = {TEAM_HEADER: team} if (team := os.environ.get("AGENTENV_TEAM")) else {}
 
     def call(self, method: str, path: str, body: object = None) -> Any:
         return self.send(method, path, None if body is None else json.dumps(body).encode())
@@ -54,7 +56,7 @@ class AgentClient:
 
     def open(self, method: str, path: str, content: Content = None) -> http.client.HTTPResponse:
         """Like `request`, with the API key."""
-        return self.request(method, path, {"X-API-Key": self._key}, content)
+        return self.request(method, path, {"X-API-Key": self._key, **self._team}, content)
 
     def list_all(self, path: str, **filters: str | None) -> list[Any]:
         items: list[Any] = []

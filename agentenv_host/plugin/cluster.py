@@ -12,6 +12,7 @@ from typing import Literal
 from aiohttp import web
 from aiohttp.typedefs import Handler
 
+from agentenv_host.plugin.callers import ADMINISTRATOR, DEFAULT_TEAM, Caller
 from agentenv_host.plugin.cpu import Processor
 from agentenv_host.plugin.nodes import Nodes
 from agentenv_host.plugin.placement import Candidate, Placing
@@ -30,6 +31,7 @@ class Resident:
     state: Literal["passing", "running", "paused"]
     """A hibernated one is running."""
     released: bool
+    team: str = DEFAULT_TEAM
 
 
 @dataclass(frozen=True)
@@ -89,7 +91,7 @@ class Node(ABC):
 
     @abstractmethod
     async def remember(self, sandbox_id: str, template: str, started_at: float, ending: Ending) -> None:
-        """The end of a sandbox whose own node cannot tell of it."""
+        """The end of a sandbox whose own node cannot tell of it. It is kept for the current caller's team."""
 
     # Templates.
 
@@ -127,6 +129,8 @@ class Cluster(Provider, ABC):
 
     nodes: Nodes = Nodes()
     """What other plugins get. `join` may set it."""
+    knows_teams = False
+    """Whether `current_caller()` goes with each call to another node. If not, only the administrator is served."""
 
     @abstractmethod
     async def join(self, node: Node) -> None:
@@ -139,6 +143,10 @@ class Cluster(Provider, ABC):
     @abstractmethod
     def is_from_a_peer(self, request: web.Request) -> bool:
         """Whether another node vouches for its API key. It does not for what it relays to a guest."""
+
+    def caller_of(self, request: web.Request) -> Caller:
+        """For whom a peer has sent it."""
+        return ADMINISTRATOR
 
     @abstractmethod
     async def handle(self, request: web.Request, here: Handler) -> web.StreamResponse:

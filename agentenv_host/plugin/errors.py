@@ -25,8 +25,12 @@ class InvalidError(AgentenvError):
     """The request, file or setting is wrong."""
 
 
+class UnauthorizedError(AgentenvError):
+    """The request has no valid key."""
+
+
 class DeniedError(AgentenvError):
-    """A plugin has vetoed the request."""
+    """The caller may not do that, or a plugin has vetoed it."""
 
 
 class NotFoundError(AgentenvError):
@@ -82,6 +86,7 @@ class BusyError(GuestError):
 # The SDKs repeat a request after 429 and 503, so those are only for errors that changed nothing.
 STATUSES = {
     InvalidError: 400,
+    UnauthorizedError: 401,
     DeniedError: 403,
     NotFoundError: 404,
     ConflictError: 409,

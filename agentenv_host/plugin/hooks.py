@@ -10,6 +10,7 @@ from pathlib import Path
 import pluggy
 from aiohttp import web
 
+from agentenv_host.plugin.access import AccessPolicy, Usage
 from agentenv_host.plugin.builder import Builder
 from agentenv_host.plugin.builds import Builds
 from agentenv_host.plugin.cluster import Cluster
@@ -156,7 +157,7 @@ def agentenv_prove(host: Host, request: ProofRequest) -> bool | None:
 
 @hookspec
 def agentenv_routes(host: Host, sandboxes: Callable[[], Sequence[Summary]]) -> Sequence[web.RouteDef]:
-    """Add routes under /plugins/<the plugin's name>, behind the API key. Their handlers run on the event loop."""
+    """Add routes under /plugins/<the plugin's name>, for the administrator. Their handlers run on the event loop."""
     raise NotImplementedError
 
 
@@ -165,6 +166,12 @@ def agentenv_operations(
     host: Host, sandboxes: Sandboxes, nodes: Nodes | None, builds: Builds, disks: DiskServices
 ) -> Sequence[Operation]:
     """Add routes to the API itself, and to its OpenAPI document."""
+    raise NotImplementedError
+
+
+@hookspec
+def agentenv_access(host: Host, usage: Usage, nodes: Nodes | None) -> AccessPolicy:
+    """Authenticate callers besides the administrator, audit requests, or limit teams. Every plugin's policy is used."""
     raise NotImplementedError
 
 

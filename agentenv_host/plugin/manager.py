@@ -12,6 +12,7 @@ import pluggy
 from aiohttp import web
 
 from agentenv_host.plugin import API_VERSION, hooks
+from agentenv_host.plugin.access import AccessPolicy, Usage
 from agentenv_host.plugin.builder import Builder
 from agentenv_host.plugin.builds import Builds
 from agentenv_host.plugin.cluster import Cluster
@@ -175,6 +176,10 @@ class PluginManager:
     def routes(self, host: Host, sandboxes: Callable[[], Sequence[Summary]]) -> Mapping[str, Sequence[web.RouteDef]]:
         callers = self._each("agentenv_routes", host=host, sandboxes=sandboxes)
         return {name: call() or () for name, call in callers.items()}
+
+    def access(self, host: Host, usage: Usage, nodes: Nodes | None) -> Sequence[AccessPolicy]:
+        callers = self._each("agentenv_access", host=host, usage=usage, nodes=nodes)
+        return [policy for call in callers.values() if (policy := call())]
 
     def reviewers(self, host: Host) -> Mapping[str, Callable[[Proposal], object]]:
         return self._each("agentenv_review", "proposal", host=host)

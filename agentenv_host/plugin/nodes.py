@@ -23,13 +23,13 @@ class Nodes:
         raise InvalidError(_UNSUPPORTED)
 
     async def call(self, node_id: str, method: str, path: str, body: object = None) -> Any:
-        """Has that node serve, or route, a request as a client's. Returns its JSON, or raises its error's class."""
+        """Has that node serve, or route, it as the caller's request. Returns its JSON, or raises its error."""
         raise InvalidError(_UNSUPPORTED)
 
     async def read(self, name: str) -> str | None:
         """A value that all nodes share. Its name starts with the plugin's and a slash."""
         raise InvalidError(_UNSUPPORTED)
 
-    async def swap(self, name: str, old: str | None, new: str | None, kept_s: int) -> bool:
-        """Compare and swap, where None is no value. The new one expires some minutes after `kept_s`."""
+    async def swap(self, name: str, old: str | None, new: str | None, kept_s: int | None) -> bool:
+        """Compare and swap, where None is no value. The new one expires some minutes after any `kept_s`."""
         raise InvalidError(_UNSUPPORTED)

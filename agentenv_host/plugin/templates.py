@@ -8,7 +8,8 @@ from typing import Annotated
 
 from pydantic import BeforeValidator, Field
 
-from agentenv_host.plugin.errors import InvalidError, NotFoundError
+from agentenv_host.plugin.callers import DEFAULT_TEAM, current_caller
+from agentenv_host.plugin.errors import DeniedError, InvalidError, NotFoundError
 from agentenv_host.plugin.host import Settings
 from agentenv_host.plugin.manifest import Size
 
@@ -56,6 +57,10 @@ class Template:
     created_at: float = field(default_factory=lambda: round(time.time(), 6))  # as clients see it
     image: str | None = None
     """What was asked for, of which `source` is the answer."""
+    public: bool = False
+    """Every team may use it. They may use `base` in any case."""
+    team: str = DEFAULT_TEAM
+    """Its owner. To any other team its `name` is TEAM/NAME, unless the owner is the default team."""
 
     @property
     def stored_as(self) -> str | None:
@@ -81,6 +86,11 @@ def check_name(reference: str, what: str = "template") -> None:
     if not _NAME.fullmatch(reference):
         hint = "use NAME or NAME:TAG, of letters, digits and . _ -, in at most 256 and 128 characters"
         raise InvalidError(f"{reference[:200]!r} cannot name a {what}", hint=hint)
+
+
+def check_own(template: Template) -> None:
+    if template.team != current_caller().team:
+        raise DeniedError(f"only the team {template.team} can change {template.name!r}", hint="build on it instead")
 
 
 def not_found(reference: str, what: str = "template", *, hint: str | None = None) -> NotFoundError:

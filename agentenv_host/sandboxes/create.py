@@ -69,7 +69,8 @@ class Creator:
                 record = request.record(reserved.id, source).changed(network=network)
                 starter, boot = self._services.starter_for(record.starting("create")), request.start.boot
                 spec = record.vm_spec(source.snapshot, boot=boot, memory_from=source.memory_from, starter=starter)
-                async with vms.admit(spec) as claim, self._starting([(reserved, record)]) as (sandbox,):
+                counted = self._services.quotas.starting(record.id, record.team, record.size, is_new=True)
+                async with counted, vms.admit(spec) as claim, self._starting([(reserved, record)]) as (sandbox,):
                     with _logging_the_outcome(record):
                         try:
                             sandbox.attach(await vms.start(spec, claim), spec)
@@ -92,6 +93,8 @@ class Creator:
             try:
                 proposal = record.changed(id=reserved.id).proposal("fork", timeout_s)
                 await stack.enter_async_context(self._services.reviews.approval(proposal))
+                counted = self._services.quotas.starting(reserved.id, record.team, record.size, is_new=True)
+                await stack.enter_async_context(counted)
             except AgentenvError as error:
                 return error
             return reserved

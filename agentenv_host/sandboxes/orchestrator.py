@@ -153,7 +153,10 @@ class Orchestrator:
         async with self._services.catalog.lease() as lease:
             with metrics.phase("template"):
                 snapshot = await self._resolver.whole_snapshot(reference, lease, boot=boot)
-            async with self._registry.locked(sandbox_id) as sandbox:
+            async with (
+                self._registry.locked(sandbox_id) as sandbox,
+                self._services.quotas.resizing(sandbox.record, snapshot.manifest.size),
+            ):
                 await sandbox.roll_back(snapshot, lease, boot=boot)
 
     @_uninterrupted

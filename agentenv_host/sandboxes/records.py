@@ -114,9 +114,8 @@ class Record(Stored):
     def vm_spec(
         self, snapshot: Snapshot, *, boot: bool, memory_from: Snapshot | None = None, starter: Starter | None = None
     ) -> VmSpec:
-        return VmSpec(
-            self.identity, snapshot, self.size, self.egress, boot, memory_from, starter=starter, network=self.network
-        )
+        given = self.identity, snapshot, self.size, self.egress, boot, memory_from
+        return VmSpec(*given, starter=starter, network=self.network, team=self.team)
 
     @property
     def identity(self) -> Identity:

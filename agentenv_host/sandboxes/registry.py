@@ -16,6 +16,7 @@ from agentenv_host.plugin.sandboxes import Reason, Summary
 from agentenv_host.plugin.storage import DiskFault
 from agentenv_host.sandboxes.endings import EndedError, Endings
 from agentenv_host.sandboxes.lifecycle import State
+from agentenv_host.sandboxes.records import Record
 from agentenv_host.sandboxes.sandbox import Sandbox
 from agentenv_host.sandboxes.timeouts import Timeouts
 from agentenv_host.state import logs, metrics
@@ -59,6 +60,9 @@ class Registry:
         """A plugin may ask from a thread of its own."""
         among, left_out = (self._sandboxes, {State.GONE}) if paused else (self._active, {State.GONE, State.PAUSED})
         return [sandbox.summary() for sandbox in list(among.values()) if sandbox.state not in left_out]
+
+    def unpaused(self) -> list[Record]:
+        return [each.record for each in self._active.values() if not (each.record.paused or each.state is State.GONE)]
 
     def find(self, sandbox_id: str) -> Sandbox | None:
         sandbox = self._sandboxes.get(sandbox_id)

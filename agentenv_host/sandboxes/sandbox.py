@@ -35,6 +35,7 @@ from agentenv_host.sandboxes.events import Events
 from agentenv_host.sandboxes.lifecycle import Event, State
 from agentenv_host.sandboxes.outboxes import Outboxes
 from agentenv_host.sandboxes.ownership import Ownership
+from agentenv_host.sandboxes.quotas import Quotas
 from agentenv_host.sandboxes.records import Record, RecordStore, Used
 from agentenv_host.sandboxes.reviews import Reviews
 from agentenv_host.sandboxes.usage import Traffic, UsageHistory
@@ -61,6 +62,7 @@ class SandboxServices:
     events: Events
     outboxes: Outboxes
     reviews: Reviews
+    quotas: Quotas
     ownership: Ownership
     starter_for: Callable[[Starting], Starter | None]
 
@@ -108,7 +110,8 @@ class Sandbox:
 
     async def resume(self, timeout_s: int, size: Size, *, boot: bool) -> None:
         proposal = self.record.changed(size=size).proposal("resume", timeout_s)
-        async with self._restoring(Event.RESUME, size, boot=boot), self._services.reviews.approval(proposal):
+        counted = self._services.quotas.starting(self.record.id, self.record.team, size, is_new=False)
+        async with self._restoring(Event.RESUME, size, boot=boot), self._services.reviews.approval(proposal), counted:
             await self._services.ownership.lock(self.record)
             await self._restart(size, timeout_s, boot=boot)
         log.info("sandbox %s is resumed", self.record.id)

@@ -9,6 +9,7 @@ from sqlite3 import Connection
 
 from pydantic import ValidationError
 
+from agentenv_host.plugin.callers import DEFAULT_TEAM
 from agentenv_host.plugin.manifest import Manifest
 from agentenv_host.plugin.storage import Layers
 from agentenv_host.state.database import Database
@@ -46,6 +47,25 @@ _FREED_BY_EVICTION = """
         ON used.snapshot_id IN (sandboxes.snapshot_id, memory_snapshot_id) WHERE stopped = 0
     )) FROM cache
 """
+_HELD_BY_A_TEAM = """
+    WITH images AS (
+        SELECT snapshot_id FROM templates WHERE (public OR recipe IS NOT NULL) AND (team != ?1 OR recipe IS NOT NULL)
+        AND snapshot_id IS NOT NULL
+        UNION SELECT cached.snapshot_id FROM templates CROSS JOIN cached_snapshots AS cached ON key = source
+        WHERE team = ?1 AND image IS NOT NULL
+        UNION SELECT cached.snapshot_id FROM templates CROSS JOIN cached_snapshots AS cached ON key = source
+        WHERE (public OR recipe IS NOT NULL) AND team != ?1
+    ), shared AS (
+        SELECT * FROM images UNION SELECT snapshot_id FROM cached_snapshots WHERE image_id IN images
+        UNION SELECT snapshot_id FROM cached_snapshots WHERE key GLOB 'guest *'
+    ), own AS (
+        SELECT snapshot_id FROM templates WHERE team = ?1 AND recipe IS NULL
+        UNION SELECT snapshot_id FROM sandboxes WHERE {is_the_teams} AND record ->> 'paused'
+    )
+    SELECT coalesce(sum(stored_bytes), 0) FROM (
+        SELECT DISTINCT layer_id, stored_bytes FROM snapshot_layers WHERE snapshot_id IN own AND NOT remote
+    ) WHERE layer_id NOT IN (SELECT layer_id FROM snapshot_layers WHERE snapshot_id IN shared)
+"""
 STEP_SIZE = 100
 """The holders of one transaction, so that other work gets its turn."""
 
@@ -79,6 +99,13 @@ class Sizes:
             return []
         first = await self._database.run(lambda db: [_holding(db, each) for each in holders[:STEP_SIZE]], durable=False)
         return first + await self.of(holders[STEP_SIZE:])
+
+    async def of_team(self, team: str) -> int:
+        """Each layer counts once. Those of pulled images, public templates and their captures do not."""
+        labelled = "(SELECT id FROM sandbox_labels WHERE name = 'team'"
+        is_the_teams = f"id NOT IN {labelled})" if team == DEFAULT_TEAM else f"id IN {labelled} AND value = ?1)"
+        query = _HELD_BY_A_TEAM.format(is_the_teams=is_the_teams)
+        return await self._database.run(lambda db: int(db.execute(query, (team,)).fetchone()[0]), durable=False)
 
     async def freeable(self) -> dict[str, int]:
         """By emptying the cache, and by deleting every snapshot."""

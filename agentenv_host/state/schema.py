@@ -193,5 +193,14 @@ MIGRATIONS = (
     CREATE INDEX metadata_by_pair ON snapshot_metadata (key, value);
     CREATE INDEX metadata_by_snapshot ON snapshot_metadata (snapshot_id);
     """,
+    """
+    -- A name is ~TEAM~NAME, here and in `jobs`, unless it is the default team's.
+    ALTER TABLE templates ADD COLUMN public INTEGER NOT NULL DEFAULT 0;
+    ALTER TABLE templates ADD COLUMN team
+        AS (iif(name GLOB '~*', substr(name, 2, instr(substr(name, 2), '~') - 1), 'default'));
+    CREATE INDEX templates_by_team ON templates (team, sandbox_id IS NOT NULL, created_at, name || ':' || tag);
+    CREATE INDEX public_templates_by_age ON templates (created_at) WHERE public OR recipe IS NOT NULL;
+    CREATE INDEX public_templates_by_name ON templates (name, tag) WHERE public OR recipe IS NOT NULL;
+    """,
 )
 """Script N takes the schema from version N to N + 1. Add to the end; never edit a released one, or what it uses."""

@@ -1,21 +1,37 @@
-"""The table of templates by name and tag, which a cluster shares."""
+"""The table of templates by name and tag, which a cluster shares. Each team has names of its own."""
 
 import itertools
+import re
 import time
 from collections.abc import Awaitable, Callable, Mapping, Sequence
 from dataclasses import astuple, replace
 from sqlite3 import Connection
+from typing import Any
 
+from agentenv_host.plugin.callers import DEFAULT_TEAM, TEAM_PATTERN, current_caller, scoped, unscoped
 from agentenv_host.plugin.errors import ConflictError, InvalidError
 from agentenv_host.plugin.idempotency import Write
-from agentenv_host.plugin.templates import Template, check_name, not_found, split_reference
+from agentenv_host.plugin.templates import Template, check_name, check_own, not_found, split_reference
 from agentenv_host.snapshots.catalog import Catalog
 from agentenv_host.state.database import Database
 from agentenv_host.templates.spelling import nearest_reference
 
 Changes = Mapping[str, Template | None]
-"""By NAME:TAG. None deletes it."""
+"""By NAME:TAG, scoped to its team. None deletes it."""
 
+CHANGED_AT_ONCE = 100
+"""A cluster takes only so many in one transaction."""
+_PUBLIC = "(public OR recipe IS NOT NULL)"
+_FIND = """
+    SELECT * FROM templates WHERE +name = ?1  -- the plus keeps SQLite from walking all the name's tags
+    AND (name = ?1 AND tag = ?2 OR build_id = ?2 OR snapshot_id = (SELECT snapshot_id FROM jobs WHERE id = ?2))
+    AND +{visible} ORDER BY tag = ?2 DESC, tag LIMIT 1
+"""
+_AS_OTHERS_SPELL_IT = "replace(ltrim(name, '~'), '~', '/') || ':' || tag"
+_OTHERS_PUBLIC = f"""
+    SELECT * FROM templates WHERE {_PUBLIC} AND team != ?1 AND created_at <= ?2
+    AND (created_at, {_AS_OTHERS_SPELL_IT}) < (?2, ?3) ORDER BY created_at DESC, {_AS_OTHERS_SPELL_IT} DESC LIMIT ?4
+"""
 _INHERIT_METADATA = """
     INSERT OR IGNORE INTO snapshot_metadata SELECT ?1, substr(name, length('metadata.') + 1), value, ?2
     FROM sandbox_labels WHERE id = ?3 AND +name GLOB 'metadata.*' AND ?2 IS NOT NULL
@@ -31,12 +47,7 @@ class TemplateNames:
 
     async def find(self, reference: str) -> Template | None:
         """The id of a build that made it will do for the tag."""
-        query = """
-            SELECT * FROM templates WHERE +name = ?1  -- the plus keeps SQLite from walking all the name's tags
-            AND (name = ?1 AND tag = ?2 OR build_id = ?2 OR snapshot_id = (SELECT snapshot_id FROM jobs WHERE id = ?2))
-            ORDER BY tag = ?2 DESC, tag LIMIT 1
-        """
-        return next(iter(await self._select(query, split_reference(reference))), None)
+        return next(iter(await self._visible(_FIND, *split_reference(reference))), None)
 
     async def get(self, reference: str, what: str = "template") -> Template:
         if template := await self.find(reference):
@@ -44,36 +55,58 @@ class TemplateNames:
         raise not_found(reference, what, hint=await self.did_you_mean(reference))
 
     async def did_you_mean(self, reference: str) -> str | None:
-        nearest = await self._database.run(lambda db: nearest_reference(db, reference), durable=False)
+        team = current_caller().team
+        nearest = await self._database.run(lambda db: nearest_reference(db, reference, team), durable=False)
         return nearest and f"did you mean {nearest}?"
 
     async def tags(self, name: str) -> list[Template]:
-        return await self._select("SELECT * FROM templates WHERE name = ? ORDER BY tag", (name,))
+        return await self._visible("SELECT * FROM templates WHERE name = ? AND {visible} ORDER BY tag", name)
 
     async def is_all_pulled(self, name: str) -> bool:
-        return not await self._select("SELECT * FROM templates WHERE name = ? AND image IS NULL LIMIT 1", (name,))
+        query = "SELECT * FROM templates WHERE name = ? AND {visible} AND image IS NULL LIMIT 1"
+        return not await self._visible(query, name)
 
     async def check_free_for_snapshot(self, reference: str) -> None:
         """An earlier snapshot gives its name up, as in E2B. An image does not."""
         check_name(reference, "snapshot")
-        _check_replaceable(await self.find(reference), by_snapshot=True)
+        _check_replaceable(await self._own(reference), by_snapshot=True)
 
     async def check_free_for_image(self, reference: str) -> None:
         """An image replaces another, but nothing that cannot be made again in the same way."""
-        _check_replaceable(await self.find(reference), by_snapshot=False)
+        _check_replaceable(await self._own(reference), by_snapshot=False)
 
     async def assign(self, template: Template, more_tags: Sequence[str] = (), also: Write = lambda _: None) -> None:
-        """It checks again, since the name may have been taken while the template was being made."""
-        tagged = [replace(template, tag=tag) for tag in (template.tag, *more_tags)]
+        """It checks again, since the name may have been taken while the template was being made.
+
+        It becomes the caller's team's. A new build of a public template is public too, but a snapshot never is.
+        """
+        team, query = current_caller().team, f"SELECT * FROM templates WHERE name = ? AND {_PUBLIC} AND public LIMIT 1"
+        public = not template.sandbox_id and bool(await self._select(query, [scoped(template.name)]))
+        tagged = [replace(template, tag=tag, public=public, team=team) for tag in (template.tag, *more_tags)]
 
         def check(db: Connection) -> None:
             for each in () if template.recipe else tagged:
-                for row in db.execute("SELECT * FROM templates WHERE name = ? AND tag = ?", (each.name, each.tag)):
-                    _check_replaceable(Template(*row), by_snapshot=bool(template.sandbox_id))
+                for row in db.execute("SELECT * FROM templates WHERE name = ? AND tag = ?", (name, each.tag)):
+                    _check_replaceable(_seen_by(team, row), by_snapshot=bool(template.sandbox_id))
             db.execute(_INHERIT_METADATA, (template.build_id, template.snapshot_id, template.sandbox_id))
             also(db)
 
-        await self._change({each.reference: each for each in tagged}, check, is_own=bool(template.recipe))
+        name = scoped(template.name)
+        await self._change({_key(each): each for each in tagged}, check, is_own=bool(template.recipe))
+
+    async def set_public(self, name: str, public: bool) -> Template:
+        """For all its tags, of which one is returned."""
+        if not (found := await self.tags(name)):
+            raise not_found(name, hint="leave the tag out" if ":" in name else await self.did_you_mean(name))
+        check_own(found[0])
+        if any(each.sandbox_id or each.recipe for each in found):
+            hint = "every team can use base; to share a snapshot, build a template from it"
+            raise ConflictError(f"{name!r} is a snapshot, or the base template", hint=hint)
+        changed = [replace(each, public=public) for each in found if each.public != public]
+        for start in range(0, len(changed), CHANGED_AT_ONCE):
+            changes = {_key(each): each for each in changed[start : start + CHANGED_AT_ONCE]}
+            await self._change(changes, lambda _: None, is_own=False)
+        return replace(found[0], public=public)
 
     async def delete(self, reference: str) -> None:
         """Without a tag, every tag of the name goes. Sandboxes that came from it are not affected."""
@@ -86,12 +119,16 @@ class TemplateNames:
         if not (found := [template for template in await self.tags(name) if {"", template.tag} & set(tags)]):
             reference = f"{name}:{','.join(tags)}".removesuffix(":")
             raise not_found(reference, hint=await self.did_you_mean(reference))
+        check_own(found[0])
         for is_own in (False, True):
-            if changes := {each.reference: None for each in found if bool(each.recipe) == is_own}:
+            if changes := {_key(each): None for each in found if bool(each.recipe) == is_own}:
                 await self._change(changes, lambda _: None, is_own=is_own)
 
-    async def shareable(self) -> list[Template]:
-        return await self._select("SELECT * FROM templates WHERE recipe IS NULL", ())
+    async def shareable(self) -> Changes:
+        """Of all teams."""
+        query = "SELECT * FROM templates WHERE recipe IS NULL"
+        found = await self._database.run(lambda db: [_seen_by(None, row) for row in db.execute(query)], durable=False)
+        return {_key(each): each for each in found}
 
     async def mirror(self, changes: Changes, *, complete: bool) -> None:
         """Of a template that has both a snapshot and a source, the snapshot is kept if it is this node's."""
@@ -142,16 +179,22 @@ class TemplateNames:
         """Snapshots or else images, newest first. `after` is the time and reference of the last one seen."""
         name, tag = split_reference(reference or "", default_tag="")
         has_pair = "build_id IN (SELECT build_id FROM snapshot_metadata WHERE key = ?{} AND value = ?{})"
-        indexed = "name = ?3" if reference else "sandbox_id = ?2" if sandbox_id else "(sandbox_id IS NOT NULL) = ?1"
-        by_metadata = " AND ".join(has_pair.format(8 + 2 * n, 9 + 2 * n) for n in range(len(metadata)))
+        of_kind = "team = ?8 AND (sandbox_id IS NOT NULL) = ?1"
+        indexed = "name = ?3" if reference else "sandbox_id = ?2" if sandbox_id else of_kind
+        by_metadata = " AND ".join(has_pair.format(9 + 2 * n, 10 + 2 * n) for n in range(len(metadata)))
         query = f"""
             SELECT * FROM templates
             WHERE {by_metadata or indexed} AND (sandbox_id IS NULL) != ?1 AND (?2 IS NULL OR sandbox_id = ?2)
                 AND (?3 IS NULL OR name = ?3) AND ?4 IN ('', tag) AND (created_at, name || ':' || tag) < (?5, ?6)
+                AND +team = ?8
             ORDER BY created_at DESC, name || ':' || tag DESC LIMIT ?7
         """
-        values = of_sandboxes, sandbox_id, name if reference else None, tag, *(after or (float("inf"), "")), limit
-        return await self._select(query, (*values, *itertools.chain(*metadata.items())))
+        team, (at, last) = current_caller().team, after or (float("inf"), "")
+        values = of_sandboxes, sandbox_id, scoped(name) if reference else None, tag, at, scoped(last), limit, team
+        found = await self._select(query, (*values, *itertools.chain(*metadata.items())))
+        if not of_sandboxes:
+            found += await self._select(_OTHERS_PUBLIC, (team, at, last, limit))
+        return sorted(found, key=lambda each: (each.created_at, each.reference), reverse=True)[:limit]
 
     async def metadata_of(self, snapshots: Sequence[Template]) -> list[dict[str, str]]:
         """What its sandbox had. Only the node that took a snapshot knows that."""
@@ -160,8 +203,43 @@ class TemplateNames:
             lambda db: [dict(db.execute(query, (each.build_id,))) for each in snapshots], durable=False
         )
 
+    async def _own(self, reference: str) -> Template | None:
+        name, tag = split_reference(reference)
+        return next(iter(await self._select(_FIND.format(visible="TRUE"), (scoped(name), tag))), None)
+
+    async def _visible(self, query: str, name: str, *values: object) -> list[Template]:
+        """Of the caller's team, or else public ones: the default team's, or those of the team in a TEAM/NAME."""
+        team, (owner, _, rest) = current_caller().team, name.partition("/")
+        places = [(scoped(name), "TRUE")]
+        if team != DEFAULT_TEAM:
+            places.append((scoped(name, DEFAULT_TEAM), _PUBLIC))
+        if rest and owner != DEFAULT_TEAM and re.fullmatch(TEAM_PATTERN, owner):
+            places.append((scoped(rest, owner), _PUBLIC))
+
+        def look(db: Connection) -> list[Template]:
+            found = (db.execute(query.format(visible=only), (key, *values)).fetchall() for key, only in places)
+            return [_seen_by(team, row) for row in next(filter(None, found), ())]
+
+        return await self._database.run(look, durable=False)
+
     async def _select(self, query: str, values: Sequence[object]) -> list[Template]:
-        return await self._database.run(lambda db: [Template(*row) for row in db.execute(query, values)], durable=False)
+        team = current_caller().team
+        return await self._database.run(
+            lambda db: [_seen_by(team, row) for row in db.execute(query, values)], durable=False
+        )
+
+
+def _key(template: Template) -> str:
+    return scoped(template.reference, template.team)
+
+
+def _seen_by(viewer: str | None, row: Sequence[Any]) -> Template:
+    """With None, as its owner sees it."""
+    key, *fields, public, _ = row
+    name, team = unscoped(key)
+    is_anothers = viewer not in (None, team)
+    name = f"{team}/{name}" if is_anothers and team != DEFAULT_TEAM else name
+    return replace(Template(name, *fields), public=bool(public) or is_anothers, team=team)
 
 
 def _check_replaceable(existing: Template | None, *, by_snapshot: bool) -> None:
@@ -179,6 +257,7 @@ def _apply(db: Connection, changes: Changes) -> None:
         statement = "DELETE FROM templates WHERE name = ? AND tag = ? RETURNING source"
         sources += db.execute(statement, split_reference(reference)).fetchall()
         if template:
-            db.execute("INSERT INTO templates VALUES (?, ?, ?, ?, ?, ?, ?, ?, ?)", astuple(template))
+            name, *fields, team = astuple(template)
+            db.execute("INSERT INTO templates VALUES (?, ?, ?, ?, ?, ?, ?, ?, ?, ?)", (scoped(name, team), *fields))
     orphaned = "DELETE FROM cached_snapshots WHERE key = ?1 AND NOT EXISTS (SELECT 1 FROM templates WHERE source = ?1)"
     db.executemany(orphaned, sources)

@@ -1,6 +1,7 @@
 """Admission control: the queue in which every VM waits for room on the host before it starts."""
 
 import asyncio
+import math
 import time
 from collections import deque
 from collections.abc import AsyncIterator
@@ -8,6 +9,7 @@ from concurrent.futures import ThreadPoolExecutor
 from contextlib import asynccontextmanager
 from dataclasses import dataclass
 
+from agentenv_host.plugin.callers import DEFAULT_TEAM
 from agentenv_host.plugin.errors import HOST_IS_FULL, CapacityError, InvalidError
 from agentenv_host.state.config import Config
 from agentenv_host.state.metrics import phase
@@ -15,6 +17,8 @@ from agentenv_host.vm import host_usage
 from agentenv_host.vm.capacity import Capacity, Claim
 
 _DRAINED = "it has been drained"
+_RETURNING = None
+"""In place of a team, for the queue of the sandboxes that were admitted before."""
 
 
 @dataclass(frozen=True)
@@ -26,14 +30,15 @@ class _Waiter:
 
 
 class Admission:
-    """First come, first served, except that a sandbox that was admitted before goes ahead of new ones."""
+    """Round-robin among teams, and first come, first served within each. Sandboxes admitted before go first."""
 
     def __init__(self, config: Config) -> None:
         self._config = config
         self._home = config.agent.home
         self._free_starts = config.sandboxes.parallel_starts
         self._claims: set[Claim] = set()
-        self._returning, self._new = deque[_Waiter](), deque[_Waiter]()
+        self._queues: dict[str | None, deque[_Waiter]] = {}
+        """In the order of their turns. An empty one is removed."""
         self._capacity = Capacity(config.capacity, host_usage.read_host(self._home), ())
         self._closed = False
         # Not the default pool, where slow work could hold up a measurement until the OOM killer has run.
@@ -42,7 +47,10 @@ class Admission:
 
     @property
     def waiting_count(self) -> int:
-        return len(self._returning) + len(self._new)
+        return sum(map(len, self._queues.values()))
+
+    def waiting_by_team(self) -> dict[str, int]:
+        return {team: len(queue) for team, queue in self._queues.items() if team}
 
     @property
     def is_saturated(self) -> bool:
@@ -74,15 +82,18 @@ class Admission:
         return await asyncio.to_thread(host_usage.shared_bytes, [claim.pid for claim in self._claims if claim.pid])
 
     @asynccontextmanager
-    async def starting(self, claim: Claim, *, returning: bool, replacing: Claim | None = None) -> AsyncIterator[None]:
+    async def starting(
+        self, claim: Claim, *, returning: bool, replacing: Claim | None = None, team: str = DEFAULT_TEAM
+    ) -> AsyncIterator[None]:
         """Wait for room and for a turn to start. If the block succeeds, the claim stands until it is released."""
         if self.drained:
             raise _refusal(_DRAINED)
         if not returning and not self.capacity().could_ever_hold(claim):
             raise InvalidError("the sandbox is too large for this host", hint="see the table [capacity]")
-        if not returning and len(self._new) >= self._config.capacity.max_waiting:
-            raise _refusal(f"{len(self._new)} are waiting to start, which is capacity.max_waiting")
-        queue, turn = self._returning if returning else self._new, asyncio.get_running_loop().create_future()
+        if not returning and (count := len(self._queues.get(team, ()))) >= self._config.capacity.max_waiting:
+            raise _refusal(f"{count} are waiting to start, which is capacity.max_waiting")
+        name = _RETURNING if returning else team
+        queue, turn = self._queues.setdefault(name, deque()), asyncio.get_running_loop().create_future()
         queue.append(waiter := _Waiter(claim, returning, time.monotonic() + self._config.capacity.max_wait_s, turn))
         if replacing:  # only now, or another would take its place
             self._discard(replacing)
@@ -98,6 +109,8 @@ class Admission:
                 self._free_starts += 1
             elif waiter in queue:
                 queue.remove(waiter)
+                if not queue:
+                    del self._queues[name]
             if not succeeded:
                 self._discard(claim)
             self._advance()
@@ -124,25 +137,31 @@ class Admission:
     def set_drained(self, drained: bool) -> None:
         """While it is, nothing is admitted."""
         self.drained = drained
-        for queue in (self._returning, self._new) if drained else ():
-            while queue:
-                _refuse(queue.popleft(), _DRAINED)
+        if drained:
+            self._refuse_due(math.inf, _DRAINED)
 
     def _advance(self) -> None:
         lack = None
-        while (queue := self._returning or self._new) and self._free_starts and not lack:
-            first = queue[0]
+        while self._queues and self._free_starts and not lack:
+            name = _RETURNING if _RETURNING in self._queues else next(iter(self._queues))
+            first = (queue := self._queues[name])[0]
             if not (lack := self.capacity().lack(first.claim, returning=first.returning)):
                 queue.popleft()
                 if not first.turn.cancelled():
                     self.adopt(first.claim)
                     self._free_starts -= 1
                     first.turn.set_result(None)
-        if not lack:  # a wait for a turn alone is sure to end by itself
-            return
-        for queue in (self._returning, self._new):
-            while queue and (self._closed or queue[0].deadline <= time.monotonic()):
-                _refuse(queue.popleft(), lack)
+                    self._queues[name] = self._queues.pop(name)  # its next turn is after every other team's
+                if not queue:
+                    del self._queues[name]
+        if lack:  # a wait for a turn alone is sure to end by itself
+            self._refuse_due(math.inf if self._closed else time.monotonic(), lack)
+
+    def _refuse_due(self, now: float, reason: str) -> None:
+        for queue in self._queues.values():
+            while queue and queue[0].deadline <= now:
+                _refuse(queue.popleft(), reason)
+        self._queues = {name: queue for name, queue in self._queues.items() if queue}
 
 
 def _refuse(waiter: _Waiter, reason: str) -> None:

@@ -89,7 +89,7 @@ class Launcher:
             self.check_can_start(snapshot.manifest, spec.size, boot=spec.boot)
         await self._teardown.ensure_ended(spec.identity.vm_id)  # the new unit needs the old one's name
         claim = Claim(spec.size.memory_mib << 20, spec.snapshot.manifest.disk_mib << 20)
-        async with self._admission.starting(claim, returning=returning, replacing=replacing):
+        async with self._admission.starting(claim, returning=returning, replacing=replacing, team=spec.team):
             yield claim
 
     async def start(self, spec: VmSpec, claim: Claim) -> RunningVm:

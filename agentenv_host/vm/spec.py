@@ -2,6 +2,7 @@
 
 from dataclasses import dataclass, field
 
+from agentenv_host.plugin.callers import current_caller
 from agentenv_host.plugin.manifest import Size
 from agentenv_host.plugin.network import EgressPolicy
 from agentenv_host.plugin.snapshots import Snapshot
@@ -25,6 +26,8 @@ class VmSpec:
     """Boot as far as envd, and mount no disk."""
     starter: Starter | None = None
     network: ByExtension = field(default_factory=dict)
+    team: str = field(default_factory=lambda: current_caller().team)
+    """In whose queue it waits for room."""
 
     @property
     def has_been_used(self) -> bool:

@@ -91,13 +91,18 @@ class Blame:
         """Being paused or hibernated is no evidence by itself: a guest that will not resume stays so."""
         if description["hibernated"] and isinstance(error, RateLimitException):
             raise PlatformError(f"the host has no room to wake sandbox {self.sandbox_id}")
-        if description["state"] == "paused":
-            try:
-                node = await self.agent.call("GET", path_of("nodes", description["clientID"]))
-            except RefusedError as refusal:
-                raise PlatformError(f"the node of sandbox {self.sandbox_id} cannot be asked: {refusal}") from None
-            if node["status"] == "draining":
-                raise PlatformError(f"sandbox {self.sandbox_id} is paused, and its host is being drained")
+        if description["state"] == "paused" and await self._is_draining(description):
+            raise PlatformError(f"sandbox {self.sandbox_id} is paused, and its host is being drained")
+
+    async def _is_draining(self, description: Any) -> bool:
+        """A team's key cannot ask the node. An agent of the first release has no teams, and does not say."""
+        if "nodeDraining" in description:
+            return bool(description["nodeDraining"])
+        try:
+            node = await self.agent.call("GET", path_of("nodes", description["clientID"]))
+        except RefusedError as refusal:
+            raise PlatformError(f"the node of sandbox {self.sandbox_id} cannot be asked: {refusal}") from None
+        return bool(node["status"] == "draining")
 
 
 def _as(kind: type[AgentenvError], error: Exception, ending: Ending | None = None) -> AgentenvError:

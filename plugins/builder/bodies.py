@@ -174,6 +174,10 @@ class Permit(BaseModel):
     permit: str
 
 
+class Publish(Body):
+    public: bool
+
+
 class AssignTags(Body):
     target: Name
     tags: Tags = Field(min_length=1)

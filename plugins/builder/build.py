@@ -9,6 +9,7 @@ from contextlib import asynccontextmanager
 from dataclasses import dataclass, field
 
 from agentenv_host.plugin.builder import BuilderServices, BuildVm
+from agentenv_host.plugin.callers import scoped
 from agentenv_host.plugin.errors import CapacityError, ConflictError, GuestError, InvalidError, WorkloadError
 from agentenv_host.plugin.host import Host
 from agentenv_host.plugin.images import Credentials
@@ -246,4 +247,5 @@ def _step_key(disk: Snapshot, action: Action) -> str:
 
 
 def cache_key(kind: str, *parts: object) -> str:
-    return f"{kind} {hashlib.sha256(json.dumps(parts, sort_keys=True).encode()).hexdigest()}"
+    """Teams share no step, since what one wrote may have come from a secret, an upload or the network."""
+    return f"{kind} {scoped(hashlib.sha256(json.dumps(parts, sort_keys=True).encode()).hexdigest())}"

@@ -4,6 +4,7 @@ import asyncio
 from collections.abc import Mapping
 from dataclasses import dataclass
 
+from agentenv_host.plugin.callers import current_caller
 from agentenv_host.plugin.errors import ConflictError, NotFoundError
 from agentenv_host.plugin.images import Credentials
 from agentenv_host.plugin.manifest import Size
@@ -59,7 +60,7 @@ class BuildRequests:
         # The same recipe is another build once a template that it starts from has changed.
         aliases = self._services.host.settings(TemplateSettings).aliases
         bases = [await self._names.find(aliases.get(name, name)) for name in sorted(recipe.images())]
-        if not (reserved := self._reservations.get(job_id)):
+        if not (reserved := self._reserved(job_id)):
             await self._jobs.report(job_id)
             raise ConflictError(f"build {job_id} has been started already")
         job, uploads = reserved.job, self._services.uploads
@@ -82,8 +83,12 @@ class BuildRequests:
         job.outcome.add_done_callback(lambda _: uploads.release(recipe.uploads()))
 
     async def report(self, name: str, job_id: str) -> Report:
-        reserved = self._reservations.get(job_id)
+        reserved = self._reserved(job_id)
         report = reserved.job.report if reserved else await self._jobs.report(job_id)
         if report.template != name:
             raise NotFoundError(f"build {job_id} is not one of the template {name[:256]!r}")
         return report
+
+    def _reserved(self, job_id: str) -> Reservation | None:
+        found = self._reservations.get(job_id)
+        return found if found and found.job.team == current_caller().team else None

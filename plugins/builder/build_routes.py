@@ -8,7 +8,7 @@ from dataclasses import dataclass
 from aiohttp import web
 
 from agentenv_host.plugin.builder import BuilderServices
-from agentenv_host.plugin.callers import Access
+from agentenv_host.plugin.callers import Access, Caller, acting_as, scoped, unscoped
 from agentenv_host.plugin.errors import InvalidError
 from agentenv_host.plugin.operations import Call, operation
 from agentenv_host.plugin.templates import Template, not_found
@@ -46,7 +46,8 @@ class BuildRoutes:
         if not re.fullmatch(UPLOAD_HASH, name := request.match_info["hash"]):
             raise InvalidError("the hash of the files must be 16 to 128 hex digits")
         scheme = "https" if request.headers.get("X-Forwarded-Proto", request.scheme) == "https" else "http"
-        url = f"{scheme}://{request.host}{UPLOADS}{name}?permit={uploads.permit(name)}&node={self.core.node_id}"
+        key = scoped(name)
+        url = f"{scheme}://{request.host}{UPLOADS}{key}?permit={uploads.permit(key)}&node={self.core.node_id}"
         return replies.UploadLink(present=uploads.has(name), url=url)
 
     @operation("PUT", UPLOADS + "{id}", status=200, access=Access.OPEN)
@@ -54,7 +55,9 @@ class BuildRoutes:
         """Take the files of a COPY: a tar, perhaps compressed."""
         if not self.uploads.permits(call.id, query.permit):
             raise web.HTTPForbidden(reason="the link is wrong or has expired")
-        await self.uploads.put(call.id, call.request.content.iter_any())
+        name, team = unscoped(call.id)
+        with acting_as(Caller(team)):
+            await self.uploads.put(name, call.request.content.iter_any())
 
     @operation("POST", "/v2/templates/{id:.+}/builds/{build}", status=202, access=Access.TEAM, stores=True)
     async def start(self, call: Call, body: bodies.StartBuild) -> None:
@@ -80,7 +83,8 @@ class BuildRoutes:
         """List those of one template. With `tags`, only the builds that those tags lead to."""
         made = defaultdict[str, list[Template]](list)
         for template in await self.core.names.tags(call.id):
-            made[template.build_id].append(template)
+            if template.team == call.caller.team:  # a public template's builds stay its owner's
+                made[template.build_id].append(template)
         if not (made or await self.core.jobs.reports(template=call.id)):
             raise not_found(call.id)
         if query.tags:

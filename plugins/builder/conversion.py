@@ -8,6 +8,7 @@ from collections.abc import Awaitable, Callable, Iterable, Mapping
 from pathlib import Path
 
 from agentenv_host.plugin.builder import BuilderServices
+from agentenv_host.plugin.callers import scoped
 from agentenv_host.plugin.errors import InvalidError, SourceError, host_failure
 from agentenv_host.plugin.images import TAR, ImageLayer
 from agentenv_host.plugin.snapshots import Lease
@@ -36,9 +37,19 @@ class Converter:
             await self._once(f"{self._filesystem.name} {self._filesystem.version} {self._disk_bytes}", make, lease),
         )
 
-    async def add(self, below: Layers, layer: ImageLayer, chunks: Chunks, lease: Lease) -> Layers:
-        """`below` with one more of an image's layers. `chunks` are its blob's, and are read only if need be."""
+    async def add(self, below: Layers, layer: ImageLayer, chunks: Chunks, lease: Lease, *, shared: bool) -> Layers:
+        """`below` with one more of an image's layers. `chunks` are its blob's, and are read only if need be.
+
+        An image can claim any digest. So another team finds the layer only if it is `shared`: any team could pull it.
+        """
         blob = layer.blob
+
+        async def once(key: str, make: Callable[[], Awaitable[Layer]]) -> Layer:
+            common, own = f"shared {key}", scoped(key)
+            if not shared:
+                return await lease.known_layer(common) or await self._once(own, make, lease)
+            # The default team's keys are also those of all that was pulled before there were teams.
+            return (own == key and await lease.known_layer(own)) or await self._once(common, make, lease)
 
         async def convert() -> Layer:
             return await self._unpack(below, [(None, chunks)], lease, diff_id=layer.diff_id)
@@ -48,12 +59,10 @@ class Converter:
 
         if layer.format == TAR:
             # The layer below stands for the whole chain under it.
-            return *below, await self._once(f"tar {below[-1].id} {layer.diff_id}", convert, lease)
+            return *below, await once(f"tar {below[-1].id} {layer.diff_id}", convert)
         if layer.format != self._storage.layer_format:
             raise InvalidError(f"its layers are {layer.format}, and this host's {self._storage.layer_format}")
-        return *below, await self._once(
-            f"blob {blob.address and blob.address.server} {blob.digest}", import_layer, lease
-        )
+        return *below, await once(f"blob {blob.address and blob.address.server} {blob.digest}", import_layer)
 
     async def folders_from(self, tars: Mapping[str, Chunks], lease: Lease) -> Layers:
         """A disk with each tar in the folder of its name."""

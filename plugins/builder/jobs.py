@@ -10,6 +10,7 @@ from typing import Literal
 from pydantic import BaseModel, Field
 
 from agentenv_host.plugin.builder import BuilderServices
+from agentenv_host.plugin.callers import current_caller, scoped
 from agentenv_host.plugin.errors import AgentenvError, CapacityError, HostError, NotFoundError
 from agentenv_host.plugin.pages import Position
 from agentenv_host.plugin.snapshots import Lease, Snapshot
@@ -53,6 +54,7 @@ class Report(BaseModel):
 class Job:
     def __init__(self, job_id: str, template: str) -> None:
         self.report = Report(id=job_id, template=template)
+        self.team = current_caller().team
         self.outcome: asyncio.Future[Outcome] = asyncio.get_running_loop().create_future()
         self.leases: list[Lease] = []
         """Of those who wait for the snapshot. Each gets it before the job's own lease ends."""
@@ -89,6 +91,8 @@ Publish = Callable[[Snapshot], Awaitable[None]]
 
 
 class Jobs:
+    """A job runs for the team of the caller that started it. No other team sees it, or follows it."""
+
     def __init__(self, services: BuilderServices, limit: int) -> None:
         self._node_id = services.node_id
         self._table = services.jobs
@@ -103,7 +107,7 @@ class Jobs:
         return Job(self._node_id + str(uuid.uuid4())[len(self._node_id) :], template)
 
     def leader(self, key: str) -> Job | None:
-        return self._leaders.get(key)
+        return self._leaders.get(scoped(key))
 
     def check_room(self) -> None:
         if self._closed:
@@ -135,17 +139,17 @@ class Jobs:
 
         self.check_room()
         job.report.status = "building"
-        if leader := self._leaders.get(key or ""):
+        if leader := self.leader(key or ""):
             job.say(f"The same work is under way as {leader.report.id}")
             job.report.entries += leader.report.entries
             leader.followers.append(job)
         elif key:
-            self._leaders[key] = job
+            self._leaders[scoped(key)] = job
         self._active[job.report.id] = job, asyncio.create_task(self._run(job, follow if leader else queued, publish))
         return job
 
     async def report(self, job_id: str) -> Report:
-        if job_id in self._active:
+        if job_id in self._active and self._active[job_id][0].team == current_caller().team:
             return self._active[job_id][0].report
         for row in await self._table.reports(job_id=job_id):
             return _stored(*row)

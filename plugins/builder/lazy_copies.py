@@ -40,7 +40,7 @@ class LazyCopies:
                     return
                 if existing.pinned == image.pinned:
                     raise InvalidError(f"{destination} is the image itself", hint="choose another destination")
-            snapshot = await self._transfers.store(image, job, lease)
+            snapshot = await self._transfers.store(image, job, lease, shared=True)
             await lease.cache(next(self._cache_keys), snapshot)
             job.say(f"Pushing {destination}")
             await self._pushes.send(snapshot.manifest, destination, job, {SOURCE_LABEL: image.pinned})

@@ -11,6 +11,7 @@ from typing import BinaryIO
 
 from agentenv_host.plugin.builder import BuildVm
 from agentenv_host.plugin.builds import Order, Result, Started, Step, Steps
+from agentenv_host.plugin.callers import scoped
 from agentenv_host.plugin.manifest import Defaults, Drive, Size
 from agentenv_host.plugin.snapshots import Lease, Snapshot
 from agentenv_host.plugin.storage import Layers
@@ -93,7 +94,7 @@ class _Steps:
 
     async def upload(self, folder: str) -> Layers:
         """It is cached, since a step that mounts it comes from the cache only while its layers are the same."""
-        services, lease, key = self._services, self._lease, f"upload {self._upload.digest} {folder}"
+        services, lease, key = self._services, self._lease, f"upload {scoped(self._upload.digest)} {folder}"
         if not (disk := await lease.cached(key)):
             empty = await services.transfers.empty_disk(lease)
             layers = await services.converter.folders_from({folder: self._upload.chunks()}, lease)

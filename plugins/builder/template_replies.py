@@ -15,6 +15,11 @@ class Alias(Reply):
     public: bool
 
 
+class Published(Reply):
+    names: list[str]
+    """By which other teams know it."""
+
+
 class Tag(Reply):
     tag: str
     build_id: str
@@ -56,7 +61,7 @@ class Described(Alias):
         layers = manifest.disk if manifest else ()
         return cls(
             template_id=template.name,
-            public=False,
+            public=template.public,
             build_id=template.build_id,
             names=[template.short_reference],
             aliases=[template.name],

@@ -4,10 +4,10 @@ import dataclasses
 from dataclasses import dataclass
 
 from agentenv_host.plugin.builder import Names, Resolver
-from agentenv_host.plugin.callers import Access
+from agentenv_host.plugin.callers import DEFAULT_TEAM, Access
 from agentenv_host.plugin.operations import Call, moment, operation
 from agentenv_host.plugin.pages import Page
-from agentenv_host.plugin.templates import Template, not_found, split_reference
+from agentenv_host.plugin.templates import Template, check_own, not_found, split_reference
 from agentenv_plugins.builder import bodies
 from agentenv_plugins.builder import template_replies as replies
 from agentenv_plugins.builder.tags import tags_of
@@ -29,13 +29,21 @@ class TemplateRoutes:
         """Describe a template."""
         return await self._described(await self.names.get(call.id))
 
+    @operation("PATCH", "/v2/templates/{id:.+}", status=200, access=Access.TEAM)
+    async def publish(self, call: Call, body: bodies.Publish) -> replies.Published:
+        """Let every team use a template, with all its tags, or stop that."""
+        template = await self.names.set_public(call.id, body.public)
+        prefix = "" if template.team == DEFAULT_TEAM else f"{template.team}/"
+        return replies.Published(names=[prefix + template.name])
+
     @operation("GET", "/templates/aliases/{id:.+}", status=200, access=Access.TEAM)
     async def exists(self, call: Call) -> replies.Alias:
         """Check for NAME:TAG, or for any tag of NAME. A template exists once it is built."""
         name, tag = split_reference(call.id, default_tag="")
-        if not await (self.names.find(call.id) if tag else self.names.tags(name)):
+        found = await self.names.find(call.id) if tag else next(iter(await self.names.tags(name)), None)
+        if not found:
             raise not_found(call.id)
-        return replies.Alias(template_id=name, public=False)
+        return replies.Alias(template_id=name, public=found.public)
 
     @operation("GET", "/templates/{id:.+}/tags", status=200, access=Access.TEAM)
     async def tags(self, call: Call) -> list[replies.Tag]:
@@ -47,7 +55,7 @@ class TemplateRoutes:
     @operation("POST", "/templates/tags", status=201, access=Access.TEAM)
     async def assign_tags(self, call: Call, body: bodies.AssignTags) -> replies.AssignedTags:
         """Give a build more tags, taking them from whichever build had them."""
-        target = await self.names.get(body.target)
+        check_own(target := await self.names.get(body.target))
         given = tags_of(target.name, body.tags)
         for tag in given:
             await self.names.check_free_for_image(f"{target.name}:{tag}")

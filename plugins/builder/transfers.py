@@ -158,7 +158,8 @@ class Transfers:
             snapshot = await lease.cached(image.pinned)
             # The first release kept fewer of an image's settings.
             if not snapshot or snapshot.manifest.defaults != _defaults_of(image.config):
-                await lease.cache(image.pinned, snapshot := await self.store(image, job, lease))
+                snapshot = await self.store(image, job, lease, shared=not credentials)
+                await lease.cache(image.pinned, snapshot)
             job.say(f"It is {image.pinned}")
             return snapshot
 
@@ -187,11 +188,11 @@ class Transfers:
         job.outcome.add_done_callback(lambda _: archive.close())
         return job
 
-    async def store(self, image: Image, job: Job, lease: Lease) -> Snapshot:
-        """Converts the layers that are not here yet. Only the lease keeps the result."""
+    async def store(self, image: Image, job: Job, lease: Lease, *, shared: bool = False) -> Snapshot:
+        """Converts the layers that are not here yet. Only the lease keeps the result. See `Converter.add`."""
         config = image.config
         defaults = _defaults_of(config, lambda text: job.say(text, "warn"))
-        layers = await self._layers_of(image, job, lease)
+        layers = await self._layers_of(image, job, lease, shared=shared)
         commands = config.labels.get(START_LABEL), config.labels.get(READY_LABEL)
         manifest = Manifest(
             layer_format=self._storage.layer_format,
@@ -205,7 +206,7 @@ class Transfers:
         manifest = await self.with_free_disk(manifest, FREE_DISK_MIB, lease)
         return await lease.add(lambda _: manifest)
 
-    async def _layers_of(self, image: Image, job: Job, lease: Lease) -> Layers:
+    async def _layers_of(self, image: Image, job: Job, lease: Lease, *, shared: bool) -> Layers:
         if len(formats := {layer.format for layer in image.layers}) > 1:
             raise InvalidError(f"the image mixes layers of the formats {' and '.join(sorted(formats))}")
         layers: Layers = await self._converter.empty_disk(lease) if formats <= {TAR} else ()
@@ -215,8 +216,9 @@ class Transfers:
                 blob, label = layer.blob, f"Layer {number} of {len(image.layers)}"
                 job.say(f"{label}: {blob.digest[:19]}, {blob.size / 2**20:.1f} MiB")
                 chunks = downloads.chunks(number - 1) if image.pinned else blob.chunks()  # an archive is here already
+                chunks = _reported(chunks, blob.size, label, job)
                 try:
-                    layers = await self._converter.add(layers, layer, _reported(chunks, blob.size, label, job), lease)
+                    layers = await self._converter.add(layers, layer, chunks, lease, shared=shared)
                 except AgentenvError as error:
                     raise type(error)(f"layer {number}, {blob.digest}: {error.message}", hint=error.hint) from error
         finally:

@@ -13,6 +13,7 @@ from contextlib import ExitStack
 from pathlib import Path
 from typing import BinaryIO
 
+from agentenv_host.plugin.callers import scoped
 from agentenv_host.plugin.errors import InvalidError, host_failure
 from agentenv_host.plugin.periodic import repeat
 
@@ -23,6 +24,8 @@ RESERVE_BYTES = 256 << 20
 
 
 class Uploads:
+    """A hash is only the client's word, so each team has uploads of its own."""
+
     def __init__(self, folder: Path, limit_bytes: int) -> None:
         self._folder = folder
         self._limit_bytes = limit_bytes
@@ -45,7 +48,7 @@ class Uploads:
     def has(self, name: str) -> bool:
         """One that it has stays for another hour."""
         try:
-            os.utime(self._folder / name)
+            os.utime(self._folder / scoped(name))
         except FileNotFoundError:
             return False
         return True
@@ -71,21 +74,26 @@ class Uploads:
                 os.link(f"/proc/self/fd/{file.fileno()}", draft, dst_dir_fd=folder_fd)
             finally:
                 os.close(folder_fd)
-            (self._folder / draft).replace(self._folder / name)
+            (self._folder / draft).replace(self._folder / scoped(name))
 
     def chunks(self, name: str) -> Iterator[bytes]:
-        try:
-            with (self._folder / name).open("rb") as file:
-                yield from iter(lambda: file.read(CHUNK_BYTES), b"")
-        except FileNotFoundError:
-            raise InvalidError(f"the files with the hash {name} were not uploaded") from None
+        path = self._folder / scoped(name)  # now, since the thread that reads them has no caller
+
+        def read() -> Iterator[bytes]:
+            try:
+                with path.open("rb") as file:
+                    yield from iter(lambda: file.read(CHUNK_BYTES), b"")
+            except FileNotFoundError:
+                raise InvalidError(f"the files with the hash {name} were not uploaded") from None
+
+        return read()
 
     def keep(self, names: Iterable[str]) -> None:
         """Until as many calls of `release`."""
-        self._users.update(names)
+        self._users.update(map(scoped, names))
 
     def release(self, names: Iterable[str]) -> None:
-        self._users -= Counter(names)
+        self._users -= Counter(map(scoped, names))
 
     def sweep(self, kept_s: float = KEPT_S) -> None:
         for path in self._folder.iterdir():

@@ -5,6 +5,7 @@ import logging
 import zlib
 from contextlib import suppress
 
+from agentenv_host.plugin.callers import Caller, acting_as
 from agentenv_host.plugin.cluster import Node
 from agentenv_host.plugin.errors import AgentenvError, MovedError, UnavailableError
 from agentenv_host.plugin.sandboxes import Ending, Reason
@@ -43,7 +44,8 @@ class Failover:
         else:
             ending = Ending(Reason.NODE_LOST, f"its node {entry.node} stopped answering the cluster")
         await self._table.end(row, ending)
-        await self._node.remember(sandbox_id, entry.template, entry.started_at, ending)
+        with acting_as(Caller(entry.team)):
+            await self._node.remember(sandbox_id, entry.template, entry.started_at, ending)
 
     async def run_forever(self) -> None:
         """Each member fails over a share of the orphans. A request for any orphan fails that one over at once."""

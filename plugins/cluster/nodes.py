@@ -39,8 +39,9 @@ class EtcdNodes(Nodes):
         (item,) = await self._session.require().get(self._session.keys.plugins + name)
         return item.value.decode() if item and item.value is not None else None
 
-    async def swap(self, name: str, old: str | None, new: str | None, kept_s: int) -> bool:
+    async def swap(self, name: str, old: str | None, new: str | None, kept_s: int | None) -> bool:
         key = self._session.keys.plugins + name
         condition = etcd.absent(key) if old is None else etcd.equal(key, old)
-        change = etcd.delete(key) if new is None else etcd.put(key, new, await self._session.lease_for(kept_s))
+        lease = 0 if new is None or kept_s is None else await self._session.lease_for(kept_s)
+        change = etcd.delete(key) if new is None else etcd.put(key, new, lease)
         return await self._session.require().commit([condition], [change]) is not None

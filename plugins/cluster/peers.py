@@ -1,4 +1,4 @@
-"""HTTP calls between nodes. Each carries a proof: an HMAC, keyed by the cluster's secret, of its target node and URL.
+"""HTTP calls between nodes. Each carries a proof: an HMAC, keyed by the cluster's secret, of its node, URL and caller.
 
 Anyone can have a node relay a request to a guest, so the proof of such a request is not valid for the API.
 """
@@ -10,12 +10,13 @@ import re
 import time
 from collections.abc import Mapping
 from typing import Any, Literal
-from urllib.parse import quote
+from urllib.parse import quote, unquote
 
 import aiohttp
 from aiohttp import web
 from yarl import URL
 
+from agentenv_host.plugin.callers import ADMINISTRATOR, Caller, current_caller
 from agentenv_host.plugin.envd import MAX_HEADER_BYTES
 from agentenv_host.plugin.errors import HostError, UnavailableError
 from agentenv_host.plugin.idempotency import KEY_HEADER, REPLAYED_HEADER
@@ -30,6 +31,8 @@ MAX_CLOCK_SKEW_S = 120
 MAX_HOPS = 4
 AS_CLIENT_HEADER = "Agentenv-As-Client"
 """Marks a plugin's call, for which no node has been picked yet. It is not relayed."""
+CALLER_HEADER = "Agentenv-Caller"
+"""Left out for the administrator. So a node of the first release, which knows no teams, accepts no other's proof."""
 _PROOF = re.compile(r"([1-9]) ([0-9]{1,12}) ([0-9a-f]{64})")
 _REPLY_HEADERS = ("Allow", "Content-Type", "Retry-After", "Server-Timing", NEXT_TOKEN, REPLAYED_HEADER)
 
@@ -61,13 +64,14 @@ class Peers:
 
     def hops(self, request: web.Request) -> int:
         """How many nodes have relayed this API request. Zero unless its proof is valid."""
-        return self.hops_of(request.headers.get(PEER_HEADER, ""), "api", request.method, request.rel_url.raw_path_qs)
+        proof, caller = request.headers.get(PEER_HEADER, ""), request.headers.get(CALLER_HEADER, "")
+        return self.hops_of(proof, "api", request.method, request.rel_url.raw_path_qs, caller)
 
-    def hops_of(self, proof: str, kind: Kind, method: str, path: str) -> int:
+    def hops_of(self, proof: str, kind: Kind, method: str, path: str, caller: str = "") -> int:
         if not (parts := _PROOF.fullmatch(proof)):
             return 0
         hops, at = int(parts[1]), int(parts[2])
-        expected = self._proof(kind, self._me, method, path, hops, at)
+        expected = self._proof(kind, self._me, method, path, hops, caller, at)
         return hops if hmac.compare_digest(proof, expected) and abs(time.time() - at) <= MAX_CLOCK_SKEW_S else 0
 
     def proxy_peer(self, member: Member, method: str, path: str, hops: int) -> Peer:
@@ -121,7 +125,9 @@ class Peers:
         """UnavailableError means that the request was not delivered."""
 
         async def exchange() -> web.Response:
-            signed = {**headers, PEER_HEADER: self._proof(kind, member.id, method, path, hops)}
+            caller = _encode(current_caller()) if kind == "api" else ""
+            signed = {**headers, PEER_HEADER: self._proof(kind, member.id, method, path, hops, caller)}
+            signed |= {CALLER_HEADER: caller} if caller else {}
             url = URL(member.url + path, encoded=True)
             async with self._session.request(method, url, data=body, headers=signed, allow_redirects=False) as reply:
                 kept = {name: reply.headers[name] for name in _REPLY_HEADERS if name in reply.headers}
@@ -145,10 +151,21 @@ class Peers:
             raise UnavailableError(f"node {member.id} does not accept this node's proof", hint=hint)
         return response
 
-    def _proof(self, kind: Kind, to: str, method: str, path: str, hops: int, at: int | None = None) -> str:
+    def _proof(
+        self, kind: Kind, to: str, method: str, path: str, hops: int, caller: str = "", at: int | None = None
+    ) -> str:
         start = f"{hops} {int(time.time()) if at is None else at}"
-        signed = f"{start} {kind} {to} {method} {path}".encode(errors="surrogateescape")
+        signed = f"{start} {kind}{caller and f'({caller})'} {to} {method} {path}".encode(errors="surrogateescape")
         return f"{start} {hmac.new(self._secret, signed, 'sha256').hexdigest()}"
+
+
+def _encode(caller: Caller) -> str:
+    return "" if caller == ADMINISTRATOR else quote(json.dumps([caller.team, caller.is_admin, caller.name]))
+
+
+def caller_of(request: web.Request) -> Caller:
+    """Of a request whose proof is valid."""
+    return Caller(*json.loads(unquote(text))) if (text := request.headers.get(CALLER_HEADER)) else ADMINISTRATOR
 
 
 def json_of(response: web.StreamResponse) -> Any:

@@ -7,6 +7,7 @@ from contextlib import AsyncExitStack, suppress
 from aiohttp import web
 from aiohttp.typedefs import Handler
 
+from agentenv_host.plugin.callers import Caller
 from agentenv_host.plugin.cluster import Cluster, Names, Node, Parcel, Resident
 from agentenv_host.plugin.errors import UnavailableError
 from agentenv_host.plugin.host import Host
@@ -16,7 +17,7 @@ from agentenv_plugins.cluster.failover import Failover
 from agentenv_plugins.cluster.lists import Lists
 from agentenv_plugins.cluster.nodes import EtcdNodes
 from agentenv_plugins.cluster.ownership import Ownership
-from agentenv_plugins.cluster.peers import Peers
+from agentenv_plugins.cluster.peers import Peers, caller_of
 from agentenv_plugins.cluster.routing import RequestRouter
 from agentenv_plugins.cluster.sandbox_table import SandboxTable
 from agentenv_plugins.cluster.session import Session
@@ -25,6 +26,7 @@ from agentenv_plugins.cluster.settings import ClusterSettings
 
 class EtcdCluster(Cluster):
     name = "etcd"
+    knows_teams = True
 
     def __init__(self, settings: ClusterSettings, host: Host) -> None:
         self._home = host.home
@@ -58,6 +60,9 @@ class EtcdCluster(Cluster):
 
     def is_from_a_peer(self, request: web.Request) -> bool:
         return bool(self._peers.hops(request))
+
+    def caller_of(self, request: web.Request) -> Caller:
+        return caller_of(request)
 
     async def handle(self, request: web.Request, here: Handler) -> web.StreamResponse:
         return await self._router.for_api(request, here)

@@ -10,6 +10,7 @@ from dataclasses import dataclass
 from aiohttp import web
 from aiohttp.typedefs import Handler
 
+from agentenv_host.plugin.callers import Caller, acting_as, current_caller
 from agentenv_host.plugin.cluster import Node
 from agentenv_host.plugin.errors import CapacityError, MovedError, UnavailableError
 from agentenv_host.plugin.idempotency import KEY_HEADER
@@ -124,6 +125,8 @@ class RequestRouter:
             return None
         wanted, deadline = self.dispatcher.named_in(request), time.monotonic() + STORED_WITHIN_S * self.timeout_scale
         while entry := (row := await self.table.read(sandbox_id)).entry:
+            if not current_caller().may_reach(entry.team):
+                break
             if entry.state == "stored":
                 return row
             if not wanted or wanted.id == entry.node or not await self._is_paused(sandbox_id, entry.node):
@@ -155,6 +158,8 @@ class RequestRouter:
             if resident or await self.node.ending_of(sandbox_id):
                 return None
             raise
+        if (known := row.entry or row.tombstone) and not current_caller().may_reach(known.team):
+            return None  # and nothing is failed over for a stranger
         if entry := row.entry:
             if entry.node != self.node.id and not self._other(entry.node):
                 await self.failover.fail_over(row, killing=killing)
@@ -166,7 +171,8 @@ class RequestRouter:
         if (tombstone := row.tombstone) and not await self.node.ending_of(sandbox_id):
             if not hops and (member := self._other(tombstone.node)):
                 return member
-            await self.node.remember(sandbox_id, tombstone.template, tombstone.started_at, tombstone.ending)
+            with acting_as(Caller(tombstone.team)):
+                await self.node.remember(sandbox_id, tombstone.template, tombstone.started_at, tombstone.ending)
         return None
 
     async def _signer(self, method: str, path: str) -> Member | None:

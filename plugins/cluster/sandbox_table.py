@@ -83,7 +83,9 @@ class SandboxTable:
         sandbox_id, entry = row.sandbox_id, row.entry
         operations = [etcd.delete(folder + sandbox_id) for folder in (self._keys.entries, self._keys.parcels)]
         if ending:
-            tombstone = Tombstone(node=self._me, template=entry.template, started_at=entry.started_at, ending=ending)
+            tombstone = Tombstone(
+                node=self._me, template=entry.template, started_at=entry.started_at, ending=ending, team=entry.team
+            )
             owner_may_not_know = entry.node != self._me or ending.reason is Reason.NODE_LOST
             lease = await self._session.lease_for(LOST_KEPT_S if owner_may_not_know else self._endings_kept_s)
             operations.append(etcd.put(self._keys.tombstones + sandbox_id, tombstone.model_dump_json(), lease))
@@ -97,7 +99,9 @@ class SandboxTable:
         return [] if entry.node == self._me else [etcd.absent(self._keys.members + entry.node)]
 
     def _new_entry(self, sandbox: Resident, state: State) -> str:
-        entry = Entry(node=self._me, state=state, template=sandbox.template, started_at=sandbox.started_at)
+        entry = Entry(
+            node=self._me, state=state, template=sandbox.template, started_at=sandbox.started_at, team=sandbox.team
+        )
         return entry.model_dump_json()
 
     async def _commit(self, row: Row, operations: Sequence[etcd.Json], *conditions: etcd.Json) -> None:

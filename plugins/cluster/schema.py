@@ -2,10 +2,11 @@
 
 from typing import Literal
 
+from agentenv_host.plugin.callers import DEFAULT_TEAM
 from agentenv_host.plugin.cluster import Parcel
 from agentenv_host.plugin.cpu import Processor
 from agentenv_host.plugin.sandboxes import Ending
-from agentenv_host.plugin.stored import Stored
+from agentenv_host.plugin.stored import Stored, Team
 
 State = Literal["running", "paused", "stored", "locked"]
 """`paused`: only on its node's disk. `stored`: any node can resume it. `locked`: stored, and its node is resuming it.
@@ -39,6 +40,7 @@ class Entry(_Value):
     state: State
     template: str
     started_at: float
+    team: Team = DEFAULT_TEAM
 
 
 class Tombstone(_Value):
@@ -49,6 +51,7 @@ class Tombstone(_Value):
     template: str
     started_at: float
     ending: Ending
+    team: Team = DEFAULT_TEAM
 
 
 class StoredParcel(_Value):

@@ -12,7 +12,8 @@ from typing import Any
 
 from pydantic import ValidationError
 
-from agentenv_host.plugin.errors import AgentenvError, ConflictError, InvalidError, host_failure
+from agentenv_host.plugin.callers import current_caller
+from agentenv_host.plugin.errors import AgentenvError, ConflictError, DeniedError, InvalidError, host_failure
 from agentenv_host.plugin.host import Host
 from agentenv_host.plugin.network import MAX_DESTINATIONS, Diversion, EgressPolicy, Networking, parse_destination
 from agentenv_host.plugin.network_extension import Egress, Fields, NetworkExtension, Run
@@ -90,8 +91,12 @@ class GatewayExtension(NetworkExtension):
             dns_servers=self._accept_dns_servers(body.dns_servers, policy),
             key_id=self._require_keys().id if rules or (proxy and proxy.sealed_password) else None,
         )
+        if profile.needs_daemon:
+            profile = profile.model_copy(update={"team": current_caller().team})
+        self._check_allowed(profile)
         for placeholder in {found[0]: found for found in profile.placeholders()}.values():
-            if not ((secret := await self._secrets.get(locator_of(placeholder))) and secret.answers_to(placeholder)):
+            secret = await self._secrets.get(locator_of(placeholder, profile.team))
+            if not (secret and secret.answers_to(placeholder, profile.team)):
                 shown = "a randomized placeholder" if placeholder["random"] else placeholder[0]
                 raise InvalidError(f"a rule has {shown}, and no secret has that placeholder", hint="create it first")
             secret.value(self._require_keys())
@@ -162,7 +167,7 @@ class GatewayExtension(NetworkExtension):
             raise ConflictError("another plugin diverts this sandbox's connections, so the gateway cannot")
         self._check_servable(profile)
         self._set_up()
-        self._attached[sandbox_id] = locators = set(map(locator_of, profile.placeholders()))
+        self._attached[sandbox_id] = locators = {locator_of(each, profile.team) for each in profile.placeholders()}
         await self._secrets.provide(locators)
         await self._daemon.set_profile(sandbox_id, profile)
         diversion = Diversion(
@@ -178,8 +183,15 @@ class GatewayExtension(NetworkExtension):
         hint = "or replace the sandbox's network with PUT /sandboxes/{id}/network"
         if missing := [name for name in profile.services if name not in self._endpoints]:
             raise ConflictError(f"this host has no service {missing[0]}", hint=f"add it to [gateway.services], {hint}")
+        self._check_allowed(profile)
         if profile.key_id and profile.key_id != self._require_keys().id:
             raise ConflictError("the sandbox's network was set under another key", hint=f"{WRONG_KEY_HINT}; {hint}")
+
+    def _check_allowed(self, profile: Profile) -> None:
+        for name in profile.services:
+            if not self._settings.services[name.removesuffix(SUFFIX)].serves(profile.team):
+                hint = "the operator names its teams in [gateway.services]"
+                raise DeniedError(f"the team {profile.team} may not use the service {name}", hint=hint)
 
     async def prepare_guest(self, sandbox_id: str, stored: Fields, run: Run) -> None:
         # A guest with a full disk must still start. Its clients then refuse the gateway's certificates.

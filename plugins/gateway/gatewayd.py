@@ -127,7 +127,8 @@ class Gateway:
         return sandbox
 
     def _offers(self, sandbox: _Sandbox, service: str) -> bool:
-        return service in sandbox.client.profile.services and service in self._operator.setup.services
+        profile, offered = sandbox.client.profile, self._operator.setup.services.get(service)
+        return bool(service in profile.services and offered and offered.serves(profile.team))
 
 
 async def _serve(

@@ -6,6 +6,7 @@ from collections.abc import Collection, Iterable
 Header = tuple[bytes, bytes]
 
 SANDBOX_ID = b"Agentenv-Sandbox-Id"
+TEAM = b"Agentenv-Team"
 OWN_PREFIX = b"agentenv-"
 HOP_BY_HOP = frozenset(b"connection keep-alive proxy-authorization proxy-connection te trailer upgrade".split())
 _WRITTEN_ANEW = HOP_BY_HOP | {b"content-length", b"host", b"transfer-encoding"}

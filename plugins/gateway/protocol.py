@@ -12,6 +12,7 @@ from typing import Literal
 
 from pydantic import BaseModel, ConfigDict, Field, field_serializer
 
+from agentenv_host.plugin.callers import DEFAULT_TEAM
 from agentenv_plugins.gateway.secret import PLACEHOLDER
 from agentenv_plugins.gateway.settings import Service
 
@@ -73,6 +74,8 @@ class Profile(_Known):
     dns_servers: tuple[IPv4Address, ...] | None = None
     key_id: str | None = None
     """Of the key that its password is sealed with, and that its guest trusts."""
+    team: str = DEFAULT_TEAM
+    """Whose secrets its rules may use."""
 
     @property
     def needs_daemon(self) -> bool:
@@ -104,5 +107,6 @@ class Setup(_Known):
     def _with_their_headers(self, services: dict[str, Service]) -> dict[str, object]:
         return {
             name: {"url": str(each.url), "headers": {k: text.get_secret_value() for k, text in each.headers.items()}}
+            | each.model_dump(include={"teams"}, exclude_none=True)
             for name, each in services.items()
         }

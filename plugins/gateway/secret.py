@@ -1,13 +1,15 @@
 """A secret as it is stored, and the placeholders that stand for it. No I/O.
 
-Its id and a randomized placeholder both begin with its locator, a digest of its name, so each finds it in one read.
+Its id and a randomized placeholder both begin with its locator, a digest of its team and name. So each finds it
+in one read.
 """
 
 import hashlib
 import re
 from typing import Literal
 
-from agentenv_host.plugin.stored import Stored
+from agentenv_host.plugin.callers import DEFAULT_TEAM, scoped
+from agentenv_host.plugin.stored import Stored, Team
 from agentenv_plugins.gateway.keys import Keys
 
 ID_PREFIX = "sec_"
@@ -19,6 +21,7 @@ class Secret(Stored):
     format: Literal[1] = 1
     id: str
     name: str
+    team: Team = DEFAULT_TEAM
     random: str | None
     """Of a randomized placeholder."""
     version: int
@@ -31,23 +34,28 @@ class Secret(Stored):
     def placeholder(self) -> str:
         return f"${{e2b.secrets.{f'v2.{self.random}' if self.random else self.name}}}"
 
-    def answers_to(self, placeholder: re.Match[str]) -> bool:
-        return placeholder[0].lower() == self.placeholder
+    @property
+    def locator(self) -> str:
+        return locator_of_name(self.name, self.team)
+
+    def answers_to(self, placeholder: re.Match[str], team: str) -> bool:
+        return (placeholder[0].lower(), team) == (self.placeholder, self.team)
 
     def value(self, keys: Keys) -> str:
-        return keys.unseal(self.sealed, purpose_of(self.name))
+        return keys.unseal(self.sealed, purpose_of(self.name, self.team))
 
 
-def purpose_of(name: str) -> str:
-    return f"the secret {name}"
+def purpose_of(name: str, team: str) -> str:
+    return f"the secret {scoped(name, team)}"
 
 
-def locator_of_name(name: str) -> str:
-    return hashlib.sha256(name.lower().encode(errors="replace")).hexdigest()[:LOCATOR_LENGTH]
+def locator_of_name(name: str, team: str) -> str:
+    return hashlib.sha256(scoped(name.lower(), team).encode(errors="replace")).hexdigest()[:LOCATOR_LENGTH]
 
 
-def locator_of(placeholder: re.Match[str]) -> str:
-    return placeholder["random"][:LOCATOR_LENGTH] if placeholder["random"] else locator_of_name(placeholder["name"])
+def locator_of(placeholder: re.Match[str], team: str) -> str:
+    random = placeholder["random"]
+    return random[:LOCATOR_LENGTH] if random else locator_of_name(placeholder["name"], team)
 
 
 def is_randomized(value: str) -> bool:

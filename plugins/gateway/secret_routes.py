@@ -20,6 +20,7 @@ from agentenv_plugins.gateway.secret import ID_PREFIX, LOCATOR_LENGTH, Secret, l
 from agentenv_plugins.gateway.secret_store import LocalSecrets
 
 MAX_VALUE_CHARACTERS = 16 << 10
+READ_AT_ONCE = 32
 MAX_KEY_BYTES, MAX_METADATA_VALUE_BYTES, MAX_METADATA_BYTES = 128, 1024, 8192
 _ID = re.compile(rf"{ID_PREFIX}([0-9a-f]{{{LOCATOR_LENGTH}}})[0-9a-f]+")
 
@@ -92,16 +93,18 @@ class SecretRoutes:
     @operation("POST", "/secrets", status=201, access=Access.TEAM)
     async def create(self, call: Call, body: NewSecret) -> SecretInfo:
         """Store a value that rules can put into a sandbox's requests."""
-        locator, now = locator_of_name(body.name), time.time()
+        team = call.caller.team
+        locator, now = locator_of_name(body.name, team), time.time()
         secret = Secret(
             id=ID_PREFIX + locator + secrets.token_hex(6),
             name=body.name,
+            team=team,
             random=locator + secrets.token_hex(16) if body.randomized_placeholder else None,
             version=1,
             metadata=body.metadata or {},
             created_at=now,
             updated_at=now,
-            sealed=self._keys().seal(body.value, purpose_of(body.name)),
+            sealed=self._keys().seal(body.value, purpose_of(body.name, team)),
         )
         async with self._writing:
             if await self._store.get(locator):
@@ -114,37 +117,42 @@ class SecretRoutes:
         """List secrets. The header X-Next-Token leads to the next page."""
         after = query.next_token[1] if query.next_token else ""
         locators = [each for each in await self._store.locators() if each > after]
-        page = query.cut(locators, call.headers, lambda locator: (0, locator))
-        return [SecretInfo.of(secret) for secret in await asyncio.gather(*map(self._store.get, page)) if secret]
+        found: list[Secret] = []
+        while locators and len(found) <= query.limit:
+            batch, locators = locators[:READ_AT_ONCE], locators[READ_AT_ONCE:]
+            read = await asyncio.gather(*map(self._store.get, batch))
+            found += [secret for secret in read if secret and secret.team == call.caller.team]
+        return [SecretInfo.of(secret) for secret in query.cut(found, call.headers, lambda each: (0, each.locator))]
 
     @operation("GET", "/secrets/{id}", status=200, access=Access.TEAM)
     async def get(self, call: Call, query: SecretQuery) -> SecretInfo:
         """Describe the secret with that id or name."""
-        return SecretInfo.of(await self._find(call.id), with_placeholder=query.include_placeholder)
+        return SecretInfo.of(await self._find(call), with_placeholder=query.include_placeholder)
 
     @operation("POST", "/secrets/{id}", status=200, access=Access.TEAM)
     async def update(self, call: Call, body: SecretUpdate) -> SecretInfo:
         """Give a secret a new value, which running sandboxes use too."""
         async with self._writing:
-            old = await self._find(call.id)
+            old = await self._find(call)
             changes = {
                 "version": old.version + 1,
                 "metadata": old.metadata if body.metadata is None else body.metadata,
                 "updated_at": time.time(),
-                "sealed": self._keys().seal(body.value, purpose_of(old.name)),
+                "sealed": self._keys().seal(body.value, purpose_of(old.name, old.team)),
             }
-            await self._store.put(locator_of_name(old.name), new := old.model_copy(update=changes))
+            await self._store.put(old.locator, new := old.model_copy(update=changes))
         return SecretInfo.of(new, with_placeholder=False)
 
     @operation("DELETE", "/secrets/{id}", status=204, access=Access.TEAM)
     async def delete(self, call: Call) -> None:
         """Delete a secret. A request that needs it then gets 502."""
         async with self._writing:
-            await self._store.put(locator_of_name((await self._find(call.id)).name), None)
+            await self._store.put((await self._find(call)).locator, None)
 
-    async def _find(self, reference: str) -> Secret:
+    async def _find(self, call: Call) -> Secret:
+        reference, team = call.id, call.caller.team
         by_id = _ID.fullmatch(reference)
-        secret = await self._store.get(by_id[1] if by_id else locator_of_name(reference))
-        if not secret or reference.lower() not in (secret.id, secret.name):
+        secret = await self._store.get(by_id[1] if by_id else locator_of_name(reference, team))
+        if not secret or secret.team != team or reference.lower() not in (secret.id, secret.name):
             raise NotFoundError(f"there is no secret {reference[:128]!r}")
         return secret

@@ -7,13 +7,14 @@ import ssl
 from collections.abc import AsyncIterator, Awaitable, Callable
 from contextlib import ExitStack, asynccontextmanager
 from dataclasses import dataclass
+from functools import partial
 
 from anyio.abc import ByteStream
 
 from agentenv_host.plugin.errors import AgentenvError
 from agentenv_plugins.gateway import dialling
 from agentenv_plugins.gateway.authority import Authority
-from agentenv_plugins.gateway.headers import OWN_PREFIX, SANDBOX_ID, Header, key_of, passed_on, values_of
+from agentenv_plugins.gateway.headers import OWN_PREFIX, SANDBOX_ID, TEAM, Header, key_of, passed_on, values_of
 from agentenv_plugins.gateway.keys import Keys
 from agentenv_plugins.gateway.protocol import HTTPS_PORT, Profile, Setup
 from agentenv_plugins.gateway.relay import Server
@@ -42,10 +43,11 @@ class Operator:
     def client_context(self) -> ssl.SSLContext:
         return dialling.client_context(self.setup.authorities, with_the_systems=True)
 
-    def secret_for(self, placeholder: re.Match[str]) -> str:
+    def secret_for(self, team: str, placeholder: re.Match[str]) -> str:
         """Read anew for each request, so that a new version or a deletion holds at once."""
         try:
-            if (secret := read_secret(self.setup.secrets, locator_of(placeholder))) and secret.answers_to(placeholder):
+            secret = read_secret(self.setup.secrets, locator_of(placeholder, team))
+            if secret and secret.answers_to(placeholder, team):
                 return secret.value(self.keys)
         except AgentenvError as error:
             raise RefusalError(502, error.message) from None
@@ -74,7 +76,7 @@ class NamedService(Server):
         added = {name.encode(): value.get_secret_value().encode() for name, value in service.headers.items()}
         kept = [each for each in passed_on(request.headers, added) if not key_of(each[0]).startswith(OWN_PREFIX)]
         own = (b"Host", service.authority.encode()), (SANDBOX_ID, self.client.sandbox_id.encode())
-        return [*own, *added.items(), *kept]
+        return [*own, (TEAM, self.client.profile.team.encode()), *added.items(), *kept]
 
     @asynccontextmanager
     async def connect(self) -> AsyncIterator[ByteStream]:
@@ -101,8 +103,9 @@ class RuledSite(Server):
         rule = self.client.profile.rule_for(self.name) or {}
         host = request.host or self.name.encode()
         is_named = host.lower().removesuffix(b":%d" % HTTPS_PORT).removesuffix(b".") == self.name.encode()
+        secret_for = partial(self.client.operator.secret_for, self.client.profile.team)
         added = [
-            (name.encode(), PLACEHOLDER.sub(self.client.operator.secret_for, value).encode())
+            (name.encode(), PLACEHOLDER.sub(secret_for, value).encode())
             for name, value in rule.items()
             if is_named and (not is_randomized(value) or _has(request, name, value))
         ]

@@ -22,6 +22,8 @@ class Service(BaseModel):
     model_config = ConfigDict(extra="forbid", frozen=True)
     url: HttpUrl
     headers: dict[str, SecretStr] = Field(default={})
+    teams: tuple[str, ...] | None = None
+    """Those whose sandboxes may use it. None is all."""
 
     @model_validator(mode="before")
     @classmethod
@@ -42,6 +44,9 @@ class Service(BaseModel):
         if any(key_of(name.encode()).startswith(OWN_PREFIX) for name in headers):
             raise ValueError("names that start with Agentenv- are the host's")
         return headers
+
+    def serves(self, team: str) -> bool:
+        return self.teams is None or team in self.teams
 
     @property
     def host(self) -> str:

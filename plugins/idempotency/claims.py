@@ -1,7 +1,9 @@
 """Lets one node of a cluster at a time serve a key, and shares the receipt with the others once it has a reply."""
 
 import logging
+from dataclasses import replace
 
+from agentenv_host.plugin.callers import acting_as, current_caller
 from agentenv_host.plugin.errors import HostError, UnavailableError
 from agentenv_host.plugin.host import Host
 from agentenv_host.plugin.nodes import Nodes
@@ -56,7 +58,8 @@ class ClusterClaims(Claims):
             await self._replace(key, claim.node, None)
             return
         try:
-            await self._nodes.call(claim.node, "POST", SETTLE_PATH.format(id=key))
+            with acting_as(replace(current_caller(), is_admin=True)):  # only nodes may call that route
+                await self._nodes.call(claim.node, "POST", SETTLE_PATH.format(id=key))
         except HostError as error:
             raise UnavailableError(f"the first request with this key is not settled: {error}") from error
 

@@ -9,6 +9,7 @@ from dataclasses import dataclass
 from aiohttp import web
 from pydantic_core import from_json
 
+from agentenv_host.plugin.callers import scoped
 from agentenv_host.plugin.errors import InvalidError
 from agentenv_host.plugin.idempotency import KEY_HEADER
 
@@ -33,4 +34,5 @@ async def digests_of(request: web.Request) -> Digests:
         raise InvalidError(f"bad request body: Invalid JSON: {error}") from None
     meaning = request.method, request.path.removeprefix("/v2"), sorted(request.query.items()), body
     canonical = json.dumps(meaning, sort_keys=True).encode()
-    return Digests(hashlib.sha256(key.encode()).hexdigest(), hmac.new(key.encode(), canonical, "sha256").hexdigest())
+    secret = scoped(key).encode()  # each team has keys of its own
+    return Digests(hashlib.sha256(secret).hexdigest(), hmac.new(secret, canonical, "sha256").hexdigest())

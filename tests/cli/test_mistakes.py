@@ -3,7 +3,8 @@
 import pytest
 
 _COPY = """
-    INSERT INTO templates SELECT ?, ?, snapshot_id, source, sandbox_id, NULL, '', 0, NULL FROM templates WHERE name = ?
+    INSERT INTO templates SELECT ?, ?, snapshot_id, source, sandbox_id, NULL, '', 0, NULL, 0 FROM templates
+    WHERE name = ?
 """
 
 

@@ -31,7 +31,7 @@ def test_a_key_is_served_once_whichever_nodes_get_it(cluster, nodes):
     made, replayed = from_all("/sandboxes", BASE, keys[0], **HERE)
     assert (replayed, from_all("/v2/sandboxes", BASE, keys[0])) == (2, (made, 3))
     assert b.api("POST", "/sandboxes", BASE | {"timeout": 5}, **keyed(keys[0])).status_code == 409
-    assert b.api("POST", "/sandboxes", BASE, **keyed("Not valid")).status_code == 400
+    assert b.api("POST", "/sandboxes", BASE, **keyed("x" * 256)).status_code == 400
 
     path = f"/sandboxes/{made['sandboxID']}"
     (child,), _ = from_all(f"{path}/fork", {"timeout": 3600}, keys[1])

@@ -64,7 +64,7 @@ class Baseline:
         image = "(SELECT snapshot_id FROM templates WHERE name = 'base')"
         copy = f"SELECT 'copy', manifest, depth FROM snapshots WHERE id = {image}"
         self._host.sql(f"INSERT INTO snapshots (id, manifest, depth) {copy}")
-        self._host.sql("INSERT INTO templates VALUES ('copy', 'default', 'copy', NULL, NULL, NULL, '', 0, NULL)")
+        self._host.sql("INSERT INTO templates VALUES ('copy', 'default', 'copy', NULL, NULL, NULL, '', 0, NULL, 0)")
         try:
             yield "copy"
         finally:

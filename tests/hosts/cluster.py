@@ -107,6 +107,7 @@ def open_cluster(folder, *, full, variant=None):
             own = {"url": f"http://{node.address}:{PORT}", "secret": "known to all the nodes", "timeout_s": timeout_s}
             settings = etcd.settings | own | {"lost_after_s": lost_after_s, "labels": {"address": node.address}}
             tables = variant(cluster, node) if variant else {"s3": s3.settings | {"timeout_s": timeout_s}}
+            tables = {"gateway": {"key": "the key of the secrets of all the nodes"}} | tables
             node.reconfigure(**tables | {"cluster": settings | tables.get("cluster", {}), "events": EVENTS})
 
         steps = [etcd.start, s3.start, *(lambda number=number: make_node(number) for number in (11, 12, 13))]

@@ -16,7 +16,7 @@ from harbor.models.trial.paths import TrialPaths
 
 from agentenv_client.agent import Agent
 from agentenv_client.batch import Outcome, prepare_all
-from agentenv_client.errors import AgentenvError
+from agentenv_client.errors import AgentenvError, RefusedError
 from agentenv_client.harbor.environment import AgentenvEnvironment
 
 _FOLDER = click.Path(exists=True, file_okay=False, path_type=Path)
@@ -54,7 +54,7 @@ def prepare(
 
     async def run() -> list[Outcome]:
         agent = Agent.from_environment()
-        await agent.call("GET", "/nodes/self")  # so that a wrong address or key is one error, not one for each task
+        await agent.call("GET", "/snapshots?limit=1")  # so that a wrong address or key is one error, not one a task
         _say(f"Preparing {len(tasks)} tasks")
         work = {str(task): partial(_prepare, agent, task, given, force_build, partial(log, task)) for task in tasks}
         return await prepare_all(work, parallel, _say)
@@ -92,7 +92,12 @@ async def _prepare(
     main, *verifiers = await asyncio.to_thread(_environments, folder, options)
     for environment in (main, *verifiers):
         template = await environment.template(force_build and environment is main, say)  # as in a trial
-        await agent.call("POST", "/nodes/self/captures", {"templateID": template, **environment.size.fields()})
+        try:
+            await agent.call("POST", "/nodes/self/captures", {"templateID": template, **environment.size.fields()})
+        except RefusedError as refusal:
+            if refusal.status != 403:
+                raise
+            say("Only the administrator can capture a guest ahead, so the first trial of a new size waits for a boot")
         templates.append(template)
     return list(dict.fromkeys(templates))
 

@@ -10,6 +10,7 @@ from types import SimpleNamespace
 import pytest
 
 from agentenv_host.plugin import linux
+from agentenv_host.plugin.callers import current_caller
 from agentenv_host.plugin.host import Host
 from agentenv_host.plugin.network import Diverted, EgressPolicy
 from agentenv_host.plugin.sockets import reset_on_close
@@ -47,7 +48,7 @@ class Node:
         (operation,) = (each for each in self.extension.operations() if each.function.__name__ == name)
         arguments = {"query": operation.query.model_validate(parts)} if operation.query else {}
         arguments |= {"body": operation.body.model_validate_json(json.dumps(parts))} if operation.body else {}
-        self.last_call = SimpleNamespace(id=reference, headers={})
+        self.last_call = SimpleNamespace(id=reference, headers={}, caller=current_caller())
         result = await operation.function(self.last_call, **arguments)
         return operation.reply and operation.reply.dump_python(result, by_alias=True, exclude_unset=True)
 

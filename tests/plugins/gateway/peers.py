@@ -22,7 +22,10 @@ class Recording:
                 self.bodies[-1] += event.data
             else:
                 assert not event.headers, "a trailer has been passed on"
-                for part in (h11.Response(status_code=200, headers=[("Content-Length", "2")]), h11.Data(b"ok")):
+                for part in (
+                    h11.Response(status_code=200, reason="OK", headers=[("Content-Length", "2")]),
+                    h11.Data(b"ok"),
+                ):
                     writer.write(parser.send(part))
                 parser.send(h11.EndOfMessage())
                 if parser.our_state is h11.MUST_CLOSE:

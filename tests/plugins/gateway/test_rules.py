@@ -5,6 +5,7 @@ import ssl
 
 import pytest
 
+from agentenv_host.plugin.callers import Caller, acting_as
 from agentenv_host.plugin.errors import ConflictError, InvalidError
 from agentenv_host.plugin.network import EgressPolicy
 from agentenv_plugins.gateway import connection, extension
@@ -58,6 +59,19 @@ async def test_a_request_gets_the_present_value_if_its_host_is_the_name_that_it_
     head, body = await exchange(guest, get())
     assert (head[:12], b"has been deleted" in body, len(site.requests)) == (b"HTTP/1.1 502", True, 6)
     assert await guest[0].read() == b""
+
+
+async def test_a_placeholder_stands_for_a_secret_of_the_sandboxs_own_team(node, site):
+    randomized = await node.call("create", name="hidden", value="x", randomizedPlaceholder=True)
+    with acting_as(Caller("red")):
+        for placeholder in (TOKEN, randomized["placeholder"]):
+            with pytest.raises(InvalidError, match="no secret has that placeholder"):
+                await node.set_network(rule(Auth=placeholder))
+        await node.call("create", name="token", value="red's")
+        await node.set_network(rule(Auth=TOKEN))
+    await node.call("update", "token", value="two")
+    await exchange(await visit(node, site), get())
+    assert site.values("auth") == [["red's"]]
 
 
 async def test_a_server_without_the_names_certificate_gets_nothing(node, site):

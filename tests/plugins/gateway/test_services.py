@@ -5,7 +5,8 @@ import random
 
 import pytest
 
-from agentenv_host.plugin.errors import ConflictError
+from agentenv_host.plugin.callers import Caller, acting_as
+from agentenv_host.plugin.errors import ConflictError, DeniedError
 from agentenv_host.plugin.network import EgressPolicy
 from agentenv_plugins.gateway.requests import RequestParser
 from agentenv_plugins.gateway.settings import GatewaySettings
@@ -26,6 +27,17 @@ def connect(start_node, listen):
         return await connect.node.dial(NAME)
 
     return connect
+
+
+async def test_a_service_learns_the_team_and_may_be_for_some_teams_only(start_node, listen):
+    service = {"url": f"http://localhost:{await listen(server := Recording())}", "teams": ["red"]}
+    node = await start_node(services={"model": service})
+    with acting_as(Caller("blue")), pytest.raises(DeniedError, match="blue may not use"):
+        await node.set_network({}, NAME)
+    with acting_as(Caller("red")):
+        await node.set_network({}, NAME)
+    await exchange(await node.dial(NAME), get("Agentenv-Team: blue"))
+    assert server.values("team") == [["red"]]
 
 
 async def test_no_spelling_or_framing_lets_a_guest_set_the_hosts_headers(connect):
