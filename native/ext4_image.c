@@ -314,7 +314,8 @@ long ext4_write(struct ext4_image *image, uint32_t inode, uint64_t offset, const
     return simplified(error ? error : flush_error);
 }
 
-long ext4_set_attributes(struct ext4_image *image, uint32_t inode, const struct ext4_attributes *attributes)
+static long store_attributes(struct ext4_image *image, uint32_t inode,
+                             const struct ext4_attributes *attributes, bool all_times)
 {
     struct ext2_inode_large body;
     TRY(ext2fs_read_inode_full(image->fs, inode, EXT2_INODE(&body), sizeof body));
@@ -328,9 +329,24 @@ long ext4_set_attributes(struct ext4_image *image, uint32_t inode, const struct 
     int64_t seconds = attributes->mtime_s;
     seconds = seconds < INT32_MIN ? INT32_MIN : seconds > LATEST_TIME_S ? LATEST_TIME_S : seconds;
     uint32_t extra = attributes->mtime_ns << EXT4_EPOCH_BITS | (seconds - (int32_t)seconds) >> 32;
-    body.i_mtime = body.i_atime = body.i_ctime = body.i_crtime = seconds;
-    body.i_mtime_extra = body.i_atime_extra = body.i_ctime_extra = body.i_crtime_extra = extra;
+    body.i_ctime = seconds;
+    body.i_ctime_extra = extra;
+    if (all_times) {
+        body.i_mtime = body.i_atime = body.i_crtime = seconds;
+        body.i_mtime_extra = body.i_atime_extra = body.i_crtime_extra = extra;
+    }
     return ext2fs_write_inode_full(image->fs, inode, EXT2_INODE(&body), sizeof body);
+}
+
+long ext4_set_attributes(struct ext4_image *image, uint32_t inode, const struct ext4_attributes *attributes)
+{
+    return store_attributes(image, inode, attributes, true);
+}
+
+long ext4_change_attributes(struct ext4_image *image, uint32_t inode,
+                            const struct ext4_attributes *attributes)
+{
+    return store_attributes(image, inode, attributes, false);
 }
 
 long ext4_set_xattr(struct ext4_image *image, uint32_t inode, const char *name, const char *value,

@@ -44,6 +44,9 @@ long ext4_unlink(struct ext4_image *image, uint32_t parent, const char *name, ui
 
 long ext4_write(struct ext4_image *image, uint32_t inode, uint64_t offset, const char *data, uint32_t length);
 long ext4_set_attributes(struct ext4_image *image, uint32_t inode, const struct ext4_attributes *attributes);
+/* Of the times, this sets only that of the last change of status, as chmod and chown do. */
+long ext4_change_attributes(struct ext4_image *image, uint32_t inode,
+                            const struct ext4_attributes *attributes);
 long ext4_set_xattr(struct ext4_image *image, uint32_t inode, const char *name, const char *value,
                     size_t length);
 long ext4_clear_xattrs(struct ext4_image *image, uint32_t inode);

@@ -77,6 +77,11 @@ uint64_t ext4_inode_table(struct ext4_reader *reader, uint32_t group)
     return ext2fs_inode_table_loc(reader->fs, group);
 }
 
+static int64_t seconds_of(uint32_t low, uint32_t extra)
+{
+    return (int32_t)low + ((int64_t)(extra & EXT4_EPOCH_MASK) << 32);
+}
+
 long ext4_read_inode(struct ext4_reader *reader, uint32_t number, struct ext4_inode *inode)
 {
     struct ext2_inode_large body = {0};
@@ -95,8 +100,10 @@ long ext4_read_inode(struct ext4_reader *reader, uint32_t number, struct ext4_in
         .gid = body.i_gid | (uint32_t)body.osd2.linux2.l_i_gid_high << 16,
         .links = body.i_links_count,
         .size = size,
-        .mtime_s = (int32_t)body.i_mtime + ((int64_t)(extra & EXT4_EPOCH_MASK) << 32),
+        .mtime_s = seconds_of(body.i_mtime, extra),
         .mtime_ns = extra >> EXT4_EPOCH_BITS,
+        .atime_s = seconds_of(body.i_atime, inode_includes(used, i_atime_extra) ? body.i_atime_extra : 0),
+        .ctime_s = seconds_of(body.i_ctime, inode_includes(used, i_ctime_extra) ? body.i_ctime_extra : 0),
         .xattr_block = ext2fs_file_acl_block(reader->fs, EXT2_INODE(&body)),
         .has_blocks = S_ISREG(body.i_mode) || S_ISDIR(body.i_mode) ||
                       (S_ISLNK(body.i_mode) && size >= sizeof body.i_block),

@@ -27,6 +27,8 @@ struct ext4_inode {
     uint64_t size;
     int64_t mtime_s;
     uint32_t mtime_ns;
+    int64_t atime_s;
+    int64_t ctime_s;
     uint32_t major;
     uint32_t minor;
     uint64_t xattr_block;

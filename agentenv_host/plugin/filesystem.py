@@ -6,6 +6,7 @@ from pathlib import Path
 from typing import IO
 
 from agentenv_host.plugin.errors import ConflictError
+from agentenv_host.plugin.file_tree import FileTree
 from agentenv_host.plugin.filesystem_reader import FilesystemReader
 from agentenv_host.plugin.provider import Provider
 
@@ -38,3 +39,10 @@ class Filesystem(Provider, ABC):
     def reader(self, scratch: Path) -> FilesystemReader:
         """For the disks that guests have written. It may make nameless files in the folder `scratch`."""
         raise ConflictError(f"the {self.name} filesystem provider cannot read a guest's disk")
+
+    def files(self, disk: Path) -> FileTree:
+        """Of a writable disk that a guest may have written. Each call first replays its journal, in place.
+
+        After a failure the disk must be thrown away.
+        """
+        raise ConflictError(f"the {self.name} filesystem provider cannot edit a guest's disk")

@@ -9,6 +9,7 @@ from pathlib import Path
 from typing import BinaryIO
 
 from agentenv_host.plugin.blobs import Blob
+from agentenv_host.plugin.errors import ConflictError
 from agentenv_host.plugin.provider import Provider
 from agentenv_host.plugin.supervisor import Bind
 
@@ -140,6 +141,19 @@ class BlockStorage(Provider, ABC):
     @abstractmethod
     async def rebase_disk(self, slot: int, drive: int, layers: Layers) -> None:
         """Put `layers`, which hold the same bytes, in place of all that is under the upper layer."""
+
+    # Disks that outlive their VMs.
+
+    async def upper_of(self, slot: int, drive: int) -> str:
+        """An id for the upper layer that the disk now writes to."""
+        raise ConflictError(f"the {self.name} storage provider cannot keep a disk after its VM has ended")
+
+    async def salvage_disk(self, upper_id: str) -> Layers:
+        """Seal that upper layer and those that followed it, with at least all that was flushed. It may be repeated.
+
+        Its VMM has ended, perhaps with the host, and its slot has not been released.
+        """
+        raise ConflictError(f"the {self.name} storage provider cannot keep a disk after its VM has ended")
 
     # Layers.
 

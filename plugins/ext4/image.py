@@ -86,9 +86,13 @@ class Ext4Image:
         offset = 0
         for chunk in chunks:
             if chunk != bytes(len(chunk)):
-                _check(lib.ext4_write(self._handle, file.inode, offset, chunk, len(chunk)))
+                self.write(file, offset, chunk)
             offset += len(chunk)
         return file
+
+    def write(self, file: Node, offset: int, data: bytes) -> None:
+        """The file grows if need be."""
+        _check(lib.ext4_write(self._handle, file.inode, offset, data, len(data)))
 
     def link(self, parent: Node, name: bytes, node: Node) -> None:
         listing = self._listing(parent)
@@ -118,6 +122,11 @@ class Ext4Image:
                 _check(lib.ext4_set_xattr(self._handle, node.inode, name, value, len(value)))
             elif name in _ACLS and value not in (b"", _ACL_HEADER):  # those mean no ACL; libext2fs would report ENOMEM
                 raise Ext4Error(errno.EINVAL)
+
+    def change_metadata(self, node: Node, metadata: Metadata) -> None:
+        """Its owner and permissions. The time is taken as that of the change."""
+        values = (metadata.permissions, metadata.uid, metadata.gid, *divmod(metadata.mtime_ns, 10**9))
+        _check(lib.ext4_change_attributes(self._handle, node.inode, ffi.new("struct ext4_attributes *", values)))
 
     def clear_xattrs(self, node: Node) -> None:
         _check(lib.ext4_clear_xattrs(self._handle, node.inode))

@@ -6,9 +6,11 @@ from collections.abc import Iterable
 from pathlib import Path
 from typing import IO
 
+from agentenv_host.plugin.file_tree import FileTree
 from agentenv_host.plugin.filesystem import Filesystem
 from agentenv_host.plugin.filesystem_reader import FilesystemReader
 from agentenv_plugins.ext4 import writer
+from agentenv_plugins.ext4.editing.client import Ext4Files
 from agentenv_plugins.ext4.job import Job
 from agentenv_plugins.ext4.reading.client import Ext4Reader
 from agentenv_plugins.ext4.settings import Ext4Settings
@@ -58,3 +60,6 @@ class Ext4(Filesystem):
 
     def reader(self, scratch: Path) -> FilesystemReader:
         return Ext4Reader(self._settings, self._timeout_scale, scratch)
+
+    def files(self, disk: Path) -> FileTree:
+        return Ext4Files(self._settings, self._timeout_scale, disk)

@@ -13,6 +13,8 @@ class ExportTable:
         self._by_name: dict[str, Export] = {}
         self._by_slot: dict[int, dict[str, Export]] = {}
         self._idle: dict[str, Export] = {}
+        self.unserved: dict[int, set[str]] = {}
+        """By slot, the upper layers of the disks that could not be recovered, which may yet be salvaged."""
 
     def __iter__(self) -> Iterator[Export]:
         """Needs no lock."""
@@ -30,7 +32,8 @@ class ExportTable:
 
     def layers_in_use(self) -> set[str]:
         records = (export.record for export in self._by_name.values())
-        return {layer for record in records if record.slots for layer in record.layers + record.uppers}
+        served = {layer for record in records if record.slots for layer in record.layers + record.uppers}
+        return served.union(*self.unserved.values())
 
     def add(self, export: Export) -> None:
         record = export.record

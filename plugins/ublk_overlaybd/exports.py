@@ -137,6 +137,7 @@ class Exports:
                 elif export is not kept:
                     doomed.append(export)
             self._faults.clear(slot)
+            self._table.unserved.pop(slot, None)
             doomed += self._table.idle()[:-MAX_IDLE_EXPORTS]
             for export in doomed:
                 self._table.drop(export)
@@ -217,6 +218,19 @@ class Exports:
             export.disk.set_layers(sealed, export.disk.uppers[-1:])
             for layer_id in replaced:
                 self._store.delete_maps(layer_id)
+
+    # Disks that outlive their VMs.
+
+    def upper_of(self, slot: int, drive: int) -> str:
+        with self._disk_of(slot, drive) as export:
+            return export.record.uppers[-1]
+
+    def salvage(self, upper_id: str) -> list[tuple[str, int]]:
+        for export in self._table:
+            if upper_id in export.record.uppers:
+                with export.lock:  # a request of the dead VMM may still be on its way
+                    export.disk.set_layers(export.disk.sealed, [])
+        return [(layer.id, layer.stored_bytes) for layer in self._store.salvage(upper_id)]
 
     # Garbage collection.
 
@@ -340,6 +354,8 @@ class Exports:
             except (AgentenvError, OSError, ValueError) as error:
                 log.error("cannot serve the %s of slots %s again: %s", record.kind, record.slots, error)
                 self._faults.add(record.slots, Fault.LOST)
+                for slot in record.slots:
+                    self._table.unserved.setdefault(slot, set()).update(record.uppers)
                 record_path.unlink()
             else:
                 self._table.add(Export(record, disk, path, record_path))

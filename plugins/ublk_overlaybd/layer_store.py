@@ -304,6 +304,27 @@ class LayerStore:
             upper.tail = upper.tail or sealed_layer.encode_tail(upper.data.fileno(), info, index.entries)
         return self._finish(upper.data, info, upper.tail)
 
+    def salvage(self, upper_id: str) -> list[Layer]:
+        """Seals an upper layer that nothing writes to any more, and those that were switched to after it."""
+        infos = list(self._open_layers())
+        followers, layers = {info.parent_uuid: info for info in infos}, []
+        info = next((each for each in infos if each.uuid == upper_id), None)
+        while info:
+            with self._reading(info.uuid):
+                upper = self.open_upper(info.uuid)
+            if not upper.is_empty():
+                layers.append(self.seal(upper))
+            info = followers.get(info.uuid)
+        for layer in layers:
+            self.check(layer.id)
+        return layers
+
+    def _open_layers(self) -> Iterator[lsmt.LayerInfo]:
+        """Those that have a map. After a power cut, one that was never flushed may lack its file or its header."""
+        for layer_id in (name.removesuffix(".map") for name in os.listdir(self.folder) if name.endswith(".map")):
+            with suppress(FileNotFoundError, ValueError), self.path(layer_id).open("rb") as file:
+                yield lsmt.decode_header(file.read(lsmt.HEADER_BYTES))
+
     def delete_upper(self, layer_id: str) -> None:
         """One that has been sealed may be in a snapshot by now, so it is left to the agent's garbage collector."""
         self.delete_maps(layer_id)

@@ -15,8 +15,8 @@ from agentenv_host.plugin.errors import AgentenvError, CapacityError, DamagedErr
 
 VERSION = 1
 SECOND_RELEASE = "second-release"
-"""A file beside the socket of a server that has `all_faults`, `attach_all`, `fault_of` and `recycle`, and whose FUSE
-disks can be truncated to their own size."""
+"""A file beside the socket of a server that has `all_faults`, `attach_all`, `fault_of`, `recycle`, `salvage` and
+`upper_of`, and whose FUSE disks can be truncated to their own size."""
 UBLK_CONTROL = Path("/dev/ublk-control")
 
 

@@ -180,6 +180,14 @@ class FuseStorage(BlockStorage):
     async def rebase_disk(self, slot: int, drive: int, layers: Layers) -> None:
         await self._server.call("rebase", slot=slot, drive=drive, layers=_ids(layers))
 
+    async def upper_of(self, slot: int, drive: int) -> str:
+        if not self._has_new_server:
+            raise HostError("the block server is too old for volumes", hint="restart agentenv-blockd, then the agent")
+        return str(await self._server.call("upper_of", slot=slot, drive=drive))
+
+    async def salvage_disk(self, upper_id: str) -> Layers:
+        return tuple(Layer(*fields) for fields in await self._server.call("salvage", upper_id=upper_id))
+
     async def check_layers(self, layers: Collection[Layer]) -> None:
         def check() -> None:
             for layer in layers:

@@ -3,20 +3,19 @@
 Its standard output is a file, which gets the result. It reports an error as a line of JSON on standard error.
 """
 
-import binascii
 import errno
 import json
 import os
 import sys
-from collections.abc import Iterable, Sequence
+from collections.abc import Sequence
 from typing import BinaryIO
 
-from agentenv_host.plugin.errors import AgentenvError, UnreplayedError, WorkloadError, host_failure
+from agentenv_host.plugin.errors import UnreplayedError, WorkloadError, host_failure
 from agentenv_plugins.ext4 import confinement
-from agentenv_plugins.ext4.job import OUT_OF_MEMORY
 from agentenv_plugins.ext4.reading import block_index, journal, records
 from agentenv_plugins.ext4.reading.comparison import Comparison
 from agentenv_plugins.ext4.reading.job import Job
+from agentenv_plugins.ext4.reading.output import print_records, reporting
 from agentenv_plugins.ext4.reading.tree import Tree
 from agentenv_plugins.ext4.reading.volume import BLOCK_BYTES, Volume
 
@@ -36,11 +35,11 @@ def perform(job: Job, fds: Sequence[int], output: BinaryIO) -> None:
             ((start, end),) = job["ranges"]
             output.write(volumes[0].read(Tree(volumes[0]).regular_file(paths[0]), start, end - start))
         case "entries":
-            _print(records.entries(volumes[0], paths[0]), output, job["max_records"])
+            print_records(records.entries(volumes[0], paths[0]), output, job["max_records"])
         case task:
             both = Comparison(volumes[0], volumes[1], block_index.Index(fds[2]), job["ranges"])
             found = records.patch(both, paths) if task == "patch" else records.changes(both, paths[0], paths[1:])
-            _print(found, output, job["max_records"])
+            print_records(found, output, job["max_records"])
 
 
 def _replay(volume: Volume, output: BinaryIO) -> None:
@@ -49,15 +48,6 @@ def _replay(volume: Volume, output: BinaryIO) -> None:
         for number, block in journal.Journal(volume).replayed_blocks():
             output.seek(number * BLOCK_BYTES)
             output.write(block)
-
-
-def _print(found: Iterable[records.Record], output: BinaryIO, most: int) -> None:
-    """The steps of a patch that make nothing new do not count."""
-    encoder, count = json.JSONEncoder(default=lambda data: binascii.b2a_base64(data, newline=False).decode()), 0
-    for record in found:
-        if (count := count + (record.get("action") not in ("write", "finish"))) > most:
-            raise WorkloadError(f"the answer has over {most} paths", hint="ask for less, or raise ext4.max_paths")
-        output.write(encoder.encode(record).encode() + b"\n")
 
 
 def _confine_and_perform(job: Job) -> None:
@@ -78,17 +68,5 @@ def _confine_and_perform(job: Job) -> None:
             raise WorkloadError(f"the answer takes over {job['output_bytes'] >> 20} MiB", hint=hint) from error
 
 
-def main() -> int:
-    try:
-        _confine_and_perform(json.load(sys.stdin.buffer))
-    except MemoryError:
-        return OUT_OF_MEMORY
-    except AgentenvError as error:
-        report = {"kind": type(error).__name__, "message": error.message, "hint": error.hint}
-        print(json.dumps(report), file=sys.stderr, flush=True)
-        return 1
-    return 0
-
-
 if __name__ == "__main__":
-    os._exit(main())
+    os._exit(reporting(lambda: _confine_and_perform(json.load(sys.stdin.buffer))))

@@ -32,7 +32,14 @@ MAX_REPORT_BYTES = 1 << 16
 WAIT_PER_PROCESSOR_S = 10
 """A reader that takes this much longer than its processor time is waiting for the host, which is then at fault."""
 _CRASHES = signal.SIGSEGV, signal.SIGBUS, signal.SIGABRT, signal.SIGFPE, signal.SIGILL
-_ERRORS = errors.InvalidError, errors.NotFoundError, errors.UnreplayedError, WorkloadError, HostError
+_ERRORS = (
+    errors.InvalidError,
+    errors.NotFoundError,
+    errors.ConflictError,
+    errors.UnreplayedError,
+    WorkloadError,
+    HostError,
+)
 
 
 class _Report(BaseModel):
@@ -108,7 +115,7 @@ class Ext4Reader(FilesystemReader):
                 os.set_blocking(reading, False)
                 report = printed.read(MAX_REPORT_BYTES) or b""
         if status:
-            raise self._failure(status, report)
+            raise failure_of(status, report, self._settings.memory_mib, self._processor_s)
         output.seek(0)
 
     async def _wait_for(self, job: Job, output: BinaryIO, report_fd: int) -> int:
@@ -124,21 +131,22 @@ class Ext4Reader(FilesystemReader):
                 process.kill()
                 await process.wait()
 
-    def _failure(self, status: int, printed: bytes) -> errors.AgentenvError:
-        """A rollout must not be able to pass for a fault of the host by making the reader fail."""
-        if status == OUT_OF_MEMORY:
-            message = f"it takes more than {self._settings.memory_mib} MiB of memory to read"
-            return WorkloadError(message, hint="see ext4.memory_mib")
-        if status == -signal.SIGXCPU:
-            message = f"it takes more than {self._processor_s} s of processor time to read"
-            return WorkloadError(message, hint="see ext4.read_processor_s")
-        with suppress(ValidationError, KeyError):
-            report = _Report.model_validate_json(printed.rstrip().rpartition(b"\n")[2])  # warnings come before it
-            return {kind.__name__: kind for kind in _ERRORS}[report.kind](report.message, hint=report.hint)
-        log.error("the reader ended with status %d, and printed %r", status, printed[-4096:].decode(errors="replace"))
-        if -status in _CRASHES:
-            return WorkloadError("its filesystem is corrupt: it makes the reader crash")
-        return HostError(f"the reader died with status {status}", hint="see the agent's log")
+
+def failure_of(status: int, printed: bytes, memory_mib: int, processor_s: int) -> errors.AgentenvError:
+    """A rollout must not be able to pass for a fault of the host by making the reader fail."""
+    if status == OUT_OF_MEMORY:
+        message = f"it takes more than {memory_mib} MiB of memory to read"
+        return WorkloadError(message, hint="see ext4.memory_mib")
+    if status == -signal.SIGXCPU:
+        message = f"it takes more than {processor_s} s of processor time to read"
+        return WorkloadError(message, hint="see ext4.read_processor_s")
+    with suppress(ValidationError, KeyError):
+        report = _Report.model_validate_json(printed.rstrip().rpartition(b"\n")[2])  # warnings come before it
+        return {kind.__name__: kind for kind in _ERRORS}[report.kind](report.message, hint=report.hint)
+    log.error("the reader ended with status %d, and printed %r", status, printed[-4096:].decode(errors="replace"))
+    if -status in _CRASHES:
+        return WorkloadError("its filesystem is corrupt: it makes the reader crash")
+    return HostError(f"the reader died with status {status}", hint="see the agent's log")
 
 
 def _size_of(disk: Path) -> int:

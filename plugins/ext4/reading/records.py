@@ -15,10 +15,10 @@ Record = dict[str, object]
 def entries(volume: Volume, path: bytes) -> Iterator[Record]:
     path, inode = Tree(volume).find(path, follow=False)
     if not inode.is_directory:
-        yield _entry(volume, path, inode)
+        yield entry_of(volume, path, inode)
         return
     for name, number in sorted(volume.names(inode).items()):
-        yield _entry(volume, path.rstrip(b"/") + b"/" + name, volume.inode(number))
+        yield entry_of(volume, path.rstrip(b"/") + b"/" + name, volume.inode(number))
 
 
 def changes(comparison: Comparison, root: bytes, watched: Sequence[bytes]) -> Iterator[Record]:
@@ -76,11 +76,11 @@ def _status(inode: Inode) -> Record:
     return {"mode": inode.mode, "uid": inode.uid, "gid": inode.gid, "size": inode.size, "mtime_ns": inode.mtime_ns}
 
 
-def _entry(volume: Volume, path: bytes, inode: Inode) -> Record:
+def entry_of(volume: Volume, path: bytes, inode: Inode) -> Record:
     return {"path": path, "target": volume.target(inode) if stat.S_ISLNK(inode.mode) else b""} | _status(inode)
 
 
 def _quoted(volume: Volume, path: bytes, inode: Inode) -> Record:
     is_short = stat.S_ISREG(inode.mode) and inode.size <= MAX_QUOTED_BYTES
     content = volume.read(inode, 0, inode.size) if is_short else None
-    return _entry(volume, path, inode) | {"content": content, "xattrs": volume.xattrs(inode)}
+    return entry_of(volume, path, inode) | {"content": content, "xattrs": volume.xattrs(inode)}

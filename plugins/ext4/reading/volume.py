@@ -94,6 +94,11 @@ class Volume:
             number, mode, found.uid, found.gid, found.links, size, mtime_ns, device, target, runs, other_blocks
         )
 
+    def other_times_ns(self, inode: Inode) -> tuple[int, int]:
+        """Of its last access and its last change of status, to the second."""
+        _check(lib.ext4_read_inode(self._handle, inode.number, self._inode), f"inode {inode.number}")
+        return self._inode.atime_s * 10**9, self._inode.ctime_s * 10**9
+
     def _blocks_of(self, number: int, size: int) -> tuple[list[Run], list[int]]:
         while True:
             self._length[0] = len(self._runs)

@@ -11,6 +11,7 @@ import pytest
 import zstandard
 
 from agentenv_host.plugin.errors import HostError, InvalidError
+from agentenv_host.plugin.file_tree import Attributes
 from agentenv_plugins.ext4.provider import Ext4, Ext4Settings
 from agentenv_plugins.ext4.stopwatch import Stopwatch
 from agentenv_plugins.ext4.writer import format_image
@@ -36,6 +37,23 @@ async def unpack(disk, chunks, scale=TIMEOUT_SCALE, **settings):
 def unpackers_of(disk):
     children = Path(f"/proc/self/task/{os.getpid()}/children").read_text().split()
     return [Path("/proc", pid) for pid in children if str(disk) in Path("/proc", pid, "cmdline").read_text()]
+
+
+async def test_the_editor_is_confined_too(disk):
+    async def chunks():
+        yield bytes(2 << 20)  # far more than the pipe holds, so it has begun to read
+        (process,) = unpackers_of(disk)
+        (status,) = statuses((process / "status").read_text())
+        assert (int(status["Uid"].split()[0]) > 1 << 30, capabilities(status)) == (True, set())
+        assert (os.listdir(process / "root"), (process / "environ").read_bytes()) == ([], b"")
+        assert os.readlink(process / "ns/net") != os.readlink("/proc/self/ns/net")
+        assert len(os.listdir(process / "fd")) == 4
+        yield b"end"
+
+    written = (
+        await Ext4(timeout_scale=TIMEOUT_SCALE).files(disk).write("/a", chunks(), Attributes(0, 0, 0), force=False)
+    )
+    assert (written.size, unpackers_of(disk)) == ((2 << 20) + 3, [])
 
 
 async def test_it_has_no_privilege_no_file_no_network_and_no_secret(disk, monkeypatch):

@@ -165,3 +165,26 @@ def test_a_random_index_is_refused_or_read_within_bounds(store, base):
             except HostError:
                 outcomes.add("refused")
     assert outcomes == {True, "refused"}
+
+
+@pytest.mark.parametrize("rebooted", [False, True])
+def test_salvage_seals_an_upper_layer_and_those_that_followed_it(store, base, disk, tmp_path, rebooted):
+    first, neighbour = disk.uppers[0].info.uuid, Disk(store.stack([base]), [store.create_upper(SIZE, base)])
+    neighbour.write(0, b"n" * BLOCK)
+    for number, letter in enumerate(b"123"):
+        store.switch(disk, lambda _: None)
+        disk.write(number * BLOCK, bytes([letter]) * BLOCK)
+    store.seal(disk.uppers[0])  # by a capture that then failed
+    disk.flush()
+    disk.write(3 * BLOCK, b"u" * BLOCK)
+    store.switch(disk, lambda _: None)
+    if rebooted:
+        for path in (tmp_path / "live").iterdir():
+            path.unlink()
+        store.path(disk.uppers[-1].info.uuid).write_bytes(b"")
+
+    layers = store.salvage(first)
+    assert store.salvage(first) == layers
+    salvaged = Disk(store.stack([base, *(layer.id for layer in layers)]))
+    assert salvaged.read(0, 5 * BLOCK)[::BLOCK] == (b"123bb" if rebooted else b"123ub")
+    assert not store.is_sealed(neighbour.uppers[0].info.uuid)
