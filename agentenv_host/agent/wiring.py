@@ -32,6 +32,7 @@ from agentenv_host.plugin.proxy import Router
 from agentenv_host.plugin.runtime import mount_runtime, unmount_runtime_if_unused
 from agentenv_host.plugin.sandbox_api import Sandboxes
 from agentenv_host.plugin.startup import Envd
+from agentenv_host.plugin.volumes import VolumeServices
 from agentenv_host.sandboxes.create import Creator
 from agentenv_host.sandboxes.disks import LocalDisks
 from agentenv_host.sandboxes.drain import Drain
@@ -41,6 +42,7 @@ from agentenv_host.sandboxes.guest_calls import SandboxEnvd
 from agentenv_host.sandboxes.hibernation import Hibernation
 from agentenv_host.sandboxes.memory_pressure import MemoryMonitor
 from agentenv_host.sandboxes.monitor import poll_for_failures
+from agentenv_host.sandboxes.mounts import Mounts
 from agentenv_host.sandboxes.orchestrator import Orchestrator
 from agentenv_host.sandboxes.outboxes import Outboxes
 from agentenv_host.sandboxes.ownership import Ownership
@@ -54,6 +56,7 @@ from agentenv_host.sandboxes.sandbox import SandboxServices
 from agentenv_host.snapshots.cache import Cache
 from agentenv_host.snapshots.catalog import Catalog
 from agentenv_host.snapshots.gc import GarbageCollector
+from agentenv_host.snapshots.kept import KeptTable
 from agentenv_host.snapshots.sizes import Sizes
 from agentenv_host.state.config import Config
 from agentenv_host.state.database import open_database
@@ -160,20 +163,16 @@ async def _start(
     quotas = Quotas(registry.unpaused)
     ownership = ClusterOwnership(cluster, remote, catalog) if remote else Ownership()
     records, outboxes = RecordStore(database), plugins.outboxes(host, database, shared)
-    services = SandboxServices(
-        launcher,
-        capturer,
-        catalog,
-        records,
-        endings,
-        events,
-        Outboxes(outboxes),
-        reviews,
-        quotas,
-        ownership,
-        starter_for,
-    )
     drain, router = Drain(host.tag, registry, admission, teardown, cluster), SandboxRouter(registry, cluster)
+    envd_of = partial(SandboxEnvd, registry, router)
+    disks = DiskServices(LocalDisks(registry, catalog, resolver, build_vms), storage, providers.filesystem)
+    kept = KeptTable(database, catalog, remote.take_if_stored if remote else None)
+    joined = (lambda: cluster.nodes) if cluster else None
+    of_sandboxes = registry.mounts_of, envd_of, quotas.check_storage
+    for_volumes = VolumeServices(database, kept, disks, resolver, *of_sandboxes, joined)
+    mounts = Mounts(volumes := plugins.volumes(host, for_volumes), catalog, storage, launcher)
+    for_sandboxes = launcher, capturer, catalog, records, endings, events, Outboxes(outboxes), reviews, quotas
+    services = SandboxServices(*for_sandboxes, ownership, starter_for, mounts)
     admission.set_drained(admission.drained and not set_up)  # an upgrade drains the host, and then runs setup
 
     # The providers start, and the last agent's VMs are adopted.
@@ -214,15 +213,15 @@ async def _start(
             ThisNode(node_id, host, config, plugins, vmm, services, registry, router, admission, names, remote)
         )
         stack.push_async_callback(cluster.leave)
+    if volumes and not set_up:
+        _run_in_background(stack, volumes.run_forever())
     stack.callback(admission.close)
     sources = node_id, storage, providers.images, providers.filesystem
     for_builder = BuilderServices(*sources, catalog.lease, names, resolver, build_vms, warm, JobTable(database))
     # It stops first, since creates may be waiting for its jobs.
     operations = await stack.enter_async_context(providers.builder.serving(for_builder))
-    sizes, envd_of = Sizes(database), partial(SandboxEnvd, registry, router)
-    disks = DiskServices(LocalDisks(registry, catalog, resolver, build_vms), storage, providers.filesystem)
     for_node = (storage, drain, catalog, collector, providers.builder, versions)
-    nodes = cluster.nodes if cluster else None
+    sizes, nodes = Sizes(database), cluster.nodes if cluster else None
     if not set_up:
         usage = Usage(quotas.running, admission.waiting_by_team, sizes.of_team)
         quotas.policies = plugins.access(host, usage, nodes if cluster and cluster.knows_teams else None)
@@ -244,7 +243,7 @@ async def _start(
         envd_of=envd_of,
         provider_operations=[
             *operations,
-            *(route for each in offered for route in each.operations()),
+            *(route for each in (*offered, volumes) if each for route in each.operations()),
             *(route for each in outboxes for route in each.operations(nodes)),
         ],
         plugin_operations=partial(

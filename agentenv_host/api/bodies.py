@@ -8,7 +8,7 @@ from typing import Annotated, Any, Self
 
 from pydantic import AfterValidator, Field, model_validator
 
-from agentenv_host.api.drive_bodies import AttachedDrive
+from agentenv_host.api.drive_bodies import AttachedDrive, VolumeMount
 from agentenv_host.api.network_bodies import INTERNET_ACCESS, Network
 from agentenv_host.plugin.builder import Disks
 from agentenv_host.plugin.operations import MAX_METADATA_KEYS, Body, CpuCount, DiskMib, MemoryMib, Name, Timeout
@@ -71,19 +71,19 @@ class NewSandbox(_Starting):
     disk_size_mb: DiskMib | None = Field(default=None, alias="diskSizeMB")
     attached_drives: Annotated[list[AttachedDrive], Field(max_length=MAX_DRIVES)] | None = None
     iam: Any = None
-    volume_mounts: Any = None
+    volume_mounts: Annotated[list[VolumeMount], Field(max_length=MAX_DRIVES)] | None = None
 
     @model_validator(mode="after")
     def _is_possible(self) -> Self:
-        unsupported = {"iam": self.iam, "volumeMounts": self.volume_mounts}
-        for name, given in unsupported.items():
-            if given:
-                raise ValueError(f"{name} is not supported")
+        if self.iam:
+            raise ValueError("iam is not supported")
         if self.auto_resume and self.auto_resume.enabled and self.auto_pause and not self.auto_pause_memory:
             raise ValueError("autoResume needs the memory that autoPauseMemory: false would drop")
-        drives = self.attached_drives or []
-        if len({drive.wanted().mount_path for drive in drives}) < len(drives):
+        paths = [drive.wanted().mount_path for drive in self.attached_drives or []]
+        if len(set(paths)) < len(paths):
             raise ValueError("two drives have the same mountPath")
+        if len(set(paths := paths + [mount.path for mount in self.volume_mounts or []])) < len(paths):
+            raise ValueError("a volume has the same path as another, or as a drive")
         self._hibernate_after_s()
         return self
 
@@ -115,6 +115,7 @@ class NewSandbox(_Starting):
             environment=self.env_vars or {},
             egress=network.egress(self.allow_internet_access),
             network=network.model_extra or {},
+            volumes=tuple(mount.wanted() for mount in self.volume_mounts or []),
         )
 
 

@@ -1,22 +1,27 @@
 """Serves an operation: parses its request, times it and renders its reply."""
 
+import logging
 import re
 import time
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
+from typing import cast
 
 from aiohttp import web
 from pydantic import BaseModel, ValidationError
 
+from agentenv_host.api.replies import NamedError
 from agentenv_host.plugin import server_timing
 from agentenv_host.plugin.access import AccessPolicy
 from agentenv_host.plugin.callers import acting_as, current_caller
 from agentenv_host.plugin.config_file import did_you_mean
-from agentenv_host.plugin.errors import InvalidError
+from agentenv_host.plugin.errors import AgentenvError, InvalidError, status_of
 from agentenv_host.plugin.idempotency import KEY_HEADER, Idempotency
 from agentenv_host.plugin.operations import BINARY, Call, Operation, refusal_of
 from agentenv_host.sandboxes.registry import Registry
 from agentenv_host.state import metrics
+
+log = logging.getLogger(__name__)
 
 _OF_A_SANDBOX = re.compile(r"(/v\d+)?/sandboxes/\{(?P<parameter>\w+)")
 
@@ -48,7 +53,16 @@ async def _serve(operation: Operation, request: web.Request) -> web.Response:
     started = time.perf_counter()
     with metrics.stopwatch() as durations_s:
         call = Call(request, request.match_info.get("id", ""), operation.statuses[0], durations_s)
-        result = await operation.function(call, **await _parse(operation, request))
+        try:
+            result = await operation.function(call, **await _parse(operation, request))
+        except AgentenvError as error:
+            if not operation.names_errors:
+                raise
+            if status_of(error) == 500:
+                log.error("%s %r failed: %s", request.method, request.path, error)
+            return NamedError.response_to(error)
+    if isinstance(result, web.StreamResponse):
+        return cast(web.Response, result)
     total = {server_timing.TOTAL: time.perf_counter() - started}
     call.headers[server_timing.HEADER] = server_timing.encode(durations_s | total)
     if not operation.reply:

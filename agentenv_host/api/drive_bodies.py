@@ -1,4 +1,4 @@
-"""The extra drives of a create, in AgentENV's spelling."""
+"""The extra drives of a create, in AgentENV's spelling, and its volumes."""
 
 import posixpath
 from typing import Self
@@ -7,8 +7,30 @@ from pydantic import Field, model_validator
 
 from agentenv_host.plugin.builder import WantedDrive
 from agentenv_host.plugin.operations import Body, DiskMib, Name, Text
+from agentenv_host.plugin.volumes import Mount
 
 _RESERVED = ("/.agentenv", "/dev", "/proc", "/sys")
+
+
+def _check_path(field: str, path: str) -> None:
+    if path == "/" or not path.startswith("/") or any(f"{path}/".startswith(f"{own}/") for own in _RESERVED):
+        raise ValueError(f"{field} must be absolute, and neither / nor within {', '.join(_RESERVED)}")
+
+
+class VolumeMount(Body):
+    name: Name
+    path: Text = Field(max_length=1024)
+    read_only: bool = False
+
+    @model_validator(mode="after")
+    def _is_possible(self) -> Self:
+        _check_path("path", self.path)
+        if posixpath.normpath(self.path) != self.path or self.path.startswith("//"):
+            raise ValueError("path must be normalised: no . or .., and no slash too many")
+        return self
+
+    def wanted(self) -> Mount:
+        return Mount(name=self.name, path=self.path, read_only=self.read_only)
 
 
 class DriveSource(Body):
@@ -26,9 +48,7 @@ class AttachedDrive(Body):
 
     @model_validator(mode="after")
     def _is_possible(self) -> Self:
-        path = self.wanted().mount_path
-        if path == "/" or not path.startswith("/") or any(f"{path}/".startswith(f"{own}/") for own in _RESERVED):
-            raise ValueError(f"mountPath must be absolute, and neither / nor within {', '.join(_RESERVED)}")
+        _check_path("mountPath", self.wanted().mount_path)
         if self.sub_path.startswith("/") or ".." in self.sub_path.split("/"):
             raise ValueError("subPath must be relative, without ..")
         if self.read_only and (self.disk_size_mb or not self.source):

@@ -86,6 +86,7 @@ class Storage(Reply):
     templates_bytes: int
     cache_bytes: int
     snapshots_bytes: int
+    volumes_bytes: int
     sandboxes_bytes: int
     """Their captures, and their writes since."""
     other_bytes: int

@@ -9,7 +9,7 @@ from typing import Any
 
 from pydantic import TypeAdapter
 
-from agentenv_host.api.replies import Error
+from agentenv_host.api.replies import Error, NamedError
 from agentenv_host.plugin.idempotency import KEY_HEADER
 from agentenv_host.plugin.operations import BINARY, Operation
 
@@ -73,7 +73,8 @@ def _describe(operation: Operation, schemas: Json) -> Json:
         else content(operation.reply)
     )
     responses = {str(status): {"description": "Done"} | done for status in operation.statuses}
-    responses["default"] = {"description": "Refused or failed"} | content(TypeAdapter(Error))
+    error = NamedError if operation.names_errors else Error
+    responses["default"] = {"description": "Refused or failed"} | content(TypeAdapter(error))
     described = {"summary": inspect.getdoc(operation.function), "parameters": parameters, "responses": responses}
     if operation.access:
         described["x-access"] = operation.access

@@ -4,6 +4,7 @@ A field that is not set is left out, which to the SDKs is not always the same as
 """
 
 from datetime import datetime
+from http import HTTPStatus
 from typing import Any, Literal, Self
 
 from aiohttp import web
@@ -67,6 +68,17 @@ class Error(Reply):
         return web.json_response(self.model_dump(mode="json", by_alias=True, exclude_unset=True), status=self.code)
 
 
+class NamedError(Reply):
+    code: str
+    message: str
+
+    @classmethod
+    def response_to(cls, error: errors.AgentenvError) -> web.Response:
+        status = HTTPStatus(errors.status_of(error))
+        name = "unprocessable" if status == 422 else status.name.lower()  # Python's own name for it varies
+        return web.json_response(cls(code=name, message=str(error)).model_dump(), status=status)
+
+
 class _Sandbox(sandbox_api.SandboxReply):
     @classmethod
     def of(cls, record: Record, node: Node) -> Self:
@@ -85,6 +97,13 @@ class Connection(_Sandbox, sandbox_api.Connection):
         return super()._fields(record, node) | tokens | {"domain": node.config.agent.domain}
 
 
+class MountedVolume(Reply):
+    name: str
+    path: str
+    read_only: bool
+    volume_id: str
+
+
 class Listed(_Sandbox):
     state: Literal["running", "paused"]
     hibernated: bool
@@ -98,6 +117,7 @@ class Listed(_Sandbox):
     metadata: dict[str, str]
     paused_retention_seconds: int | None
     expires_at: datetime | None
+    volume_mounts: list[MountedVolume]
 
     @classmethod
     def _fields(cls, record: Record, node: Node) -> dict[str, Any]:
@@ -114,6 +134,7 @@ class Listed(_Sandbox):
             "metadata": record.metadata,
             "paused_retention_seconds": record.policy.paused_retention_s,
             "expires_at": moment(record.deadline) if record.paused and record.deadline else None,
+            "volume_mounts": [MountedVolume(**dict(mount)) for mount in record.volumes],
         }
 
 

@@ -143,7 +143,8 @@ def env(as_json: bool) -> None:
 
     (url, key), settings = agent_address(), load_agent_settings()
     # With TLS and a domain the SDKs make up every address themselves, as they do for E2B.
-    addresses = {} if settings.tls and settings.domain else {"E2B_API_URL": url, "E2B_SANDBOX_URL": url}
+    names = () if settings.tls and settings.domain else ("E2B_API_URL", "E2B_SANDBOX_URL", "E2B_VOLUME_API_URL")
+    addresses = dict.fromkeys(names, url)
     variables = addresses | {
         "E2B_DOMAIN": settings.domain or f"localhost:{urlsplit(url).port or 80}",
         "E2B_API_KEY": key,

@@ -92,6 +92,10 @@ class RemoteSnapshots:
                 await lease.cache(template.source, snapshot := await self.take(template.stored_as, lease))
             return snapshot
 
+    async def take_if_stored(self, name: str, lease: Lease) -> Snapshot | None:
+        is_stored = await in_own_thread(lambda: self._store.has(layout.manifest_key(name)))
+        return await self.take(name, lease) if is_stored else None
+
     async def send(self, snapshot: Snapshot, lease: Lease) -> None:
         """The manifest goes last, so the snapshot is there whole or not at all."""
         keys = {layer.id: await self._send_layer(layer, lease) for layer in snapshot.manifest.layers()}

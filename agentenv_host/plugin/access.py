@@ -30,7 +30,7 @@ class Usage:
     waiting: Callable[[], Mapping[str, int]]
     """By team, the VMs that wait for room."""
     stored_bytes: Callable[[str], Awaitable[int]]
-    """Of one team's snapshots, built templates and paused sandboxes. It takes longer the more the team has."""
+    """Of one team's snapshots, built templates, volumes and paused sandboxes. It takes longer the more the team has."""
 
 
 class AccessPolicy:

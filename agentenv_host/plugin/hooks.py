@@ -38,6 +38,7 @@ from agentenv_host.plugin.storage import BlockStorage
 from agentenv_host.plugin.store import SnapshotStore
 from agentenv_host.plugin.supervisor import Supervisor
 from agentenv_host.plugin.vmm import Vmm
+from agentenv_host.plugin.volumes import Volumes, VolumeServices
 
 PROJECT = "agentenv"
 
@@ -184,6 +185,12 @@ def agentenv_idempotency(host: Host, database: Database, sandboxes: Sandboxes, n
 @hookspec
 def agentenv_outbox(host: Host, database: Database, shared: SnapshotStore | None) -> Sequence[Outbox]:
     """Store each lifecycle event in the transaction of its change. `shared` is the store of the host's cluster."""
+    raise NotImplementedError
+
+
+@hookspec(firstresult=True)
+def agentenv_volumes(host: Host, services: VolumeServices) -> Volumes:
+    """Keep the volumes that a create's `volumeMounts` name. If no plugin does, such a create is refused."""
     raise NotImplementedError
 
 

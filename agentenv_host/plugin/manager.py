@@ -41,6 +41,7 @@ from agentenv_host.plugin.storage import BlockStorage
 from agentenv_host.plugin.store import SnapshotStore
 from agentenv_host.plugin.supervisor import Supervisor
 from agentenv_host.plugin.vmm import Vmm
+from agentenv_host.plugin.volumes import Volumes, VolumeServices
 
 ProviderT = TypeVar("ProviderT", bound=Provider)
 
@@ -163,6 +164,10 @@ class PluginManager:
 
     def outboxes(self, host: Host, database: Database, shared: SnapshotStore | None) -> Sequence[Outbox]:
         return _flatten("outbox", self._pluggy.hook.agentenv_outbox(host=host, database=database, shared=shared))
+
+    def volumes(self, host: Host, services: VolumeServices) -> Volumes | None:
+        volumes: Volumes | None = self._pluggy.hook.agentenv_volumes(host=host, services=services)
+        return volumes
 
     def starter(self, host: Host, starting: Starting) -> Starter | None:
         starter: Starter | None = self._pluggy.hook.agentenv_start(host=host, starting=starting)

@@ -1,6 +1,6 @@
 """How a plugin's operations reach the other nodes of a cluster."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 from agentenv_host.plugin.errors import InvalidError
@@ -28,6 +28,10 @@ class Nodes:
 
     async def read(self, name: str) -> str | None:
         """A value that all nodes share. Its name starts with the plugin's and a slash."""
+        raise InvalidError(_UNSUPPORTED)
+
+    async def read_all(self, folder: str) -> Mapping[str, str]:
+        """By name, those whose names start with `folder` and a slash."""
         raise InvalidError(_UNSUPPORTED)
 
     async def swap(self, name: str, old: str | None, new: str | None, kept_s: int | None) -> bool:

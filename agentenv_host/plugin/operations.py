@@ -1,6 +1,7 @@
 """Operations: typed methods from which both the API's routes and its OpenAPI document are made.
 
-An operation takes a `Call`, and may take a `body` and a `query` model. It returns the reply's model, or `bytes`.
+An operation takes a `Call`, and may take a `body` and a `query` model. It returns the reply's model, `bytes`, or a
+`web.StreamResponse` of bytes that it has sent itself.
 """
 
 import typing
@@ -96,8 +97,10 @@ class Operation:
         self.idempotent = idempotent
         self.body: type[BaseModel] | None = hints.get("body")
         self.query: type[BaseModel] | None = hints.get("query")
-        self.reply = None if hints["return"] is type(None) else TypeAdapter(hints["return"])
-        self.is_binary = hints["return"] is bytes
+        self.reply = None if hints["return"] in (type(None), web.StreamResponse) else TypeAdapter(hints["return"])
+        self.is_binary = hints["return"] in (bytes, web.StreamResponse)
+        self.names_errors = False
+        """Set it to have a word such as `not_found` as the `code` of its errors, in place of their status."""
         self.is_list = method == "GET" and typing.get_origin(hints["return"]) is list
 
 

@@ -58,11 +58,14 @@ class Creator:
                 return io_error
         return None
 
-    async def _create(self, request: CreateRequest) -> tuple[Record, Starter | None]:
+    async def _create(self, asked: CreateRequest) -> tuple[Record, Starter | None]:
         vms, reviews, catalog = self._services.launcher, self._services.reviews, self._services.catalog
-        with vms.reserve_id((request.template, request.start)) as reserved, logs.about(reserved.id):
-            async with reviews.approval(request.proposal(reserved.id)) as proposal, catalog.lease() as lease:
-                request = request.as_amended(proposal)
+        with vms.reserve_id((asked.template, asked.start)) as reserved, logs.about(reserved.id):
+            async with (
+                reviews.approval(asked.proposal(reserved.id)) as proposal,
+                catalog.lease() as lease,
+                self._services.mounts.for_create(reserved.id, asked.as_amended(proposal), lease) as request,
+            ):
                 network = await vms.extensions.accept(request.network, request.egress)
                 with metrics.phase("template"):
                     source = await self._resolver.source(request.template, request.start, lease, request.metadata)
@@ -108,7 +111,11 @@ class Creator:
                 return vetoes, None
             async with self._registry.locked(sandbox_id) as parent:
                 captured = await parent.capture(lease, memory=True)
-                new = [(reserved, child_of(parent.record, reserved.id, timeout_s)) for reserved in approved]
+                new, mounts = [], self._services.mounts
+                for reserved in approved:
+                    child = child_of(parent.record, reserved.id, timeout_s)
+                    mounting = mounts.for_fork(child, captured.snapshot.manifest, lease)
+                    new.append((reserved, await stack.enter_async_context(mounting)))
             async with self._starting(new) as children:
                 broken: list[WorkloadError] = []
                 starts = [asyncio.create_task(self._start_child(each, captured.snapshot, broken)) for each in children]
@@ -158,8 +165,9 @@ class Creator:
             yield sandboxes
             if started := [sandbox.record for sandbox in sandboxes if sandbox.vm]:
                 made = Made(sandbox_ids=[record.id for record in started])
+                durable = bool(started[0].volumes)  # or a power cut would lose the way to what it has flushed there
                 also = self._services.outboxes.created(started, write_for(made))
-                await self._services.records.save(*started, durable=False, also=also)
+                await self._services.records.save(*started, durable=durable, also=also)
 
 
 @contextmanager

@@ -25,6 +25,10 @@ class Quotas:
             totals[team] = totals.get(team, Use()) + Use(1, size.memory_mib, size.cpu_count)
         return totals
 
+    async def check_storage(self, team: str) -> None:
+        for policy in self.policies:
+            await policy.check_storage(team)
+
     def starting(self, sandbox_id: str, team: str, size: Size, *, is_new: bool) -> AbstractAsyncContextManager[None]:
         """It counts from now on, so a limit holds in a burst. The block starts it."""
         return self._allowing(sandbox_id, team, size, Use(1, size.memory_mib, size.cpu_count), is_new)

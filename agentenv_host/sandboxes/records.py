@@ -18,6 +18,7 @@ from agentenv_host.plugin.sandboxes import Proposal, Summary
 from agentenv_host.plugin.snapshots import Snapshot
 from agentenv_host.plugin.startup import Starter, Starting
 from agentenv_host.plugin.stored import Stored, Team, Whole
+from agentenv_host.plugin.volumes import Mount
 from agentenv_host.sandboxes.lifecycle import State
 from agentenv_host.state.database import Database
 from agentenv_host.state.metrics import phase
@@ -92,6 +93,9 @@ class Record(Stored):
     """By the VMs that it has had on this node, before any that it has now."""
     connections: ConnectionLog | None = Field(default=None, exclude_if=lambda connections: not connections)
     """Of those VMs too."""
+    volumes: tuple[Mount, ...] = Field(default=(), exclude_if=lambda volumes: not volumes)
+    uppers: dict[str, str] = Field(default={}, exclude_if=lambda uppers: not uppers)
+    """While it runs: by the path of each writable volume, the first upper layer above what its snapshot has."""
 
     def changed(self, **fields: Any) -> "Record":
         return self.model_copy(update=fields)
@@ -115,7 +119,12 @@ class Record(Stored):
         self, snapshot: Snapshot, *, boot: bool, memory_from: Snapshot | None = None, starter: Starter | None = None
     ) -> VmSpec:
         given = self.identity, snapshot, self.size, self.egress, boot, memory_from
-        return VmSpec(*given, starter=starter, network=self.network, team=self.team)
+        return VmSpec(*given, starter=starter, network=self.network, team=self.team, kept_paths=self.written_paths)
+
+    @property
+    def written_paths(self) -> tuple[str, ...]:
+        """Of its writable volumes."""
+        return tuple(mount.path for mount in self.volumes if not mount.read_only)
 
     @property
     def identity(self) -> Identity:

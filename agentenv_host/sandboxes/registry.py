@@ -4,7 +4,7 @@ import asyncio
 import logging
 import time
 from collections import Counter
-from collections.abc import AsyncIterator, Awaitable, Callable, Coroutine, Iterator, Mapping
+from collections.abc import AsyncIterator, Awaitable, Callable, Coroutine, Iterator, Mapping, Sequence
 from contextlib import asynccontextmanager
 from dataclasses import replace
 from functools import partial
@@ -14,6 +14,7 @@ from agentenv_host.plugin.callers import Caller, current_caller
 from agentenv_host.plugin.errors import AgentenvError, DamagedError, GuestError, HostError, MovedError, NotFoundError
 from agentenv_host.plugin.sandboxes import Reason, Summary
 from agentenv_host.plugin.storage import DiskFault
+from agentenv_host.plugin.volumes import Mount
 from agentenv_host.sandboxes.endings import EndedError, Endings
 from agentenv_host.sandboxes.lifecycle import State
 from agentenv_host.sandboxes.records import Record
@@ -67,6 +68,9 @@ class Registry:
     def find(self, sandbox_id: str) -> Sandbox | None:
         sandbox = self._sandboxes.get(sandbox_id)
         return sandbox if sandbox and sandbox.state is not State.GONE else None
+
+    def mounts_of(self, sandbox_id: str) -> Sequence[Mount]:
+        return sandbox.record.volumes if (sandbox := self.find(sandbox_id)) else ()
 
     async def get(self, sandbox_id: str) -> Sandbox:
         if not (sandbox := self.find(sandbox_id)):

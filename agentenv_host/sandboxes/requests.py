@@ -3,13 +3,14 @@
 from collections.abc import Mapping
 from dataclasses import dataclass, field, replace
 
-from agentenv_host.plugin.builder import Disks
+from agentenv_host.plugin.builder import Disks, WantedDrive
 from agentenv_host.plugin.callers import current_caller
 from agentenv_host.plugin.network import EgressPolicy
 from agentenv_host.plugin.network_extension import Fields
 from agentenv_host.plugin.proxy import Ingress
 from agentenv_host.plugin.sandboxes import Proposal
 from agentenv_host.plugin.storage import Layers
+from agentenv_host.plugin.volumes import Mount
 from agentenv_host.sandboxes.records import Policy, Record
 from agentenv_host.state.ids import new_token, now
 from agentenv_host.templates.resolver import Source, Start
@@ -28,6 +29,7 @@ class CreateRequest:
     network: Fields = field(default_factory=dict)
     """The fields that plugins own, as the client sent them."""
     team: str = field(default_factory=lambda: current_caller().team)
+    volumes: tuple[Mount, ...] = ()
 
     def proposal(self, sandbox_id: str) -> Proposal:
         given = self.template, self.metadata, self.environment, self.policy.timeout_s, self.egress
@@ -53,6 +55,13 @@ class CreateRequest:
         drives = tuple(replace(drive, layers=by_source.get(drive.image or "", ())) for drive in disks.drives)
         return replace(self, start=replace(self.start, disks=replace(disks, drives=drives)))
 
+    def with_volumes(self, by_mount: Mapping[Mount, Layers]) -> "CreateRequest":
+        """As drives, each after those that its path is in."""
+        disks = self.start.disks or Disks()
+        added = (WantedDrive(None, each.path, each.read_only, "", None, layers) for each, layers in by_mount.items())
+        drives = tuple(sorted((*disks.drives, *added), key=lambda drive: drive.mount_path))
+        return replace(self, start=replace(self.start, disks=replace(disks, drives=drives)), volumes=tuple(by_mount))
+
     def record(self, sandbox_id: str, source: Source) -> Record:
         snapshot = source.snapshot
         defaults = snapshot.manifest.defaults
@@ -72,6 +81,7 @@ class CreateRequest:
             started_at=now(),
             end_at=now(),
             snapshot_id=snapshot.id,
+            volumes=self.volumes,
         )
 
 

@@ -33,6 +33,7 @@ from agentenv_host.sandboxes import blame, lifecycle
 from agentenv_host.sandboxes.endings import Endings, explain
 from agentenv_host.sandboxes.events import Events
 from agentenv_host.sandboxes.lifecycle import Event, State
+from agentenv_host.sandboxes.mounts import Mounts
 from agentenv_host.sandboxes.outboxes import Outboxes
 from agentenv_host.sandboxes.ownership import Ownership
 from agentenv_host.sandboxes.quotas import Quotas
@@ -65,6 +66,7 @@ class SandboxServices:
     quotas: Quotas
     ownership: Ownership
     starter_for: Callable[[Starting], Starter | None]
+    mounts: Mounts
 
 
 class Sandbox:
@@ -154,6 +156,7 @@ class Sandbox:
             end_at=self.record.end_at if timeout_s is None else time.time() + timeout_s,
             memory_snapshot_id=spec.restored.id if spec.restored else None,
             io_error=blame.after_start(self.record, spec),
+            uppers=vm.uppers,
         )
 
     # Capturing.
@@ -169,9 +172,13 @@ class Sandbox:
         async with self._capturing(Event.CAPTURE):
             capturer, defaults = self._services.capturer, self.record.defaults
             async with capturer.capture(self.vm, self._lineage(), defaults, lease, memory=memory) as captured:
-                await self._services.launcher.check_layers(captured.snapshot.manifest)
-                disk, memory_id = captured.lineage.disk, captured.lineage.memory
-                await self.update(snapshot_id=disk, memory_snapshot_id=memory_id, io_error=await self.io_error())
+                await self._services.launcher.check_layers(manifest := captured.snapshot.manifest)
+                await self.update(
+                    snapshot_id=captured.lineage.disk,
+                    memory_snapshot_id=captured.lineage.memory,
+                    io_error=await self.io_error(),
+                    uppers=await self._services.launcher.uppers_of(self.vm.slot, manifest, self.record.written_paths),
+                )
         return captured
 
     async def pause(self, *, memory: bool, require_healthy: bool = False) -> Captured:
@@ -195,6 +202,8 @@ class Sandbox:
 
     async def _capture_and_stop(self, reason: str, *, memory: bool, **fields: Any) -> Captured:
         capturer, vm, defaults = self._services.capturer, self._running(), self.record.defaults
+        if memory:  # such a capture hardly waits for a sync, and a later kill would lose what is left in memory
+            await self._services.mounts.sync(self.record, vm)
         async with self._services.catalog.lease() as lease:
             async with capturer.capture(vm, self._lineage(), defaults, lease, memory=memory, last=True) as captured:
                 await self._services.launcher.check_layers(captured.snapshot.manifest)
@@ -209,6 +218,7 @@ class Sandbox:
         next request finishes the rollback.
         """
         manifest = snapshot.manifest
+        await self._services.mounts.check_rollback(self.record, manifest, lease)
         self._services.launcher.check_can_start(manifest, manifest.size, boot=boot)
         if boot and manifest.memory:
             if self.state is State.PAUSED:
@@ -245,6 +255,10 @@ class Sandbox:
     async def kill(self, reason: Reason, detail: str) -> None:
         await self._services.launcher.ensure_ended(self.record.id)
         await self._services.ownership.claim(self.record)
+        if self.record.volumes:
+            await self.set_released(False)
+            if not await self._services.mounts.sync(self.record, self.vm):
+                detail += ", and its volumes have only what its guest had flushed"
         if self.vm and self.vm.process.has_ended:  # and the registry's watcher is waiting for the lock
             await self.end_after_exit()
         else:
@@ -256,10 +270,12 @@ class Sandbox:
         return await self.end(*await self._services.launcher.explain_exit(vm.slot, vm.vmm))
 
     async def end(self, ending: Ending, console: Sequence[Line] = ()) -> Ending:
-        ending = dataclasses.replace(ending, io_error=ending.io_error or self.record.io_error)
-        record = self.record.changed(used=self._used())
-        event = self._services.outboxes.killed(record, ending)
-        await self._services.endings.replace(record, ending, console, durable=not self.vm, also=event)
+        record, loss = self.record.changed(used=self._used()), None
+        if record.volumes and not record.released:  # a released one has ended on another node, which has newer disks
+            loss = await self._services.mounts.give_back(record)
+        ending = dataclasses.replace(ending, io_error=ending.io_error or record.io_error or loss)
+        event, durable = self._services.outboxes.killed(record, ending), not self.vm or bool(record.volumes)
+        await self._services.endings.replace(record, ending, console, durable=durable, also=event)
         await self._go(explain(ending), ending)
         return ending
 
@@ -335,6 +351,7 @@ class Sandbox:
             snapshot_id=snapshot.id,
             memory_snapshot_id=None,
             slot=None,
+            uppers={},
             used=self._used(),
             size=manifest.size,
             disk_mib=manifest.disk_mib,

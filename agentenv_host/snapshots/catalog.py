@@ -260,6 +260,7 @@ _OWNERS = {
     "templates": "SELECT snapshot_id FROM templates WHERE sandbox_id IS NULL AND snapshot_id IS NOT NULL",
     "cache": "SELECT snapshot_id FROM cached_snapshots",
     "snapshots": "SELECT snapshot_id FROM templates WHERE sandbox_id IS NOT NULL AND snapshot_id IS NOT NULL",
+    "volumes": "SELECT snapshot_id FROM kept_snapshots",
     "sandboxes": """
         SELECT snapshot_id FROM sandboxes
         UNION SELECT memory_snapshot_id FROM sandboxes WHERE memory_snapshot_id IS NOT NULL

@@ -60,6 +60,7 @@ _HELD_BY_A_TEAM = """
         UNION SELECT snapshot_id FROM cached_snapshots WHERE key GLOB 'guest *'
     ), own AS (
         SELECT snapshot_id FROM templates WHERE team = ?1 AND recipe IS NULL
+        UNION SELECT snapshot_id FROM kept_snapshots WHERE team = ?1
         UNION SELECT snapshot_id FROM sandboxes WHERE {is_the_teams} AND record ->> 'paused'
     )
     SELECT coalesce(sum(stored_bytes), 0) FROM (

@@ -11,11 +11,15 @@ def _on_change(name: str, statements: str, *columns: str) -> str:
     )
 
 
+def _renewing(table: str, *columns: str) -> str:
+    renew = f"DELETE FROM {table} WHERE id = ?; INSERT INTO {table} SELECT * FROM {table}_view WHERE id = ?"
+    return _on_change(table, renew, *columns)
+
+
 def _materialized(table: str, *columns: str) -> str:
     """A table that always equals the view `<table>_view`. The columns are where the view looks for a row's `id`."""
     create = f"CREATE TABLE {table} AS SELECT * FROM {table}_view; CREATE INDEX {table}_by_id ON {table} (id);"
-    renew = f"DELETE FROM {table} WHERE id = ?; INSERT INTO {table} SELECT * FROM {table}_view WHERE id = ?"
-    return create + _on_change(table, renew, *columns)
+    return create + _renewing(table, *columns)
 
 
 _OWNERS = "templates.snapshot_id", "sandboxes.snapshot_id", "cached_snapshots.snapshot_id"
@@ -201,6 +205,32 @@ MIGRATIONS = (
     CREATE INDEX templates_by_team ON templates (team, sandbox_id IS NOT NULL, created_at, name || ':' || tag);
     CREATE INDEX public_templates_by_age ON templates (created_at) WHERE public OR recipe IS NOT NULL;
     CREATE INDEX public_templates_by_name ON templates (name, tag) WHERE public OR recipe IS NOT NULL;
+    """,
+    f"""
+    -- What plugins keep alive, such as the disks of volumes.
+    CREATE TABLE kept_snapshots (
+        key TEXT PRIMARY KEY,
+        snapshot_id TEXT NOT NULL REFERENCES snapshots,
+        team TEXT NOT NULL
+    ) WITHOUT ROWID;
+    CREATE INDEX kept_by_team ON kept_snapshots (team);
+    CREATE INDEX kept_by_snapshot ON kept_snapshots (snapshot_id);
+    DROP VIEW claims;
+    CREATE VIEW claims AS SELECT id, CASE
+        WHEN EXISTS (SELECT 1 FROM templates WHERE snapshot_id = snapshots.id) THEN 3
+        WHEN EXISTS (SELECT 1 FROM sandboxes WHERE snapshot_id = snapshots.id AND stopped = 1) THEN 3
+        WHEN EXISTS (SELECT 1 FROM kept_snapshots WHERE snapshot_id = snapshots.id) THEN 3
+        ELSE (SELECT coalesce(max(1 + spared), 0) FROM cached_snapshots WHERE snapshot_id = snapshots.id)
+    END AS claim FROM snapshots;
+    DROP VIEW unsent_snapshots_view;
+    CREATE VIEW unsent_snapshots_view AS SELECT id FROM snapshots WHERE (
+        EXISTS (SELECT 1 FROM templates WHERE snapshot_id = snapshots.id AND recipe IS NULL)
+        OR EXISTS (SELECT 1 FROM sandboxes WHERE snapshot_id = snapshots.id AND stopped = 1 AND record ->> 'paused')
+        OR EXISTS (SELECT 1 FROM kept_snapshots WHERE snapshot_id = snapshots.id)
+    ) AND id NOT IN (SELECT snapshot_id FROM stored_objects);
+    {_on_change("claim", _RENEW_CLAIM, "kept_snapshots.snapshot_id")}
+    {_renewing("unreferenced_snapshots", "kept_snapshots.snapshot_id")}
+    {_renewing("unsent_snapshots", "kept_snapshots.snapshot_id")}
     """,
 )
 """Script N takes the schema from version N to N + 1. Add to the end; never edit a released one, or what it uses."""

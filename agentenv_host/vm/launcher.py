@@ -121,6 +121,7 @@ class Launcher:
                     connection, process = await self._provisioner.start_vm(resources, spec, source)
                 vm = self._running(resources.slot, spec.size, claim, process, connection)
                 undo.push_async_callback(vm.disconnect)
+                vm.uppers = await self.uppers_of(vm.slot, spec.snapshot.manifest, spec.kept_paths)
                 if not restored:
                     await vm.while_alive(self._await_boot(vm, spec))
             async with self._explaining_failure(resources, connection, has_workload=spec.has_been_used):
@@ -275,6 +276,11 @@ class Launcher:
             log.error("cannot ask about the disks of %s: %s", slot.vm_id, error)
             return DiskFault("the host's block storage was not answering", fatal=False)
 
+    async def uppers_of(self, slot: Slot, manifest: Manifest, paths: Sequence[str]) -> dict[str, str]:
+        """The upper layer that each of those drives now writes to."""
+        numbers = {drive.mount_path: number for number, drive in enumerate(manifest.drives, 1)}
+        return {path: await self._backends.storage.upper_of(slot.number, numbers[path]) for path in paths}
+
     async def check_layers(self, manifest: Manifest) -> None:
         await self._backends.storage.check_layers(manifest.layers())
 
@@ -306,6 +312,11 @@ class Launcher:
                 await self.extensions.detach(vm.slot.vm_id)
             if keep_claim:
                 undo.pop_all()
+
+    async def end_vmm(self, vm_id: str) -> None:
+        """Ahead of `stop`, and leaves its disks attached."""
+        with host_failure("end the VMM"):
+            await self._backends.supervisor.end(unit_of(vm_id))
 
     async def ensure_ended(self, vm_id: str) -> None:
         await self._teardown.ensure_ended(vm_id)

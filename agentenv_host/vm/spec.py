@@ -28,6 +28,8 @@ class VmSpec:
     network: ByExtension = field(default_factory=dict)
     team: str = field(default_factory=lambda: current_caller().team)
     """In whose queue it waits for room."""
+    kept_paths: tuple[str, ...] = ()
+    """Of the drives whose writes are to outlive the VM."""
 
     @property
     def has_been_used(self) -> bool:

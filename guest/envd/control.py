@@ -110,6 +110,11 @@ class Control:
             self._machine.set_host_name(self.sandbox.id, exchange.own_address)
         exchange.reply_no_content()
 
+    async def volume(self, exchange: Exchange) -> None:
+        from . import volume_files  # which only a sandbox with a writable volume needs
+
+        exchange.reply_json(200, await in_thread(volume_files.perform, Message.parse(await exchange.read_all())))
+
     async def loopback(self, exchange: Exchange) -> None:
         port = Message.parse(await exchange.read_all()).required("port", int)
         if not 0 < port <= 0xFFFF:

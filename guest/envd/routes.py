@@ -33,6 +33,7 @@ class Router:
             ("POST", "/drop-cache"): control.drop_cache,
             ("POST", "/patch/resolve"): control.resolve_paths,
             ("POST", "/patch/apply"): control.apply_patch,
+            ("POST", "/volume"): control.volume,
             ("POST", "/loopback"): control.loopback,
             ("POST", "/process/start"): image_process.start,
             ("POST", "/process/status"): image_process.status,

@@ -12,6 +12,7 @@ _USES = {
     "templates": "Built and imported templates",
     "cache": "Pulled images, build steps and templates' memory",
     "snapshots": "What snapshots add to those",
+    "volumes": "What volumes add to those",
     "sandboxes": "What the writes and captures of sandboxes add",
     "other": "Fetched chunks, uploads, and what setup made",
     "free": "On the home's filesystem",
@@ -36,7 +37,8 @@ def df(verbose: bool, as_json: bool) -> None:
     if as_json:
         print_json(sizes)
         return
-    print_table(["USE", "SIZE", ""], ([use, short_size(sizes[f"{use}Bytes"]), what] for use, what in _USES.items()))
+    uses = [use for use in _USES if use != "volumes" or sizes.get("volumesBytes")]
+    print_table(["USE", "SIZE", ""], ([use, short_size(sizes[f"{use}Bytes"]), _USES[use]] for use in uses))
     if verbose:
         click.echo()
         print_table(["FREEABLE", "BY"], ([short_size(sizes[key]), how] for key, how in _FREED_BY.items()))

@@ -1,7 +1,7 @@
 """What other plugins may do with the cluster: call its nodes, and share small values."""
 
 import json
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 from agentenv_host.plugin.errors import STATUSES, HostError, UnavailableError
@@ -38,6 +38,11 @@ class EtcdNodes(Nodes):
     async def read(self, name: str) -> str | None:
         (item,) = await self._session.require().get(self._session.keys.plugins + name)
         return item.value.decode() if item and item.value is not None else None
+
+    async def read_all(self, folder: str) -> Mapping[str, str]:
+        client, prefix = self._session.require(), self._session.keys.plugins
+        items = client.scan(prefix + folder, await client.revision(prefix + folder))
+        return {item.key.removeprefix(prefix): (item.value or b"").decode() async for item in items}
 
     async def swap(self, name: str, old: str | None, new: str | None, kept_s: int | None) -> bool:
         key = self._session.keys.plugins + name

@@ -25,6 +25,7 @@ _USERS = """
         FROM cached
     UNION SELECT 'guest', 'the tools drive' FROM guest WHERE tools_layer_id = ?1
 """
+_KEEPERS = "SELECT key FROM kept_snapshots WHERE snapshot_id IN ({snapshots})"
 
 
 @dataclass(frozen=True)
@@ -96,4 +97,9 @@ def _check_layers(db: sqlite3.Connection, store: LayerStore, report: Report) -> 
 
 
 def _users(db: sqlite3.Connection, snapshots: str, of_id: str) -> list[User]:
-    return [User(*row) for row in db.execute(_USERS.format(snapshots=snapshots), (of_id,))]
+    rows = db.execute(_USERS.format(snapshots=snapshots), (of_id,)).fetchall()
+    if db.execute("SELECT 1 FROM sqlite_schema WHERE name = 'kept_snapshots'").fetchone():
+        rows += sorted(
+            {tuple(key.split()[:2]) for (key,) in db.execute(_KEEPERS.format(snapshots=snapshots), (of_id,))}
+        )
+    return [User(*row) for row in rows]

@@ -89,7 +89,7 @@ def test_every_command_that_reports_anything_has_json():
             return {each for n in command.list_commands(None) for each in without(n, command.get_command(None, n))}
         return set() if any("--json" in parameter.opts for parameter in command.params) else {name}
 
-    assert without("agentenv", main) == {"cp", "exec", "export", "logs", "run", "serve", "shell"}  # process logs
+    assert without("agentenv", main) == {"cat", "cp", "exec", "export", "logs", "run", "serve", "shell"}  # process logs
 
 
 def test_a_broken_plugin_gives_no_traceback_and_leaves_help_working(agentenv, tmp_path):

@@ -13,7 +13,7 @@ from contextlib import contextmanager
 from pathlib import Path
 
 import httpx
-from e2b import Sandbox
+from e2b import Sandbox, Volume
 
 from tests.hosts import internet
 from tests.hosts.files import allocated_bytes
@@ -202,6 +202,7 @@ class Host(ABC):
         return {
             "E2B_API_URL": self.url,
             "E2B_SANDBOX_URL": self.url,
+            "E2B_VOLUME_API_URL": self.url,
             "E2B_DOMAIN": "sandbox.invalid",
             "E2B_API_KEY": API_KEY,
             "AGENTENV_URL": self.url,
@@ -217,6 +218,11 @@ class Host(ABC):
 
     def connect(self, sandbox_id):
         return Sandbox.connect(sandbox_id, timeout=3600, **self.sdk_options())
+
+    def volume(self, name, **fields):
+        """A new one. Its content calls find their address in the environment, as E2B_VOLUME_API_URL."""
+        made = self.api("POST", "/volumes", {"name": name} | fields).raise_for_status().json()
+        return Volume(made["volumeID"], name, made["token"], domain="sandbox.invalid")
 
     def api(self, method, path, body=None, **options):
         options = {"headers": {"X-API-Key": API_KEY}, "timeout": 120 * self.scale, "json": body} | options
@@ -282,6 +288,8 @@ class Host(ABC):
         if (webhooks := self.api("GET", "/events/webhooks")).is_success:
             for webhook in webhooks.json():
                 self.api("DELETE", f"/events/webhooks/{webhook['id']}")
+        for volume in listed.json() if (listed := self.api("GET", "/volumes")).is_success else ():
+            self.api("DELETE", f"/volumes/{volume['volumeID']}")
         for name in self.templates().keys() - {"base"}:
             self.api("DELETE", f"/templates/{name if ':' in name.rpartition('/')[2] else f'{name}:default'}")
         usual = json.dumps({"cpu_count": 1, "memory_mib": self.memory_mib}, separators=(",", ":"))

@@ -81,7 +81,7 @@ def test_an_unknown_template_is_named_in_the_error(host):
         (b'{"templateID": "base", "network": {"egressProxy": {"address": "x"}}}', 400, "address must be HOST:PORT"),
         (b'{"templateID": "base", "network": {"maskRequestHost": "a\\r\\nB: c"}}', 400, "maskRequestHost"),
         (b'{"templateID": "base", "iam": {"a": 1}}', 400, "iam is not supported"),
-        (b'{"templateID": "base", "volumeMounts": [{"name": "v"}]}', 400, "volumeMounts is not supported"),
+        (b'{"templateID": "base", "volumeMounts": [{"name": "v"}]}', 400, "volumeMounts.0.path"),
         (b" " * (2 << 20), 413, "Too Large"),
     ],
     ids=lambda value: value if isinstance(value, str) else "",

@@ -91,11 +91,12 @@ class Device:
             os.pwrite(self._fd, block, number * BLOCK_BYTES)
 
     def read(self):
-        return Image.of_fd(self._fd)
+        return self._last if self._fd is None else Image.of_fd(self._fd)
 
     def values(self):
         return tuple(int.from_bytes(os.pread(self._fd, 8, number * BLOCK_BYTES)) for number in range(PAGES))
 
     def close(self):
+        self._last = self.read() if self.writable else None
         os.close(self._fd)
         self._fd = None

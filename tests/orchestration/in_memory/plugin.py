@@ -1,8 +1,10 @@
 """The plugin that offers the in-memory providers, and reviews every sandbox."""
 
 import os
+from unittest import mock
 
 from agentenv_host.plugin.errors import DeniedError, InvalidError
+from agentenv_host.plugin.file_tree import FileTree
 from agentenv_host.plugin.guest import GuestFiles
 from agentenv_host.plugin.hooks import hookimpl
 from agentenv_host.plugin.provider import Provider
@@ -39,6 +41,9 @@ class BlankFilesystem(Placeholder):
 
     def make_image(self, path, size_bytes):
         os.truncate(path, size_bytes)
+
+    def files(self, disk):
+        return mock.AsyncMock(FileTree)
 
 
 class TextGuest(Placeholder):

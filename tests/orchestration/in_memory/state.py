@@ -26,6 +26,8 @@ class HostState:
         self.vmm_versions = ["1"]
         """Those that are installed. New VMs get the last."""
         self.processor = None
+        self.uppers = {}
+        """By id: the slot, the device, and what that held when the upper layer began."""
         # By slot.
         self.jails = {}
         self.networks = {}
@@ -63,7 +65,7 @@ class HostState:
         return sum(process.cpu_s for process in self.live_vmms() if process.pid == pid)
 
     def power_off(self):
-        """Only the layers last."""
+        """Only the layers last, the upper ones too."""
         for device in {device for devices in self.devices.values() for device in devices}:
             device.close()
         for table in (self.units, self.jails, self.networks, self.devices, self.disk_faults, self.handles):

@@ -57,6 +57,7 @@ class InMemoryStorage(BlockStorage):
     def release(self, slot):
         self._host.require(not self._host.vmm_in(slot), f"the disks of slot {slot} are released under its VMM")
         self._host.disk_faults.pop(slot, None)
+        self._host.uppers = {name: upper for name, upper in self._host.uppers.items() if upper[0] != slot}
         for device in set(self._host.devices.pop(slot, ())) - self._attached():
             device.close()
 
@@ -114,6 +115,23 @@ class InMemoryStorage(BlockStorage):
         differs = image.count != disk.below.count or image.changes_since(disk.below).blocks
         self._host.require(not differs, f"the disk of slot {slot} is rebased on layers that hold other bytes")
         disk.layers, disk.switched, disk.sealed = layers, [], ()
+
+    # Disks that outlive their VMs.
+
+    @call_of("storage")
+    def upper_of(self, slot, drive):
+        disk, upper_id = self._disk(slot, drive), f"upper {next(self._host.numbers)}"
+        self._host.uppers[upper_id] = slot, disk, disk.below
+        return upper_id
+
+    @call_of("storage")
+    def salvage_disk(self, upper_id):
+        self._host.require(upper_id in self._host.uppers, f"{upper_id} is salvaged after its slot's release")
+        slot, disk, below = self._host.uppers[upper_id]
+        self._host.require(not self._host.vmm_in(slot), f"the disk of slot {slot} is salvaged under its VMM")
+        layer = self.store(str(uuid.UUID(int=next(self._host.numbers))), disk.read().changes_since(below))
+        disk.sealed += (layer,)
+        return (layer,)
 
     # Layers.
 

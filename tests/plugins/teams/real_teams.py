@@ -45,6 +45,7 @@ class Team:
             ("/snapshots", "templates", "snapshotID"),
             ("/v2/templates", "templates", "templateID"),
             ("/secrets", "secrets", "secretID"),
+            ("/volumes", "volumes", "volumeID"),
             ("/events/webhooks", "events/webhooks", "id"),
         ):
             for each in call("GET", path).json():

@@ -8,6 +8,7 @@ from dataclasses import dataclass, field
 from urllib.parse import quote
 
 HASH = "ab" * 16
+VOLUME = "owners-volume"
 EVENTS = {"allowed_ranges": ["127.0.0.1/32"]}
 """The settings that a lone host needs for the walk's webhooks."""
 ABSENT = {
@@ -20,6 +21,7 @@ ABSENT = {
     "secret_id": "sec_" + "0" * 36,
     "key": "00000000-0000-4000-8000-00000000abce",
     "webhook": "00000000-0000-4000-8000-00000000abcf",
+    "volume": "0" * 32,
 }
 
 KINDS_OF_ID = {
@@ -30,6 +32,7 @@ KINDS_OF_ID = {
     r"/api-keys/": ["key"],
     r"/events/sandboxes/": ["sandbox", "ended"],
     r"/events/webhooks/": ["webhook"],
+    r"/volumes/": ["volume"],
 }
 """By the start of a path, what its {id} is tried with."""
 
@@ -45,6 +48,7 @@ BODIES = {
 """For the routes with an {id} that would refuse an empty body before they look for it."""
 
 QUERIES = {"/snapshots/{id}/disk/file": "?path=/etc/hostname", "/uploads/{id}": "?permit=9999999999-00"}
+QUERIES |= {f"/volumecontent/{{id}}/{kind}": "?path=/a" for kind in ("path", "dir", "file")}
 
 
 def _webhook_to(host):
@@ -64,6 +68,7 @@ def _in_bodies_and_queries(host, ids, metadata):
         ("", {"templateID": snapshot + "x"}, 404),  # which must not be told the name that it nearly is
         ("", {"templateID": f"~{ids['team']}~{snapshot}"}, 404),
         ("", {"templateID": "base", "attachedDrives": [drive]}, 404),
+        ("", {"templateID": "base", "volumeMounts": [{"name": VOLUME, "path": "/mnt"}]}, 400),
         ("", {"templateID": "base", "network": {"rules": rule}}, 400),
     ]
     group = [("", {"metadata": metadata}, 200)]
@@ -85,6 +90,7 @@ def _in_bodies_and_queries(host, ids, metadata):
         "POST /groups/resume": group,
         "POST /groups/kill": group,
         "POST /groups/members": group,
+        "POST /volumes": [("", {"name": "a", "fromVolume": VOLUME}, 404), ("", {"name": "a", "image": snapshot}, 404)],
         "POST /templates/tags": [("", {"target": template, "tags": ["taken"]}, 404)],
         "DELETE /templates/tags": [("", {"name": template, "tags": ["default", "v2"]}, 404)],
         # These make or replace something of that name, which must be the caller's own.
@@ -127,7 +133,8 @@ class Walk:
             if access is None:
                 self.faults.append(f"{route} states no rule: give it access=")
             elif access in ("admin", "open"):
-                url = re.sub(r"\{\w+\}", "self" if path.startswith("/nodes") else self.ids["key"], path)
+                named = self.ids["volume" if path.startswith("/volume") else "key"]
+                url = re.sub(r"\{\w+\}", "self" if path.startswith("/nodes") else named, path)
                 self._expect(route, url + QUERIES.get(path, ""), None, {403} if access == "admin" else {401, 403, 404})
             elif "{" in path:
                 self._try_ids(route)
@@ -209,17 +216,19 @@ def new_key(host, team):
 
 
 def add_small_things(host, key, template):
-    """An upload, a secret and a webhook. Returns their ids, and the positions of the team's events on that node."""
+    """An upload, a secret, a webhook and a volume. Returns their ids, and where the team's events are on that node."""
     headers = {"X-API-Key": key}
     link = host.api("GET", f"/templates/{template}/files/{HASH}", headers=headers).raise_for_status().json()["url"]
     host.api("PUT", link[link.index("/uploads/") :], content=b"private", headers={}).raise_for_status()
     secret = host.api("POST", "/secrets", {"name": "owners-secret", "value": "x"}, headers=headers).raise_for_status()
     webhook = host.api("POST", "/events/webhooks", _webhook_to(host), headers=headers).raise_for_status().json()
+    volume = host.api("POST", "/volumes", {"name": VOLUME, "sizeMB": 16}, headers=headers).raise_for_status().json()
     positions = host.api("POST", "/events/node/positions", {"limit": 10}, headers=headers).json()
     assert positions
     return {
         "secret": "owners-secret",
         "secret_id": secret.json()["secretID"],
         "webhook": webhook["id"],
+        "volume": volume["volumeID"],
         "positions": positions,
     }

@@ -10,6 +10,7 @@ import pytest
 
 from agentenv_host.plugin.templates import Template
 from agentenv_host.snapshots.catalog import Catalog
+from agentenv_host.snapshots.kept import KeptTable
 from agentenv_host.state.database import open_database
 from agentenv_host.templates.names import TemplateNames
 from agentenv_plugins.ublk_overlaybd.layer_store import LayerStore
@@ -40,6 +41,7 @@ async def test_it_names_each_damage_and_what_needs_it(tmp_path):
             await names.assign(Template("pulled", "1", None, source="image"))
             taken = await lease.add(lambda _: EMPTY.changed(image=(old,)), b"state")
             await names.assign(Template("taken", "default", taken.id, sandbox_id="any"))
+            await KeptTable(database, catalog, None).put("volume 1234 first", taken, "default")
     sound = verify(tmp_path)
     assert (sound.returncode, sound.stdout) == (
         0,
@@ -61,7 +63,7 @@ async def test_it_names_each_damage_and_what_needs_it(tmp_path):
         f"layer {store.path(base.id)} is damaged": {"template built:default", "template pulled:1", "cache image"},
         f"layer {store.path(captured.id)} is damaged": {"template built:default", "cache a capture"},
         f"layer {store.path(pulled.id)} is missing": {"template pulled:1", "cache image"},
-        f"the VMM state of snapshot {taken.id} is damaged": {"snapshot taken:default"},
+        f"the VMM state of snapshot {taken.id} is damaged": {"snapshot taken:default", "volume 1234"},
     }
     assert f"{pulled.id}.lsmt is missing\n  cache: image\n  template: pulled:1\n" in verify(tmp_path).stdout
 

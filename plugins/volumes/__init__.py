@@ -1,0 +1,1 @@
+"""Volumes: disks that outlive sandboxes, behind E2B's routes."""
