@@ -31,6 +31,8 @@ def before_call(context, case, kwargs):
     body = case.body if isinstance(case.body, dict) else {}
     if case.path.startswith("/nodes/"):  # a drain, or an emptied cache, would spoil all that follows
         body.update({key: value for key, value in {"status": "ready", "all": False}.items() if key in body})
+    if case.path.startswith("/events/webhooks") and isinstance(body.get("url"), str):  # so that no name is looked up
+        body["url"] = "http://127.0.0.1/"
     if body.get("count") in range(3, 101):
         body["count"] = 2
     for name in body.keys() & {
