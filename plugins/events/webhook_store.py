@@ -1,10 +1,10 @@
 """Keeps webhooks in the database. In a cluster those are copies of the ones in the snapshot store."""
 
-import asyncio
 import base64
 import hashlib
 import time
 from collections.abc import Sequence
+from functools import partial
 from sqlite3 import Connection
 
 from cryptography.fernet import Fernet, InvalidToken
@@ -13,6 +13,7 @@ from pydantic import SecretStr
 from agentenv_host.plugin.errors import ConflictError
 from agentenv_host.plugin.idempotency import Database
 from agentenv_host.plugin.store import SnapshotStore
+from agentenv_host.plugin.threads import in_own_thread
 from agentenv_plugins.events import queue
 from agentenv_plugins.events.schema import position_at
 from agentenv_plugins.events.webhook import Webhook
@@ -56,23 +57,23 @@ class SharedWebhooks(LocalWebhooks):
         self._key = key
 
     async def teams(self) -> set[str]:
-        keys = await asyncio.to_thread(self._store.keys, FOLDER)
+        keys = await in_own_thread(partial(self._store.keys, FOLDER))
         return await self.known_teams() | {bytes.fromhex(key.split("/")[1]).decode() for key in keys}
 
     async def refresh(self, team: str) -> None:
         from_before_it_joined = "team = ? AND NOT is_copy"
         for own in await self._database.run(lambda db: _select(db, from_before_it_joined, team), durable=False):
             await self.put(own)
-        shared = await asyncio.to_thread(self._read, team)
+        shared = await in_own_thread(partial(self._read, team))
         await self._database.run(lambda db: _mirror(db, team, shared), durable=False)
 
     async def put(self, webhook: Webhook) -> None:
         sealed = self._cipher().encrypt(webhook.model_dump_json().encode())
-        await asyncio.to_thread(self._store.put, f"{_folder_of(webhook.team)}/{webhook.id}", [sealed])
+        await in_own_thread(partial(self._store.put, f"{_folder_of(webhook.team)}/{webhook.id}", [sealed]))
         await self._database.run(lambda db: _put(db, webhook, is_copy=True))
 
     async def delete(self, webhook: Webhook) -> None:
-        await asyncio.to_thread(self._store.delete, f"{_folder_of(webhook.team)}/{webhook.id}")
+        await in_own_thread(partial(self._store.delete, f"{_folder_of(webhook.team)}/{webhook.id}"))
         await super().delete(webhook)
 
     def _read(self, team: str) -> list[Webhook]:
