@@ -97,7 +97,7 @@ def rm(webhook_ids: Sequence[str], as_json: bool) -> None:
 @click.option("--skip", type=click.IntRange(0), default=0, help="Leave out this many of the latest.")
 @json_option
 def history(sandbox_id: str | None, kinds: Sequence[str], limit: int, skip: int, as_json: bool) -> None:
-    """List the latest stored lifecycle events, of all sandboxes or of one."""
+    """List the latest stored lifecycle events, of all sandboxes or of the one with this whole id."""
     query = urlencode({"limit": limit, "offset": skip, "types": [PREFIX + kind for kind in kinds]}, doseq=True)
     path = "/events/sandboxes" + (f"/{quote(sandbox_id, safe='')}" if sandbox_id else "")
     events = call_agent("GET", f"{path}?{query}")[::-1]

@@ -4,7 +4,7 @@ import socket
 
 import pytest
 
-from tests.cluster.clients import create_on, pause_and_store, resume_on
+from tests.cluster.clients import HERE, pause_and_store, resume_on
 from tests.hosts.cluster import LOST_AFTER_S, powered_off
 from tests.hosts.local import inside
 from tests.hosts.webhooks import Inbox, kind_of, registration
@@ -22,7 +22,7 @@ def inbox(nodes):
 
 def test_a_webhook_gets_the_events_of_all_nodes_and_any_node_lists_them(nodes, inbox):
     a, b, c = nodes
-    sandbox = create_on(b)
+    sandbox = b.create(api_headers=HERE)
     pause_and_store(b, sandbox)
     resume_on(c, sandbox).raise_for_status()
     a.api("DELETE", f"/sandboxes/{sandbox.sandbox_id}").raise_for_status()
@@ -40,7 +40,7 @@ def test_a_webhook_gets_the_events_of_all_nodes_and_any_node_lists_them(nodes, i
 @pytest.mark.full
 def test_a_dead_nodes_sandbox_is_reported_as_killed_under_one_id(cluster, nodes, inbox):
     a, b, _ = nodes
-    sandbox_id = create_on(b).sandbox_id
+    sandbox_id = b.create(api_headers=HERE).sandbox_id
     a.wait(lambda: inbox.events)
     with powered_off(b):
         a.wait(lambda: "killed" in inbox.kinds(sandbox_id), 10 * LOST_AFTER_S)
