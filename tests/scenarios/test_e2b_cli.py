@@ -15,6 +15,7 @@ from tests.hosts.host import CACHE
 pytestmark = pytest.mark.portable
 
 RELEASE = "2.19.0"
+NEEDS_A_BROWSER = {"auth login"}
 
 
 class Cli:
@@ -101,3 +102,32 @@ def test_every_command_for_sandboxes(host, e2b):
     assert [each["templateID"] for each in e2b.json("template list")] == ["base"]
 
     assert e2b.commands("sandbox", "sandbox snapshot") - set(e2b.used) == set()
+
+
+@pytest.mark.full
+def test_every_other_command_that_needs_no_browser(host, e2b, tmp_path):
+    def listed():
+        return {each["templateID"]: each["public"] for each in e2b.json("template list")}
+
+    (tmp_path / "greeting").write_text("built by the CLI\n")
+    (tmp_path / "Dockerfile").write_text("FROM e2bdev/base\nCOPY greeting /greeting\nRUN cp /greeting /copied\n")
+    e2b("template create", "app", "--cpu-count", "1", "--memory-mb", str(host.memory_mib))
+    assert "built by the CLI" in e2b.in_a_terminal("cat /copied; exit\n", "sandbox create", "app")
+    assert re.search(rf"Private\W+app\W+app\W+1\W+{host.memory_mib}\W", e2b("template list"))
+    assert "Published as: app" in e2b("template publish", "app", "--yes")
+    assert listed()["app"] is True
+    e2b("template unpublish", "app", "--yes")
+    assert listed()["app"] is False
+    e2b("template delete", "app", "--yes")
+    assert list(listed()) == ["base"]
+
+    # These ask nothing of a server.
+    e2b("template init", "--name", "fresh", "--language", "python-sync")
+    e2b("template migrate", "--name", "app", "--language", "python-sync")
+    assert [(tmp_path / name).exists() for name in ("fresh/template.py", "template.py")] == [True, True]
+    assert "Not logged in" in e2b("auth info")
+    assert "Not logged in" in e2b("auth logout")
+    assert "e2b auth login" in e2b("auth configure")
+
+    assert e2b.commands("") == {"auth", "template", "sandbox"}
+    assert e2b.commands("auth", "template") - set(e2b.used) == NEEDS_A_BROWSER
