@@ -18,6 +18,8 @@ def teams(nodes):
 def test_no_route_of_a_second_node_lets_a_team_read_or_change_what_is_anothers(nodes, teams):
     (a, b, c), (red, blue) = nodes, teams
     walk = walk_of(red, blue, b, {"Agentenv-Node": a.id})
+    # Until it is stored, another node describes less of it.
+    assert red.api("GET", "/snapshots/owners-snapshot?waitForStored=100", through=b).json()["stored"]
     assert walk.run() == []
 
     path, on_c = f"/sandboxes/{walk.ids['sandbox']}", {"Agentenv-Node": c.id}
