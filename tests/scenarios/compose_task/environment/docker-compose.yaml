@@ -10,6 +10,7 @@ services:
     build: .
     command: [httpd, -f, -p, "8080", -h, /app]
     ports: ["8080:8080"]
+    dns_opt: ["timeout:30", "attempts:5"] # in the lab, a dockerd that has just been restored is slow to answer
     environment:
       PGHOST: db
       PGUSER: postgres
