@@ -24,6 +24,7 @@ SETUP = Setup(
     timeout_scale=1,
 )
 SERVICE = NamedService(Client("own", Profile(), Operator(SETUP)), "s")
+OWN = {b"host": b"127.0.0.1:1", b"agentenv-sandbox-id": b"own", b"agentenv-team": b"default", b"authorization": b"key"}
 
 
 def seeds():
@@ -41,9 +42,7 @@ def check(data):
     for request in forwarded:
         assert not request.rest
         headers = [(name.replace(b"_", b"-"), value) for name, value in request.head.headers]
-        own = [each for each in headers if each[0].startswith((b"agentenv-", b"host")) or each[0] == b"authorization"]
-        assert own[:3] == [(b"host", b"127.0.0.1:1"), (b"agentenv-sandbox-id", b"own"), (b"authorization", b"key")]
-        assert all(name.startswith(b"host") and name != b"host" for name, _ in own[3:])
+        assert [each for each in headers if each[0] in OWN or each[0].startswith(b"agentenv-")] == list(OWN.items())
     with suppress(h11.RemoteProtocolError):
         if forwarded and (meant := first_request(data)):
             assert (forwarded[0].head.method, forwarded[0].body) == (meant.head.method, meant.body)
