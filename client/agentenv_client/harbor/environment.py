@@ -218,7 +218,7 @@ class AgentenvEnvironment(BaseEnvironment):
         """Harbor's own waits 10 s and then guesses from the name, which loses an artifact on a busy host."""
         probe = shlex.join(["test", "-d", path])
         result = await self.service_exec(probe, service=service, timeout_sec=PROBE_TIMEOUT_S, user=user)
-        return result.return_code == 0
+        return not result.return_code
 
     async def stop_service(self, service: str) -> None:
         await (self._services.stop(service) if self._services else super().stop_service(service))
