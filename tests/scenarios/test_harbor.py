@@ -18,7 +18,7 @@ from tests.hosts.internet import FIRST, PORT, SECOND, internet_around
 from tests.images import stock
 from tests.scenarios.docker_templates import TASK, publish_services, set_up_docker
 
-pytestmark = pytest.mark.full
+pytestmark = [pytest.mark.portable, pytest.mark.full]
 
 CLIENT = tomllib.loads((REPOSITORY / "client/pyproject.toml").read_text())["project"]
 REQUIREMENTS = "harbor[e2b]==0.26.0", *CLIENT["dependencies"], *CLIENT["optional-dependencies"]["harbor"]
@@ -129,7 +129,6 @@ def builds(host):
     return [len(host.api("GET", f"/templates/{name.partition(':')[0]}/builds").json()) for name in built]
 
 
-@pytest.mark.portable
 def test_the_oracle_scores_1_and_doing_nothing_0_and_all_trials_share_one_build(host, harbor, tmp_path):
     task = example(tmp_path / "task")
     assert rewards(harbor.trials(task, "oracle", *OURS, "--n-attempts=2", "--n-concurrent=2")) == [1, 1]
@@ -137,7 +136,6 @@ def test_the_oracle_scores_1_and_doing_nothing_0_and_all_trials_share_one_build(
     assert (builds(host), host.states()) == ([1], {})
 
 
-@pytest.mark.portable
 def test_a_prebuilt_image_gets_the_tasks_settings_and_runs_its_entrypoint(host, registry, harbor, tmp_path):
     entrypoint = ["sh", "-c", 'sleep 5; echo $GIVEN "$@" >/tmp/started; exec "$@"', "entrypoint"]
     healthcheck = {"Test": ["CMD", "test", "-s", "/tmp/started"]}
@@ -157,7 +155,6 @@ def test_a_prebuilt_image_gets_the_tasks_settings_and_runs_its_entrypoint(host, 
     assert not os.path.lexists(verifier / "outward")
 
 
-@pytest.mark.portable
 def test_a_dataset_is_prepared_ahead_and_its_failures_are_listed(host, harbor, tmp_path):
     dataset, small = tmp_path / "dataset", "[environment]\nmemory_mb = 512\n"
     separate = f'artifacts = ["/app/stats.py"]\n{small}docker_image = "{PYTHON}"\nworkdir = "/app"\n'
@@ -205,7 +202,6 @@ def test_a_compose_task_is_prepared_ahead_and_scores_the_oracle_1_and_doing_noth
     assert (host.api("GET", "/builds").json(), host.states()) == (jobs, {})
 
 
-@pytest.mark.portable
 def test_harbors_own_class_for_e2b_scores_the_oracle_1_and_a_broken_solution_0(host, harbor, tmp_path):
     task = example(tmp_path / "task")
     assert rewards(harbor.trials(task, "oracle", "--env", "e2b")) == [1]
