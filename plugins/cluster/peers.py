@@ -8,7 +8,7 @@ import hmac
 import json
 import re
 import time
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from typing import Any, Literal
 from urllib.parse import quote, unquote
 
@@ -98,8 +98,8 @@ class Peers:
     async def relay(self, member: Member, request: web.Request, headers: Mapping[str, str] = {}) -> web.Response:
         """Relays an API request. Its body is buffered, so it can be retried."""
         origin = {"Host": request.host, "X-Forwarded-Proto": request.headers.get("X-Forwarded-Proto", request.scheme)}
-        if KEY_HEADER in request.headers:  # as ASCII, and otherwise as valid or invalid as it came
-            origin[KEY_HEADER] = quote(",".join(request.headers.getall(KEY_HEADER)), errors="replace")[:256]
+        if KEY_HEADER in request.headers:
+            origin[KEY_HEADER] = relayed_key(request.headers.getall(KEY_HEADER))
         path, body = request.rel_url.raw_path_qs, await request.read()
         return await self.send(member, request.method, path, body, origin | dict(headers), _add_hop(self.hops(request)))
 
@@ -157,6 +157,12 @@ class Peers:
         start = f"{hops} {int(time.time()) if at is None else at}"
         signed = f"{start} {kind}{caller and f'({caller})'} {to} {method} {path}".encode(errors="surrogateescape")
         return f"{start} {hmac.new(self._secret, signed, 'sha256').hexdigest()}"
+
+
+def relayed_key(given: Sequence[str]) -> str:
+    """A valid one is unchanged, or a retry through another node would count as new. An empty one is invalid too."""
+    key = "\n".join(given)
+    return key if key.isascii() and key.isprintable() else ""
 
 
 def _encode(caller: Caller) -> str:
