@@ -1,9 +1,9 @@
 """Where a webhook may point: at the public internet, and at the ranges that the operator has allowed."""
 
-import socket
-import struct
 from collections.abc import Sequence
 from ipaddress import IPv4Address, IPv4Network, IPv6Address, IPv6Network, ip_address
+
+from agentenv_host.plugin.local_addresses import is_local
 
 Address = IPv4Address | IPv6Address
 Range = IPv4Network | IPv6Network
@@ -12,10 +12,6 @@ _CLOSED_V4 = tuple(map(IPv4Network, ("192.0.0.0/24", "224.0.0.0/4", "168.63.129.
 """Which `is_global` passes: protocol assignments, multicast, and Azure's services for its own machines."""
 _UNICAST_V6 = IPv6Network("2000::/3")
 _NAT64 = IPv6Network("64:ff9b::/96")
-
-_RTM_NEWROUTE, _RTM_GETROUTE, _NLM_F_REQUEST, _RTA_DST, _RTN_LOCAL = 24, 26, 1, 1, 2
-_ROUTE_MESSAGE = struct.Struct("=IHHII BB5xBI")
-"""An nlmsghdr, and an rtmsg's family, prefix length, type and flags."""
 
 
 def is_allowed(text: str, allowed: Sequence[Range]) -> bool:
@@ -35,14 +31,3 @@ def is_public(address: Address) -> bool:
     if address in _NAT64:
         return is_public(IPv4Address(address.packed[-4:]))
     return address in _UNICAST_V6 and address.is_global and not (address.sixtofour or address.teredo)
-
-
-def is_local(address: Address) -> bool:
-    """Whether the kernel would route it to this host, which may have public addresses."""
-    family = socket.AF_INET if address.version == 4 else socket.AF_INET6
-    destination = struct.pack("=HH", 4 + len(address.packed), _RTA_DST) + address.packed
-    header = _ROUTE_MESSAGE.size + len(destination), _RTM_GETROUTE, _NLM_F_REQUEST, 0, 0
-    with socket.socket(socket.AF_NETLINK, socket.SOCK_RAW, socket.NETLINK_ROUTE) as netlink:
-        netlink.send(_ROUTE_MESSAGE.pack(*header, family, address.max_prefixlen, 0, 0) + destination)
-        _, kind, *_, route_type, _ = _ROUTE_MESSAGE.unpack_from(netlink.recv(8192))
-    return bool(kind == _RTM_NEWROUTE and route_type == _RTN_LOCAL)  # the reply is an error if there is no route

@@ -10,9 +10,10 @@ from contextlib import ExitStack
 from ipaddress import IPv4Address
 from pathlib import Path
 
+from agentenv_host.plugin.local_addresses import is_local
 from agentenv_host.plugin.network import GATEWAY_ADDRESS, Diversion, Diverted
 from agentenv_host.plugin.sockets import reset_on_close, until_readable, until_writable
-from agentenv_plugins.netns import namespace, netlink
+from agentenv_plugins.netns import namespace
 from agentenv_plugins.netns.protocol import DIVERTED_PORT
 
 log = logging.getLogger(__name__)
@@ -95,7 +96,7 @@ class Diverter:
         with ExitStack() as stack:
             if not (names := tuple(each.name for each in diversion.endpoints if each.address == address)):
                 # An endpoint that has just gone; or the host, whose firewall would not see what goes through a proxy.
-                if address.is_link_local or netlink.is_local(address):
+                if address.is_link_local or is_local(address):
                     return
                 names = tuple(self._names_of(address)[:MAX_NAMES])
                 with namespace.entered(self._namespace):

@@ -8,7 +8,6 @@ import socket
 import struct
 from collections.abc import Iterator
 from contextlib import closing
-from ipaddress import IPv4Address
 from pathlib import Path
 
 from pyroute2 import IPBatch
@@ -17,7 +16,6 @@ NUD_PERMANENT = 0x80
 NETLINK_NETFILTER = 12
 ACKNOWLEDGED = 0x5
 HEADER = struct.Struct("IHH8x")
-_REQUEST, _RTM_NEWROUTE, _RTM_GETROUTE, _RTA_DST, _RTN_LOCAL = 1, 24, 26, 1, 2
 _LENGTH, _ATTRIBUTE = struct.Struct("I"), struct.Struct("HH")
 _ACKNOWLEDGEMENT = struct.Struct("16xi")
 _MAX_REPLY_BYTES = 4096
@@ -70,15 +68,6 @@ def attributes(encoded: bytes) -> dict[int, bytes]:
         found[kind] = encoded[at + _ATTRIBUTE.size : at + length]
         at += length + -length % 4
     return found
-
-
-def is_local(address: IPv4Address) -> bool:
-    """Whether the calling thread's namespace has that address. It only looks up the route, which takes no time."""
-    query = struct.pack("BB10x", socket.AF_INET, 32) + attribute(_RTA_DST, address.packed)
-    with socket.socket(socket.AF_NETLINK, socket.SOCK_RAW, socket.NETLINK_ROUTE) as kernel:
-        kernel.send(message(_RTM_GETROUTE, _REQUEST, query))
-        reply = kernel.recv(_MAX_REPLY_BYTES)
-    return bool(HEADER.unpack_from(reply)[1] == _RTM_NEWROUTE and reply[HEADER.size + 7] == _RTN_LOCAL)
 
 
 def disable_ipv6(link: str) -> None:

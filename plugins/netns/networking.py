@@ -18,13 +18,13 @@ from agentenv_host.plugin import linux, network
 from agentenv_host.plugin.connections import ConnectionLog
 from agentenv_host.plugin.errors import AgentenvError, host_failure
 from agentenv_host.plugin.host import Host
+from agentenv_host.plugin.local_addresses import is_local
 from agentenv_host.plugin.provider import Check, Demand
 from agentenv_host.plugin.sockets import reset_on_close
 from agentenv_plugins.netns import (
     address_blocks,
     host_rules,
     namespace,
-    netlink,
     nftables,
     other_firewalls,
     recorder,
@@ -109,7 +109,7 @@ class NamespaceNetworking(network.Networking):
             return recorder.read(self._places.connections(slot))
 
     def is_closed(self, address: IPv4Address) -> bool:
-        return any(address in each for each in self._closed) or netlink.is_local(address)
+        return any(address in each for each in self._closed) or is_local(address)
 
     async def _assign(self, slot: int, policy: network.EgressPolicy, diversion: network.Diversion | None) -> None:
         with host_failure("give the sandbox a way out"):

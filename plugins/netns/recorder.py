@@ -12,6 +12,7 @@ from pathlib import Path
 
 from agentenv_host.plugin.connections import Attempts, ConnectionLog
 from agentenv_host.plugin.files import write_whole
+from agentenv_host.plugin.local_addresses import is_local
 from agentenv_plugins.netns import namespace, netlink
 from agentenv_plugins.netns.protocol import ALLOWED, LOG_GROUP
 
@@ -82,7 +83,7 @@ class Recorder:
         """The kernel has checked its IP header, and nothing after that."""
         address, protocol = IPv4Address(packet[16:20]), _PROTOCOLS.get(packet[9], str(packet[9]))
         port = int.from_bytes(packet[(packet[0] & 0xF) * 4 :][2:4]) if protocol in ("tcp", "udp") else None
-        allowed, name = allowed and not netlink.is_local(address), next(iter(self._names_of(address)), None)
+        allowed, name = allowed and not is_local(address), next(iter(self._names_of(address)), None)
         self._note(Attempts(allowed, protocol, str(address), port, name, 1, now := time.time(), now))
 
     def _note(self, attempt: Attempts) -> None:
