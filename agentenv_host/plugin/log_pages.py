@@ -1,7 +1,7 @@
 """The query of E2B's routes for logs. No I/O."""
 
 from collections.abc import Iterable
-from datetime import datetime
+from datetime import datetime, timedelta
 from typing import Literal, TypeVar, get_args
 
 from pydantic import BaseModel, Field
@@ -41,5 +41,4 @@ class LogQuery(BaseModel):
 
 def _unix_ms(at: datetime) -> int:
     """Without floats, so that it is what a client reads in the timestamp."""
-    since = at - moment(0)
-    return (since.days * 86400 + since.seconds) * 1000 + since.microseconds // 1000
+    return (at - moment(0)) // timedelta(milliseconds=1)

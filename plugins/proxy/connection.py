@@ -3,12 +3,12 @@
 import asyncio
 import os
 import socket
-import struct
 import time
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
 from typing import cast
 
+from agentenv_host.plugin.sockets import reset_on_close
 from agentenv_plugins.proxy import bodies
 from agentenv_plugins.proxy.message import Message, StreamError
 from agentenv_plugins.proxy.parsers import Parser, ReplyParser, RequestParser
@@ -189,7 +189,7 @@ class Client(Connection):
         if not self.transport.is_closing():
             with suppress(OSError):  # under TLS, the socket is gone before the transport says so
                 connection = self.transport.get_extra_info("socket")
-                connection.setsockopt(socket.SOL_SOCKET, socket.SO_LINGER, struct.pack("ii", 1, 0))
+                reset_on_close(connection)
         self.transport.abort()
 
     def connection_made(self, transport: asyncio.BaseTransport) -> None:
