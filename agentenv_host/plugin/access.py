@@ -56,7 +56,10 @@ class AccessPolicy:
         """A create or fork (`is_new`), a resume or a rollback needs that much more. A team's calls take turns."""
 
     async def check_storage(self, team: str) -> None:
-        """Before an operation that is marked `stores`."""
+        """Before an operation that is marked `stores`, and before `check_build`."""
+
+    async def check_build(self, team: str, vm: Use) -> None:
+        """As a build is accepted, and again when its turn comes. `Usage.running` does not count builds' VMs."""
 
     async def metrics(self) -> bytes:
         """More lines for GET /metrics."""

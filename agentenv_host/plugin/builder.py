@@ -1,7 +1,7 @@
 """The builder provider, which pulls, imports, builds and pushes templates, and the parts of the core that it uses."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Sequence
+from collections.abc import Awaitable, Callable, Sequence
 from contextlib import AbstractAsyncContextManager, AbstractContextManager
 from dataclasses import dataclass
 from typing import Protocol
@@ -101,6 +101,8 @@ class BuilderServices:
     vms: BuildVms
     warm: WarmSnapshots
     jobs: JobTable
+    check_build: Callable[[Size], Awaitable[None]]
+    """Raises if the quotas of the current caller's team do not allow a build with a VM of that size."""
 
 
 class Builder(Provider, ABC):

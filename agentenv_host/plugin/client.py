@@ -11,6 +11,7 @@ from urllib.parse import quote, urlencode, urlsplit
 from agentenv_host.plugin.address import api_key_path, local_url
 from agentenv_host.plugin.callers import TEAM_HEADER
 from agentenv_host.plugin.errors import AgentenvError, HostError, InvalidError, NotFoundError
+from agentenv_host.plugin.nodes import COMPLETE, UNANSWERED
 
 Content = bytes | Iterable[bytes] | None
 _ID_LENGTH = 20
@@ -43,8 +44,12 @@ def path_of(*segments: str) -> str:
 
 
 class AgentClient:
-    def __init__(self) -> None:
+    def __init__(self, *, partial_lists: bool = False) -> None:
+        """A list fails if a node of the cluster does not answer, unless `partial_lists`."""
         self._url, self._key = agent_address()
+        self._lists = {} if partial_lists else {COMPLETE: "true"}
+        self.unanswered_nodes: set[str] = set()
+        """Those whose part any list has lacked."""
         self._team = {TEAM_HEADER: team} if (team := os.environ.get("AGENTENV_TEAM")) else {}
 
     def call(self, method: str, path: str, body: object = None) -> Any:
@@ -56,7 +61,9 @@ class AgentClient:
 
     def open(self, method: str, path: str, content: Content = None) -> http.client.HTTPResponse:
         """Like `request`, with the API key."""
-        return self.request(method, path, {"X-API-Key": self._key, **self._team}, content)
+        reply = self.request(method, path, {"X-API-Key": self._key, **self._team, **self._lists}, content)
+        self.unanswered_nodes.update(filter(None, reply.getheader(UNANSWERED, "").split(",")))
+        return reply
 
     def list_all(self, path: str, **filters: str | None) -> list[Any]:
         items: list[Any] = []

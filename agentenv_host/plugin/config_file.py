@@ -35,6 +35,8 @@ class TlsSettings(Settings):
     listen: _Address
     certificate: Path
     key: Path
+    client_authority: Path | None = None
+    """With it, clients are asked for a certificate. Only a cluster's nodes may need one."""
 
 
 class AgentSettings(Settings):

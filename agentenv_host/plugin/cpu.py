@@ -14,19 +14,33 @@ KVM = Path("/dev/kvm")
 
 _INSTRUCTION_SETS = re.compile(r"(s?sse|avx|amx_|bmi).*|v?(aes|pclmulqdq)|fma|f16c|adx|gfni|sha_ni|movbe|xsave|pku")
 """The flags of what a guest would fault without. Others come and go with the kernel and the microcode."""
+_BITS = {
+    (1, 0, "ecx"): "1 pclmulqdq 9 ssse3 12 fma 19 sse4_1 20 sse4_2 22 movbe 25 aes 26 xsave 28 avx 29 f16c",
+    (7, 0, "ebx"): "3 bmi1 5 avx2 8 bmi2 16 avx512f 17 avx512dq 19 adx 21 avx512ifma 26 avx512pf 27 avx512er "
+    "28 avx512cd 29 sha_ni 30 avx512bw 31 avx512vl",
+    (7, 0, "ecx"): "1 avx512vbmi 3 pku 6 avx512_vbmi2 8 gfni 9 vaes 10 vpclmulqdq 11 avx512_vnni 12 avx512_bitalg "
+    "14 avx512_vpopcntdq",
+    (7, 0, "edx"): "2 avx512_4vnniw 3 avx512_4fmaps 8 avx512_vp2intersect 22 amx_bf16 23 avx512_fp16 24 amx_tile "
+    "25 amx_int8",
+    (7, 1, "eax"): "4 avx_vnni 5 avx512_bf16",
+    (0x80000001, 0, "ecx"): "6 sse4a",
+}
+CPUID_BITS = {flag: (*at, int(bit)) for at, bits in _BITS.items() for bit, flag in re.findall(r"(\d+) (\w+)", bits)}
+"""The leaf, subleaf, register and bit that announce an instruction set, by its name in /proc/cpuinfo."""
 
 
 class Processor(Stored):
     """What a guest on KVM relies on in its host, besides the processor's `model`."""
 
     stepping: str
+    """Empty for a guest whose CPU template sets it."""
     flags: str
     """With spaces between."""
     kernel: tuple[int, int]
 
     def obstacle_to(self, earlier: "Processor") -> str | None:
         """Why a guest that ran on `earlier` cannot go on here. KVM's state moves to a newer kernel, and never back."""
-        if earlier.stepping != self.stepping:
+        if earlier.stepping not in ("", self.stepping):
             return f"was made on a processor of stepping {earlier.stepping}, and this host's is {self.stepping}"
         if missing := sorted(set(earlier.flags.split()) - set(self.flags.split())):
             return f"was made on a processor with {', '.join(missing)}, which this host lacks"
@@ -41,10 +55,14 @@ def _first_processor() -> dict[str, str]:
     return {key.strip(): value.strip() for key, _, value in (line.partition(":") for line in lines)}
 
 
+def vendor() -> str:
+    return _first_processor()["vendor_id"]
+
+
 def model() -> str:
-    """Equal on hosts between which a snapshot can move."""
+    """Equal on hosts between which a snapshot can move without a CPU template."""
     processor = _first_processor()
-    return f"{processor['vendor_id']} family {processor['cpu family']} model {processor['model']}"
+    return f"{vendor()} family {processor['cpu family']} model {processor['model']}"
 
 
 def processor() -> Processor:

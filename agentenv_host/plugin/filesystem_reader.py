@@ -39,7 +39,7 @@ class Entry(DiskRecord):
     target: bytes = b""
     xattrs: tuple[tuple[bytes, bytes], ...] = ()
     content: bytes | None = None
-    """Of a regular file of up to 64 KiB. A listing has neither this nor `xattrs`."""
+    """Of a regular file of up to 512 KiB that is watched by its own path. A listing has neither this nor `xattrs`."""
 
 
 class Change(DiskRecord):

@@ -4,7 +4,7 @@ pluggy never awaits, so hooks are synchronous. Most are cheap, and return provid
 that are about one sandbox run in threads, and may block.
 """
 
-from collections.abc import Callable, Sequence
+from collections.abc import Awaitable, Callable, Sequence
 from pathlib import Path
 
 import pluggy
@@ -167,6 +167,12 @@ def agentenv_operations(
     host: Host, sandboxes: Sandboxes, nodes: Nodes | None, builds: Builds, disks: DiskServices
 ) -> Sequence[Operation]:
     """Add routes to the API itself, and to its OpenAPI document."""
+    raise NotImplementedError
+
+
+@hookspec
+def agentenv_tasks(host: Host, nodes: Nodes | None) -> Sequence[Callable[[], Awaitable[float]]]:
+    """Run periodic tasks while the agent serves. Each returns the seconds until it is to be called again."""
     raise NotImplementedError
 
 

@@ -5,7 +5,7 @@ import errno
 import os
 import re
 import struct
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from pathlib import Path
 
@@ -21,6 +21,7 @@ _OPEN_TREE, _MOVE_MOUNT, _MOUNT_SETATTR = 428, 429, 442  # on every architecture
 _AT_FDCWD, _AT_EMPTY_PATH = -100, 0x1000
 _OPEN_TREE_CLONE, _MOVE_MOUNT_F_EMPTY_PATH = 0x1, 0x4
 _MOUNT_ATTR_RDONLY, _MS_PRIVATE = 0x1, 0x40000
+_IOV_MAX = 1024
 
 _libc = ctypes.CDLL(None, use_errno=True)
 
@@ -73,6 +74,23 @@ def setns(fd: int, flags: int) -> None:
 
 def punch_hole(fd: int, offset: int, length: int) -> None:
     _check(_libc.fallocate(fd, _PUNCH_HOLE_KEEPING_SIZE, ctypes.c_int64(offset), ctypes.c_int64(length)))
+
+
+def write_process_memory(pid: int, addresses: Sequence[range], data: bytes | bytearray) -> None:
+    """Spreads `data`, of under 2 GiB, over those addresses of another process."""
+    if sum(map(len, addresses)) != len(data):
+        raise OSError(errno.EFAULT, "the process lacks a place for some of the data")
+    buffer = (ctypes.c_char * len(data)).from_buffer(data if isinstance(data, bytearray) else bytearray(data))
+    source = ctypes.addressof(buffer)
+    for first in range(0, len(addresses), _IOV_MAX):
+        batch = addresses[first : first + _IOV_MAX]
+        local = struct.pack("PN", source, length := sum(map(len, batch)))
+        remote = b"".join(struct.pack("PN", each.start, len(each)) for each in batch)
+        one, count, flags = map(ctypes.c_ulong, (1, len(batch), 0))
+        _check(min(written := _libc.process_vm_writev(pid, local, one, remote, count, flags), 0))
+        if written < length:
+            raise OSError(errno.EFAULT, os.strerror(errno.EFAULT))
+        source += length
 
 
 def kernel_version(release: str | None = None) -> tuple[int, ...]:

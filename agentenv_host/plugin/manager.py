@@ -1,7 +1,7 @@
 """Finds the plugins, and is the only caller of their hooks."""
 
 import inspect
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Awaitable, Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from functools import partial
 from importlib.metadata import entry_points
@@ -185,6 +185,10 @@ class PluginManager:
     def access(self, host: Host, usage: Usage, nodes: Nodes | None) -> Sequence[AccessPolicy]:
         callers = self._each("agentenv_access", host=host, usage=usage, nodes=nodes)
         return [policy for call in callers.values() if (policy := call())]
+
+    def tasks(self, host: Host, nodes: Nodes | None) -> Sequence[tuple[str, Callable[[], Awaitable[float]]]]:
+        callers = self._each("agentenv_tasks", host=host, nodes=nodes)
+        return [(name, task) for name, call in callers.items() for task in call() or ()]
 
     def reviewers(self, host: Host) -> Mapping[str, Callable[[Proposal], object]]:
         return self._each("agentenv_review", "proposal", host=host)

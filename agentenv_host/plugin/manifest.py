@@ -90,6 +90,14 @@ class Memory(Stored):
     platform: Platform
     unsynced: bool = Field(default=False, exclude_if=lambda unsynced: not unsynced)
     """The guest did not sync its disks in time for this capture."""
+    base_id: str | None = Field(default=None, exclude_if=lambda base_id: not base_id)
+    """The top layer of the image that its sandbox shared with others, such as its template's."""
+
+    @property
+    def base(self) -> Layers:
+        """That image. Empty if it has none, or compaction has merged that with later layers."""
+        ids = [layer.id for layer in self.layers]
+        return self.layers[: ids.index(self.base_id) + 1] if self.base_id in ids[:-1] else ()
 
 
 class Origin(Stored):
@@ -160,6 +168,9 @@ class Manifest(Stored):
     def memory_layers(self) -> Layers:
         return self.memory.layers if self.memory else ()
 
+    def is_capture_of(self, sandbox_id: str) -> bool:
+        return self.origin is not None and self.origin.sandbox_id == sandbox_id
+
     def writable_drives(self) -> list[int]:
         """By number. The root disk is 0."""
         return [0, *(number for number, drive in enumerate(self.drives, 1) if not drive.read_only)]
@@ -193,7 +204,8 @@ class Manifest(Stored):
         drives = tuple(drive.model_copy(update={"image": swapped(drive.image)}) for drive in manifest.drives)
         if memory := manifest.memory:
             platform = memory.platform.model_copy(update={"tools": swapped(memory.platform.tools)})
-            memory = memory.model_copy(update={"platform": platform})
+            base = stand_ins.get(memory.base_id or "")
+            memory = memory.model_copy(update={"platform": platform, "base_id": base and base.id})
         return manifest.changed(image=swapped(self.image), drives=drives, memory=memory)
 
     def with_chains(self, change: Callable[[Layers], Layers]) -> "Manifest":

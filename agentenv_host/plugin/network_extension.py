@@ -4,6 +4,7 @@ from collections.abc import Awaitable, Callable, Collection, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, ClassVar
 
+from agentenv_host.plugin.disks import PlatformFile
 from agentenv_host.plugin.envd import Command
 from agentenv_host.plugin.network import Diversion, EgressPolicy
 from agentenv_host.plugin.operations import Body, Operation
@@ -52,6 +53,10 @@ class NetworkExtension(Provider):
 
     async def prepare_guest(self, sandbox_id: str, stored: Fields, run: Run) -> None:
         """Once a guest has been greeted, and before an update is applied to a running one."""
+
+    def guest_files(self) -> Sequence[PlatformFile]:
+        """All that `prepare_guest` may write, which lists of changes leave out. A path may have several contents."""
+        return ()
 
     async def detach(self, sandbox_id: str) -> None:
         """Its VM has ended, or no longer needs this. It must not raise, even if that sandbox was never attached."""

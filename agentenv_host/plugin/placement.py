@@ -8,6 +8,7 @@ from typing import Literal
 @dataclass(frozen=True)
 class Placing:
     action: Literal["create", "resume"]
+    """A fork's children that do not fit on their parent's node are placed as a create."""
     template: str
     metadata: Mapping[str, str] = field(default_factory=dict)
     """Only of a create."""

@@ -10,6 +10,7 @@ from typing import BinaryIO
 
 from agentenv_host.plugin.blobs import Blob
 from agentenv_host.plugin.errors import ConflictError
+from agentenv_host.plugin.memory_patch import MemoryPatch
 from agentenv_host.plugin.provider import Provider
 from agentenv_host.plugin.supervisor import Bind
 
@@ -182,6 +183,10 @@ class BlockStorage(Provider, ABC):
         """Of bytes, in any order. Outside them, and as far as both reach, the two disks are the same."""
         return [] if one == other else [range(min(await self.disk_bytes(one), await self.disk_bytes(other)))]
 
+    async def read_patch(self, layers: Layers, limit_bytes: int) -> MemoryPatch | None:
+        """All that the top layers of a memory image change, zeros too. None if that is over the limit, or remote."""
+        return None
+
     @abstractmethod
     async def import_layer(self, layer_id: str, blob: Blob) -> Layer:
         """Take in a layer of `layer_format`. If the blob has an address, the layer may stay remote."""
@@ -189,6 +194,10 @@ class BlockStorage(Provider, ABC):
     @abstractmethod
     async def export_layer(self, layer: Layer, scratch: BinaryIO) -> Blob:
         """The layer as others read it. The blob may live in `scratch`, an empty file that the caller keeps open."""
+
+    def last_fetch_at(self) -> float:
+        """When, by the wall clock, a guest last waited for a remote layer. Uploads ask often, from their threads."""
+        return 0
 
     @abstractmethod
     async def limit_fetched(self, limit_bytes: int) -> None:

@@ -10,6 +10,7 @@ from typing import BinaryIO
 from agentenv_host.plugin.cpu import Processor
 from agentenv_host.plugin.density import Balloon
 from agentenv_host.plugin.errors import HostError
+from agentenv_host.plugin.memory_patch import MemoryPatch
 from agentenv_host.plugin.provider import Provider
 
 # Paths inside every jail. Snapshots store them, so they can never change.
@@ -166,11 +167,21 @@ class Vmm(Provider, ABC):
     """Whether that call truncates the file, to the size that it already has."""
     starts_ahead = False
     """Whether it has `start_ahead` and `load_ahead`."""
+    patches_memory = False
+    """Whether it has `load_patched`. It may be set as late as `start`."""
     processor: Processor | None = None
     """`cpu.processor()`, if its guests run on KVM. It may be set as late as `start`."""
 
     @abstractmethod
     def identity(self) -> VmmIdentity: ...
+
+    def guest_processor(self) -> Processor | None:
+        """The part of `processor` that its guests rely on, which is less if a CPU template hides some."""
+        return self.processor
+
+    def without_cpu_template(self) -> "Vmm":
+        """If it has one: the provider, ready for use, that restores what was booted before that was set."""
+        return self
 
     def other_versions(self) -> Mapping[str, "Vmm"]:
         """Providers, ready for use, that restore and attach to what other versions have made. By version."""
@@ -188,6 +199,13 @@ class Vmm(Provider, ABC):
 
     async def load_ahead(self, jail: Jail, machine: Machine, state: bytes) -> None:
         """As `restore`, but the guest runs no instruction until the core calls `attach` and `Vm.thaw`."""
+        raise NotImplementedError
+
+    async def load_patched(self, jail: Jail, machine: Machine, state: bytes, patch: MemoryPatch) -> None:
+        """As `load_ahead`, where the snapshot's memory is MEMORY_IMAGE with `patch` written over it.
+
+        That must be done before the load reads or writes any of it. For a capture, the patch is no change.
+        """
         raise NotImplementedError
 
     @abstractmethod

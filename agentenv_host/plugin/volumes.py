@@ -1,6 +1,6 @@
 """How a plugin keeps volumes: disks that sandboxes mount as drives, and that outlive them."""
 
-from collections.abc import Awaitable, Callable, Mapping, Sequence
+from collections.abc import Awaitable, Callable, Collection, Mapping, Sequence
 from contextlib import AbstractAsyncContextManager
 from dataclasses import dataclass
 from typing import Protocol
@@ -58,6 +58,9 @@ class Volumes(Protocol):
 
         The disk must be durable on return, even if the cluster is out of reach. A call may be repeated.
         """
+
+    async def inherit(self, snapshot_ids: Collection[str]) -> None:
+        """A node that kept these in the store is being removed. Fetch and keep any that a volume needs, or raise."""
 
     async def run_forever(self) -> None:
         """Starts once the agent has recovered its sandboxes."""

@@ -4,6 +4,7 @@ The guest has the real kernel and initramfs. For a quick boot, its init is a she
 """
 
 import asyncio
+import os
 import stat
 import tempfile
 import uuid
@@ -18,6 +19,7 @@ from agentenv_host.plugin.density import Balloon
 from agentenv_host.plugin.host import Host
 from agentenv_host.plugin.jailer import ManagedJail
 from agentenv_host.plugin.manager import PluginManager
+from agentenv_host.plugin.memory_patch import MemoryPatch, mappings_of
 from agentenv_host.plugin.storage import BlockStorage, Layers
 from agentenv_host.plugin.supervisor import Limits
 from agentenv_host.testing.hosts import TIMEOUT_SCALE, jailer_of, running
@@ -25,7 +27,7 @@ from agentenv_host.vm.provisioner import KERNEL_ARGUMENTS
 
 MACHINE = vmm.Machine(1, 160, Balloon(free_page_reporting=False, deflate_on_oom=True), drives=(True, False))
 _LIMITS = Limits(2, 1 << 30, 256, 1 << 30, 100_000)
-_DISK_BYTES = 1 << 20
+_DISK_BYTES = _CHUNK_BYTES = 1 << 20
 _SHELL_PORT = 23
 _CONNECT_S = 0.5
 _INIT = f"""#!/bin/busybox sh
@@ -44,6 +46,26 @@ exec nc -ll -p {_SHELL_PORT} -e /bin/busybox sh
 class Saved:
     state: bytes
     memory: Layers
+
+
+@dataclass(frozen=True)
+class Memory:
+    """Where all of a guest's memory can be read."""
+
+    file: Path
+    offset: int
+
+    def differences_from(self, other: "Memory") -> set[int]:
+        """The guest addresses of the pieces of 16 bytes that differ. This blocks."""
+        found = set()
+        with self.file.open("rb", buffering=0) as ours, other.file.open("rb", buffering=0) as theirs:
+            for at in range(0, MACHINE.memory_mib << 20, _CHUNK_BYTES):
+                one = os.pread(ours.fileno(), _CHUNK_BYTES, self.offset + at)
+                two = os.pread(theirs.fileno(), _CHUNK_BYTES, other.offset + at)
+                assert len(one) == len(two) == _CHUNK_BYTES
+                if one != two:
+                    found |= {at + n for n in range(0, _CHUNK_BYTES, 16) if one[n : n + 16] != two[n : n + 16]}
+        return found
 
 
 @dataclass
@@ -73,21 +95,29 @@ class Machines:
         self._undo = undo
         self._slots = iter(range(1 << 10))
 
-    async def start(self, provider: vmm.Vmm, saved: Saved | None = None, *, ahead: bool = False) -> Guest:
-        """Boot or restore. Every VM has fresh disks. With `ahead`, as the pool does it, and a restore stays frozen."""
+    async def start(
+        self, provider: vmm.Vmm, saved: Saved | None = None, *, ahead: bool = False, base: Layers = ()
+    ) -> Guest:
+        """Boot or restore. Every VM has fresh disks. With `ahead`, as the pool does it, and a restore stays frozen.
+
+        With `base`, the lowest of its layers, it maps only those and has the rest as a patch. It stays frozen too.
+        """
         slot = next(self._slots)
         jail = await self._new_jail(slot)
         if ahead:
             await provider.start_ahead(jail)
         disks = [await self._add_disk(slot, drive, jail) for drive in range(len(MACHINE.disks()))]
         if saved:
-            writable = provider.opens_memory_for_writing
-            image = await self._storage.attach_memory(slot, saved.memory[-1].id, saved.memory, write_open=writable)
+            writable, mapped = provider.opens_memory_for_writing, base or saved.memory
+            image = await self._storage.attach_memory(slot, mapped[-1].id, mapped, write_open=writable)
             jail.expose(image, vmm.MEMORY_IMAGE, writable=writable)
             await jail.apply_changes(_LIMITS)
-            if ahead:
+            if base:
+                await provider.load_patched(jail, MACHINE, saved.state, await self._patch(saved.memory[len(base) :]))
+            elif ahead:
                 await provider.load_ahead(jail, MACHINE, saved.state)
-            vm = await (provider.attach(jail, MACHINE) if ahead else provider.restore(jail, MACHINE, saved.state))
+            is_loaded = ahead or base
+            vm = await (provider.attach(jail, MACHINE) if is_loaded else provider.restore(jail, MACHINE, saved.state))
         else:
             jail.expose(self._guest_folder / "kernel", vmm.KERNEL)
             jail.expose(await asyncio.to_thread(self._write_initramfs), vmm.INITRAMFS)
@@ -102,6 +132,20 @@ class Machines:
             layer = await self._storage.write_memory(str(uuid.uuid4()), capture.pages, capture.zeros, guest.memory)
         guest.memory = (*guest.memory, layer)
         return Saved(capture.state, guest.memory)
+
+    def memory_of(self, guest: Guest) -> Memory:
+        """Of one that was restored."""
+        offset, _, address = mappings_of(guest.jail.pid, vmm.MEMORY_IMAGE)[0]
+        return Memory(Path(f"/proc/{guest.jail.pid}/mem"), address - offset)
+
+    async def memory_in(self, saved: Saved) -> Memory:
+        self._undo.push_async_callback(self._storage.release, slot := next(self._slots))
+        return Memory(await self._storage.attach_file(slot, saved.memory), 0)
+
+    async def _patch(self, layers: Layers) -> MemoryPatch:
+        patch = await self._storage.read_patch(layers, MACHINE.memory_mib << 20)
+        assert patch
+        return patch
 
     async def run(self, guest: Guest, script: str) -> str:
         """Waits for as long as the guest does not answer."""

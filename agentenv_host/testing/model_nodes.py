@@ -94,6 +94,10 @@ class ModelNode(Node):
 
     def app(self) -> web.Application:
         @web.middleware
+        async def intercept(request: web.Request, handler: Handler) -> web.StreamResponse:
+            return await self.cluster.intercept(request, handler)
+
+        @web.middleware
         async def gate(request: web.Request, handler: Handler) -> web.StreamResponse:
             if not (API_KEY.items() <= request.headers.items() or self.cluster.is_from_a_peer(request)):
                 raise web.HTTPUnauthorized
@@ -102,7 +106,7 @@ class ModelNode(Node):
             except AgentenvError as error:
                 return Error.of(error).response()
 
-        app = web.Application(middlewares=[gate])
+        app = web.Application(middlewares=[intercept, gate])
         app.router.add_post("/sandboxes", self._create)
         app.router.add_get("/sandboxes/{id}", self._get)
         app.router.add_post("/sandboxes/{id}/resume", self._resume)
@@ -116,11 +120,15 @@ class ModelNode(Node):
         return web.json_response({"sandboxID": sandbox_id}, status=201)
 
     async def _get(self, request: web.Request) -> web.Response:
-        return web.json_response({"clientID": self.id, "state": self._named(request).state})
+        return web.json_response({"clientID": self.id, "state": self._named(request.match_info["id"]).state})
 
     async def _resume(self, request: web.Request) -> web.Response:
+        await self.resume_moved(request.match_info["id"], 0)
+        return web.json_response({}, status=201)
+
+    async def resume_moved(self, sandbox_id: str, timeout_s: int) -> None:
         async with self._turn:
-            if (sandbox := self._named(request)).state != "paused":
+            if (sandbox := self._named(sandbox_id)).state != "paused":
                 raise ConflictError("it is running")
             self.change(sandbox.sandbox_id, state="passing")
             try:
@@ -131,10 +139,9 @@ class ModelNode(Node):
                 raise
             self.change(sandbox.sandbox_id, state="running", released=False)
             self.resume_count += 1
-            return web.json_response({}, status=201)
 
-    def _named(self, request: web.Request) -> Resident:
-        if not (sandbox := self.resident(sandbox_id := request.match_info["id"])):
+    def _named(self, sandbox_id: str) -> Resident:
+        if not (sandbox := self.resident(sandbox_id)):
             ending = self.endings.get(sandbox_id)
             raise NotFoundError(ending.reason if ending else "unknown")
         return sandbox

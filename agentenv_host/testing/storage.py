@@ -62,6 +62,16 @@ class StorageSuite(ProviderSuite[BlockStorage]):
         assert list(map(_read, files)) == [await self.content(layers) for layers in (one, other, other)]
         await provider.release(0)
 
+    async def test_a_patch_makes_its_stack_of_the_layers_below(self, provider: BlockStorage, base: Layers) -> None:
+        stack = (*base, await self.write_layer({1: 0, 5: 5, 6: 6}, base))
+        stack = (*stack, await self.write_layer({6: 7, 9: 9}, stack))
+        assert await provider.read_patch(stack[1:], 4 * BLOCK_BYTES - 1) is None
+        if not (patch := await provider.read_patch(stack[1:], BLOCKS * BLOCK_BYTES)):
+            pytest.skip("it makes no patches")
+        numbers = [offset // BLOCK_BYTES for each in patch.ranges for offset in each[::BLOCK_BYTES]]
+        assert numbers == [1, 5, 6, 9]
+        assert patch.data == b"".join(bytes([fill]) * BLOCK_BYTES for fill in (0, 5, 7, 9))
+
     async def test_a_hole_is_unchanged_zeros_are_a_change_and_a_layer_may_grow(
         self, provider: BlockStorage, base: Layers
     ) -> None:

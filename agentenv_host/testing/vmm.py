@@ -11,14 +11,26 @@ import pytest_asyncio
 from agentenv_host.plugin import network
 from agentenv_host.plugin.config_file import load_agent_settings
 from agentenv_host.plugin.host import Host
+from agentenv_host.plugin.storage import Layers
 from agentenv_host.plugin.vmm import MAX_STATE_BYTES, Vmm
 from agentenv_host.testing.hosts import TIMEOUT_SCALE
-from agentenv_host.testing.machines import MACHINE, Guest, Machines, Saved, machines_on
+from agentenv_host.testing.machines import MACHINE, Guest, Machines, Memory, Saved, machines_on
 from agentenv_host.testing.provider import ProviderSuite
 
 SILENCE_S = 0.5
 BALLOON_MIB = 16
+MAX_LOAD_WRITES = 8
+"""Pieces of 16 bytes that a load may change in the guest's memory, such as its generation id and its clock."""
 _BALLOONED_PAGES = "awk '/^balloon_inflate/ {n += $2} /^balloon_deflate/ {n -= $2} END {print n}' /proc/vmstat"
+_DIGESTS = "md5sum /kept /changed"
+
+
+def _noise(name: str) -> str:
+    return f"head -c 1048576 /dev/urandom >/{name}"
+
+
+async def _differences(one: Memory, other: Memory) -> set[int]:
+    return await asyncio.to_thread(one.differences_from, other)
 
 
 class VmmSuite(ProviderSuite[Vmm]):
@@ -36,8 +48,8 @@ class VmmSuite(ProviderSuite[Vmm]):
         async with machines_on(plugin_host, kernels[0].parent) as self._machines:
             yield self._machines
 
-    async def start(self, saved: Saved | None = None, *, ahead: bool = False) -> Guest:
-        return await self.in_time(self._machines.start(self._latest, saved, ahead=ahead), "the VM starts")
+    async def start(self, saved: Saved | None = None, *, ahead: bool = False, base: Layers = ()) -> Guest:
+        return await self.in_time(self._machines.start(self._latest, saved, ahead=ahead, base=base), "the VM starts")
 
     async def run(self, guest: Guest, script: str) -> str:
         try:
@@ -104,6 +116,53 @@ class VmmSuite(ProviderSuite[Vmm]):
         third = await self.start(await self.save(clone, previous_lost=True))
         assert await self.run(third, "md5sum /noise") == digest, "the pages of a lost capture are missing"
         await self._check_balloon(third)
+
+    async def test_a_patched_guest_has_its_snapshots_memory_and_so_have_its_captures(
+        self, machines: Machines, provider: Vmm, start_agent: Callable[[], Awaitable[Vmm]]
+    ) -> None:
+        if not provider.patches_memory:
+            pytest.skip("it does not patch memory")
+        original = await self.start()
+        await self.run(original, f"{_noise('kept')}; {_noise('freed')}")
+        base, clone = (first := await self.save(original)).memory, await self.start(first)
+        await original.vm.freeze()
+        await self.run(clone, f"rm /freed; {_noise('changed')}")
+        await self.save(clone)
+        digests = await self.run(clone, f"{_noise('changed')}; {_DIGESTS}")
+        await self._check_balloon(clone)
+        saved = await self.save(clone)
+        await clone.vm.freeze()
+
+        # Between two others, so that a clock which reads the same in those reads the same in it.
+        whole = () if provider.starts_ahead else saved.memory
+        before = machines.memory_of(await self.start(saved, ahead=provider.starts_ahead, base=whole))
+        patched = await self.start(saved, ahead=provider.starts_ahead, base=base)
+        after = machines.memory_of(await self.start(saved, ahead=provider.starts_ahead, base=whole))
+        assert len(await _differences(before, await machines.memory_in(saved))) <= MAX_LOAD_WRITES
+        differences = await _differences(before, machines.memory_of(patched))
+        assert differences == await _differences(before, after), "only what differs between any two loads may differ"
+
+        await patched.vm.thaw()
+        assert await self.run(patched, _DIGESTS) == digests
+        await self._check_capture(patched, previous_lost=False)
+        await patched.vm.disconnect()
+        patched.vm = await (await start_agent()).attach(patched.jail, MACHINE)
+        await self.run(patched, _noise("kept"))
+        await self._check_capture(patched, previous_lost=True)
+
+        # A page that it gives back loses the patch, and may then be used again.
+        await self.run(patched, "rm /changed")
+        await self._check_balloon(patched)
+        digests = await self.run(patched, f"{_noise('changed')}; {_DIGESTS}")
+        last = await self.start(await self.save(patched), base=base)
+        await last.vm.thaw()
+        assert await self.run(last, _DIGESTS) == digests
+
+    async def _check_capture(self, guest: Guest, *, previous_lost: bool) -> None:
+        await guest.vm.freeze()
+        saved = await self._machines.keep(guest, await guest.vm.capture(previous_lost=previous_lost))
+        assert not await _differences(self._machines.memory_of(guest), await self._machines.memory_in(saved))
+        await guest.vm.thaw()
 
     async def _check_silence(self, guest: Guest) -> None:
         with pytest.raises(TimeoutError):
