@@ -17,8 +17,9 @@ from agentenv_host.cluster.node import ThisNode, stand_alone
 from agentenv_host.cluster.ownership import ClusterOwnership
 from agentenv_host.cluster.remote import RemoteSnapshots
 from agentenv_host.cluster.store_location import use_store
+from agentenv_host.cluster.throttle import Throttle
 from agentenv_host.cluster.uploader import Uploader
-from agentenv_host.plugin.access import AccessPolicy, Usage
+from agentenv_host.plugin.access import Usage
 from agentenv_host.plugin.builder import BuilderServices
 from agentenv_host.plugin.disks import DiskServices
 from agentenv_host.plugin.errors import host_failure
@@ -38,6 +39,7 @@ from agentenv_host.sandboxes.disks import LocalDisks
 from agentenv_host.sandboxes.drain import Drain
 from agentenv_host.sandboxes.endings import Endings
 from agentenv_host.sandboxes.events import Events
+from agentenv_host.sandboxes.fork import Forker
 from agentenv_host.sandboxes.guest_calls import SandboxEnvd
 from agentenv_host.sandboxes.hibernation import Hibernation
 from agentenv_host.sandboxes.memory_pressure import MemoryMonitor
@@ -89,6 +91,7 @@ class Agent:
     guests: GuestStore
     warm: WarmSnapshots
     creator: Creator
+    forker: Forker
     orchestrator: Orchestrator
     endings: Endings
     events: Events
@@ -100,7 +103,7 @@ class Agent:
     idempotency: Callable[[Sandboxes], Idempotency | None]
     plugin_routes: Mapping[str, Sequence[web.RouteDef]]
     router: Router
-    access: Sequence[AccessPolicy]
+    quotas: Quotas
 
 
 @asynccontextmanager
@@ -132,9 +135,11 @@ async def _start(
     scale, storage, cluster = host.timeout_scale, providers.storage, providers.cluster
     database, node_id = await stack.enter_async_context(open_database(host.home)), stored_node_id(host.home)
     await (catalog := Catalog(database)).start()
-    remote, shared = None, providers.store if cluster else None
+    remote, uploader, shared = None, None, providers.store if cluster else None
     if providers.store:
-        remote = RemoteSnapshots(providers.store, storage, database, host.home, node_id, scale)
+        paced = Throttle(config, storage.last_fetch_at).paced
+        remote = RemoteSnapshots(providers.store, storage, database, host.home, node_id, scale, paced)
+        uploader = Uploader(remote, catalog, database, config)
         await use_store(providers.store.location, host.home, database)
 
     # VMs.
@@ -161,11 +166,12 @@ async def _start(
     registry = Registry(endings)
     reviews = Reviews(plugins.reviewers(host), lambda: registry.summaries(paused=False), config)
     quotas = Quotas(registry.unpaused)
-    ownership = ClusterOwnership(cluster, remote, catalog) if remote else Ownership()
+    ownership = ClusterOwnership(cluster, remote, uploader, catalog) if remote and uploader else Ownership()
     records, outboxes = RecordStore(database), plugins.outboxes(host, database, shared)
-    drain, router = Drain(host.tag, registry, admission, teardown, cluster), SandboxRouter(registry, cluster)
+    drain, router = Drain(host.tag, registry, admission, teardown, cluster, config), SandboxRouter(registry, cluster)
     envd_of = partial(SandboxEnvd, registry, router)
-    disks = DiskServices(LocalDisks(registry, catalog, resolver, build_vms), storage, providers.filesystem)
+    guest_disks = LocalDisks(registry, catalog, resolver, build_vms)
+    disks = DiskServices(guest_disks, storage, providers.filesystem, extensions.guest_files)
     kept = KeptTable(database, catalog, remote.take_if_stored if remote else None)
     joined = (lambda: cluster.nodes) if cluster else None
     of_sandboxes = registry.mounts_of, envd_of, quotas.check_storage
@@ -173,6 +179,7 @@ async def _start(
     mounts = Mounts(volumes := plugins.volumes(host, for_volumes), catalog, storage, launcher)
     for_sandboxes = launcher, capturer, catalog, records, endings, events, Outboxes(outboxes), reviews, quotas
     services = SandboxServices(*for_sandboxes, ownership, starter_for, mounts)
+    forker = Forker(services, registry, admission)
     admission.set_drained(admission.drained and not set_up)  # an upgrade drains the host, and then runs setup
 
     # The providers start, and the last agent's VMs are adopted.
@@ -188,7 +195,6 @@ async def _start(
         await extensions.recovered({sandbox.record.id for sandbox, _ in registry.with_vms()})
 
     # Background tasks.
-    uploader = Uploader(remote, catalog, database, partial(_notice_stored, registry, ownership)) if remote else None
     cache = Cache(database, config.templates.cache_mib << 20)
     collector = GarbageCollector(catalog, cache, storage, uploader.wake if uploader else lambda: None)
     versions = partial(collect_versions, providers.vmm, database, in_a_cluster=bool(cluster))
@@ -203,21 +209,20 @@ async def _start(
     _run_in_background(stack, memory.run_forever())
     _run_in_background(stack, poll_for_failures(registry, storage, events))
     if uploader and not set_up:
-        _run_in_background(stack, uploader.run_forever())
+        _run_in_background(stack, uploader.run_forever(partial(_notice_stored, registry, ownership)))
 
     if not cluster:
         await stand_alone(host, registry)
     elif remote and not set_up:
         vmm = providers.vmm
-        await cluster.join(
-            ThisNode(node_id, host, config, plugins, vmm, services, registry, router, admission, names, remote)
-        )
+        parts = services, registry, router, admission, names, remote, forker, database, volumes
+        await cluster.join(ThisNode(node_id, host, config, plugins, vmm, *parts))
         stack.push_async_callback(cluster.leave)
     if volumes and not set_up:
         _run_in_background(stack, volumes.run_forever())
     stack.callback(admission.close)
-    sources = node_id, storage, providers.images, providers.filesystem
-    for_builder = BuilderServices(*sources, catalog.lease, names, resolver, build_vms, warm, JobTable(database))
+    sources = node_id, storage, providers.images, providers.filesystem, catalog.lease
+    for_builder = BuilderServices(*sources, names, resolver, build_vms, warm, JobTable(database), quotas.check_build)
     # It stops first, since creates may be waiting for its jobs.
     operations = await stack.enter_async_context(providers.builder.serving(for_builder))
     for_node = (storage, drain, catalog, collector, providers.builder, versions)
@@ -225,6 +230,8 @@ async def _start(
     if not set_up:
         usage = Usage(quotas.running, admission.waiting_by_team, sizes.of_team)
         quotas.policies = plugins.access(host, usage, nodes if cluster and cluster.knows_teams else None)
+        for name, task in plugins.tasks(host, nodes):
+            _run_in_background(stack, repeat(f"run a task of the plugin {name}", task))
     for policy in quotas.policies:
         await policy.start()
         stack.push_async_callback(policy.stop)
@@ -235,6 +242,7 @@ async def _start(
         guests=guests,
         warm=warm,
         creator=Creator(services, registry, resolver, envd_of),
+        forker=forker,
         orchestrator=Orchestrator(services, registry, names, resolver),
         endings=endings,
         events=events,
@@ -252,7 +260,7 @@ async def _start(
         idempotency=partial(plugins.idempotency, host, database, nodes=nodes),
         plugin_routes=plugins.routes(host, registry.summaries),
         router=router,
-        access=quotas.policies,
+        quotas=quotas,
     )
 
 

@@ -31,7 +31,7 @@ def make_app(agent: Agent, api_key: Callable[[], str]) -> web.Application:
     idempotency = agent.idempotency(sandboxes)
     operations = [*_own_operations(agent), *agent.plugin_operations(sandboxes), *operations_of(idempotency)]
     operations.sort(key=lambda each: each.path.endswith("{id:.+}"))  # which would match all that is under it
-    cluster, authenticator = agent.providers.cluster, Authenticator(api_key, agent.access)
+    cluster, authenticator = agent.providers.cluster, Authenticator(api_key, agent.quotas.policies)
     rules: dict[web.AbstractRoute, Access | None] = {}
 
     async def serve(caller: Caller, request: web.Request, handler: Handler) -> web.StreamResponse:
@@ -43,6 +43,10 @@ def make_app(agent: Agent, api_key: Callable[[], str]) -> web.Application:
             raise DeniedError("this cluster's provider does not know teams", hint="use the administrator's key")
         with acting_as(caller):
             return await (cluster.handle(request, handler) if cluster else handler(request))
+
+    @web.middleware
+    async def intercept(request: web.Request, handler: Handler) -> web.StreamResponse:
+        return await (cluster.intercept(request, handler) if cluster else handler(request))
 
     @web.middleware
     async def gate(request: web.Request, handler: Handler) -> web.StreamResponse:
@@ -62,20 +66,20 @@ def make_app(agent: Agent, api_key: Callable[[], str]) -> web.Application:
             response = success
             raise
         finally:
-            for policy in agent.access:
+            for policy in agent.quotas.policies:
                 policy.audit(caller, request, response)
         return response
 
     async def document(request: web.Request) -> web.Response:
         return web.json_response(openapi.document(operations))
 
-    app = web.Application(middlewares=[gate], client_max_size=MAX_BODY_BYTES)
+    app = web.Application(middlewares=[intercept, gate], client_max_size=MAX_BODY_BYTES)
     app.add_routes([web.get("/health", _health), web.get("/openapi.json", document)])
     rules |= dict.fromkeys(app.router.routes(), Access.OPEN)
     for each in operations:
-        handler = functools.partial(dispatch.handle, agent.node.registry, agent.access, idempotency, each)
+        handler = functools.partial(dispatch.handle, agent.node.registry, agent.quotas, idempotency, each)
         rules |= dict.fromkeys(app.add_routes([web.route(each.method, each.path, handler)]), each.access)
-    app.router.add_get("/metrics", functools.partial(prometheus.scrape, agent.node, agent.access))
+    app.router.add_get("/metrics", functools.partial(prometheus.scrape, agent.node, agent.quotas.policies))
     for plugin, routes in agent.plugin_routes.items():
         for route in routes:
             path = f"/plugins/{plugin}/{route.path.lstrip('/')}".removesuffix("/")
@@ -86,12 +90,12 @@ def make_app(agent: Agent, api_key: Callable[[], str]) -> web.Application:
 def _own_operations(agent: Agent) -> list[Operation]:
     has_store = agent.providers.store is not None
     own = operations_of(
-        SandboxRoutes(agent.node, agent.creator, agent.orchestrator, has_store),
+        SandboxRoutes(agent.node, agent.creator, agent.forker, agent.orchestrator, has_store),
         HistoryRoutes(agent.orchestrator, agent.endings, agent.events),
         SnapshotRoutes(agent.orchestrator, agent.names, agent.resolver, agent.node.sizes, has_store),
         NodeRoutes(agent.node, agent.orchestrator),
     )
-    return [*own, *agent.provider_operations, *(each for policy in agent.access for each in policy.operations())]
+    return [*own, *agent.provider_operations, *(op for policy in agent.quotas.policies for op in policy.operations())]
 
 
 async def _errors_as_json(request: web.Request, serving: Awaitable[web.StreamResponse]) -> web.StreamResponse:

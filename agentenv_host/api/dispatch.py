@@ -3,7 +3,7 @@
 import logging
 import re
 import time
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import cast
 
@@ -12,12 +12,12 @@ from pydantic import BaseModel, ValidationError
 
 from agentenv_host.api.replies import NamedError
 from agentenv_host.plugin import server_timing
-from agentenv_host.plugin.access import AccessPolicy
 from agentenv_host.plugin.callers import acting_as, current_caller
 from agentenv_host.plugin.config_file import did_you_mean
 from agentenv_host.plugin.errors import AgentenvError, InvalidError, status_of
 from agentenv_host.plugin.idempotency import KEY_HEADER, Idempotency
 from agentenv_host.plugin.operations import BINARY, Call, Operation, refusal_of
+from agentenv_host.sandboxes.quotas import Quotas
 from agentenv_host.sandboxes.registry import Registry
 from agentenv_host.state import metrics
 
@@ -27,17 +27,13 @@ _OF_A_SANDBOX = re.compile(r"(/v\d+)?/sandboxes/\{(?P<parameter>\w+)")
 
 
 async def handle(
-    registry: Registry,
-    policies: Sequence[AccessPolicy],
-    idempotency: Idempotency | None,
-    operation: Operation,
-    request: web.Request,
+    registry: Registry, quotas: Quotas, idempotency: Idempotency | None, operation: Operation, request: web.Request
 ) -> web.Response:
     """Whichever plugin a route under /sandboxes/{id} is from, it is not run for another team's sandbox."""
 
     async def serve() -> web.Response:
-        for policy in policies if operation.stores else ():
-            await policy.check_storage(current_caller().team)
+        if operation.stores:
+            await quotas.check_storage(current_caller().team)
         return await _serve(operation, request)
 
     named = operation.needs_key and _OF_A_SANDBOX.match(operation.path)

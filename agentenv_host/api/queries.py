@@ -36,7 +36,8 @@ class SandboxPage(Page):
     metadata: MetadataFilter = Field(default={})
     template: str | None = None
     started_after: AwareDatetime | None = None
-    order: Literal["asc", "desc"] = "desc"
+    order: Literal["asc", "desc", "node"] = "desc"
+    """By the time of their start. With `node`, a cluster lists one node after another, which is cheaper."""
 
     def query(self, team: str) -> Query:
         return Query(

@@ -11,11 +11,13 @@ from aiohttp import web
 
 from agentenv_host.agent.node import Node
 from agentenv_host.plugin import envd, errors, sandbox_api, sandboxes
+from agentenv_host.plugin.cluster import RemoteChild
 from agentenv_host.plugin.manifest import Manifest
 from agentenv_host.plugin.operations import Reply, moment
 from agentenv_host.plugin.templates import Template
 from agentenv_host.plugin.vmm import VmmIdentity
 from agentenv_host.sandboxes.endings import EndedError, EndedSandbox
+from agentenv_host.sandboxes.fork import Outcome
 from agentenv_host.sandboxes.records import Record
 from agentenv_host.vm.envd_client import Usage
 
@@ -95,6 +97,19 @@ class Connection(_Sandbox, sandbox_api.Connection):
     def _fields(cls, record: Record, node: Node) -> dict[str, Any]:
         tokens = {"envd_access_token": record.access_token, "traffic_access_token": record.ingress.traffic_token}
         return super()._fields(record, node) | tokens | {"domain": node.config.agent.domain}
+
+    @classmethod
+    def of_remote(cls, child: RemoteChild) -> Self:
+        return cls(
+            sandbox_id=child.sandbox_id,
+            template_id=child.template,
+            alias=child.template,
+            client_id=child.node_id,
+            envd_version=envd.VERSION,
+            envd_access_token=child.access_token,
+            traffic_access_token=child.traffic_token,
+            domain=child.domain,
+        )
 
 
 class MountedVolume(Reply):
@@ -189,6 +204,12 @@ class ForkOutcome(Reply):
 
     sandbox: Connection | None = None
     error: Error | None = None
+
+    @classmethod
+    def of(cls, child: Outcome, node: Node) -> Self:
+        if isinstance(child, errors.AgentenvError):
+            return cls(error=Error.of(child))
+        return cls(sandbox=Connection.of(child, node) if isinstance(child, Record) else Connection.of_remote(child))
 
 
 class Metric(Usage):

@@ -6,9 +6,9 @@ from agentenv_host.agent.node import Node
 from agentenv_host.api import bodies, queries, replies
 from agentenv_host.api.network_bodies import Connections, UpdateNetwork
 from agentenv_host.plugin.callers import Access
-from agentenv_host.plugin.errors import AgentenvError
 from agentenv_host.plugin.operations import Call, operation
 from agentenv_host.sandboxes.create import Creator
+from agentenv_host.sandboxes.fork import Forker
 from agentenv_host.sandboxes.orchestrator import Orchestrator
 
 
@@ -16,6 +16,7 @@ from agentenv_host.sandboxes.orchestrator import Orchestrator
 class SandboxRoutes:
     node: Node
     creator: Creator
+    forker: Forker
     orchestrator: Orchestrator
     has_store: bool
 
@@ -103,15 +104,10 @@ class SandboxRoutes:
     @operation("POST", "/sandboxes/{id}/fork", status=201, idempotent=True, access=Access.TEAM)
     async def fork(self, call: Call, body: bodies.Fork) -> list[replies.ForkOutcome]:
         """Start copies of a sandbox. Each succeeds or fails alone."""
-        children, captured = await self.creator.fork(call.id, body.count, body.timeout)
+        children, captured = await self.forker.fork(call.id, body.count, body.timeout)
         if captured:
             call.durations_s["freeze"] = captured.freeze_s
-        return [
-            replies.ForkOutcome(error=replies.Error.of(child))
-            if isinstance(child, AgentenvError)
-            else replies.ForkOutcome(sandbox=replies.Connection.of(child, self.node))
-            for child in children
-        ]
+        return [replies.ForkOutcome.of(child, self.node) for child in children]
 
     @operation("POST", "/sandboxes/{id}/rollback", status=204, access=Access.TEAM)
     async def roll_back(self, call: Call, body: bodies.Rollback) -> None:

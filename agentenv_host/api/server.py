@@ -53,6 +53,15 @@ def _load_certificate(context: ssl.SSLContext, tls: TlsSettings) -> None:
     except OSError as error:
         hint = "both must be PEM files, and the key the certificate's own, without a password"
         raise InvalidError(f"cannot load {tls.certificate} and {tls.key}: {error.strerror}", hint=hint) from error
+    if tls.client_authority:
+        try:
+            context.load_verify_locations(tls.client_authority)
+        except OSError as error:
+            raise InvalidError(
+                f"cannot load {tls.client_authority}: {error.strerror}", hint="give a PEM file"
+            ) from error
+        context.verify_mode = ssl.CERT_OPTIONAL
+        context.verify_flags &= ~ssl.VERIFY_X509_STRICT  # which refuses home-made certificates, from Python 3.13 on
 
 
 @asynccontextmanager

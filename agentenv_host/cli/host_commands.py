@@ -35,8 +35,9 @@ def _load() -> tuple["Config", "PluginManager"]:
 
 
 @click.command()
+@click.option("--with", "extras", multiple=True, metavar="NAME", help="Then run setup-NAME: code-interpreter, docker.")
 @json_option
-def setup(as_json: bool) -> None:
+def setup(extras: tuple[str, ...], as_json: bool) -> None:
     """Build or fetch the guest kernel, the tools drive, the VMM and the base template.
 
     Does only what is missing or out of date, and needs no running agent.
@@ -45,11 +46,13 @@ def setup(as_json: bool) -> None:
 
     from agentenv_host.agent.providers import Survey
     from agentenv_host.agent.wiring import open_agent
+    from agentenv_host.cli.extra_setup import find_commands, run_commands
     from agentenv_host.cli.log_handlers import start_logging
     from agentenv_host.cli.progress import steps
     from agentenv_host.cli.setup import Setup, is_up_to_date
     from agentenv_host.state.home import HomeInUseError
 
+    commands = find_commands(extras) if extras else []
     config, plugins = _load()
     start_logging(logging.WARNING)
 
@@ -64,6 +67,8 @@ def setup(as_json: bool) -> None:
         sizes = [config.sandboxes.size(each.cpu_count, each.memory_mib) for each in config.templates.prepared_sizes]
         if not is_up_to_date(config.agent.home, Survey(config, plugins).guest.pick(), sizes):
             raise
+    if commands:
+        uvloop.run(run_commands(commands, config, plugins))
     print_result({"home": str(config.agent.home)}, f"{config.agent.home} is ready.", as_json=as_json)
 
 

@@ -1,5 +1,6 @@
 """What is kept in the snapshot store, and under which keys. This is a stored format. No I/O."""
 
+from collections.abc import Iterable
 from typing import Annotated, Literal
 
 from pydantic import ConfigDict, Field
@@ -31,6 +32,14 @@ def layer_key(digest: str, size: int) -> str:
 def digest_and_size(key: str) -> tuple[str, int]:
     algorithm, digits, size = key.removeprefix(f"{LAYERS}/").split("-")
     return f"{algorithm}:{digits}", int(size)
+
+
+def pinned_key(pin: str) -> str:
+    return pin.removeprefix(f"{PINS}/").rpartition("/")[0]
+
+
+def manifest_names(keys: Iterable[str]) -> set[str]:
+    return {key.removeprefix(f"{MANIFESTS}/") for key in keys if key.startswith(f"{MANIFESTS}/")}
 
 
 def manifest_key(name: str) -> str:

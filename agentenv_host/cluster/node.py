@@ -6,12 +6,13 @@ from contextlib import suppress
 from dataclasses import dataclass
 from typing import Any
 
-from agentenv_host.cluster import shared_templates
+from agentenv_host.cluster import layout, shared_templates
+from agentenv_host.cluster.inheritance import inherit_templates
 from agentenv_host.cluster.ownership import ReleasedSandbox, platform_name, resident
 from agentenv_host.cluster.remote import RemoteSnapshots
 from agentenv_host.plugin.callers import current_caller
-from agentenv_host.plugin.cluster import Names, Node, Parcel, Resident
-from agentenv_host.plugin.errors import MovedError, NotFoundError, host_failure
+from agentenv_host.plugin.cluster import Confirm, Fork, Names, Node, Parcel, RemoteChild, Resident
+from agentenv_host.plugin.errors import AgentenvError, MovedError, NotFoundError, host_failure
 from agentenv_host.plugin.files import write_whole
 from agentenv_host.plugin.host import Host
 from agentenv_host.plugin.manager import PluginManager
@@ -19,11 +20,16 @@ from agentenv_host.plugin.placement import Candidate, Placing
 from agentenv_host.plugin.proxy import Router
 from agentenv_host.plugin.sandboxes import Ending
 from agentenv_host.plugin.vmm import Vmm
+from agentenv_host.plugin.volumes import Volumes
 from agentenv_host.sandboxes.endings import EndedError, EndedSandbox
+from agentenv_host.sandboxes.fork import Forker
+from agentenv_host.sandboxes.records import Record
 from agentenv_host.sandboxes.registry import Registry
+from agentenv_host.sandboxes.restore import resume
 from agentenv_host.sandboxes.sandbox import Sandbox, SandboxServices
 from agentenv_host.state import logs, metrics
 from agentenv_host.state.config import Config
+from agentenv_host.state.database import Database
 from agentenv_host.templates.names import TemplateNames
 from agentenv_host.vm.admission import Admission
 from agentenv_host.vm.capacity import Claim
@@ -54,10 +60,15 @@ class ThisNode(Node):
     admission: Admission
     names: TemplateNames
     remote: RemoteSnapshots
+    forker: Forker
+    database: Database
+    volumes: Volumes | None
 
     def __post_init__(self) -> None:
         self.platform, self.processor = platform_name(self.vmm.identity()), self.vmm.processor
-        self.other_platforms = [platform_name(each.identity()) for each in self.vmm.other_versions().values()]
+        versions = self.vmm, *self.vmm.other_versions().values()
+        names = {platform_name(vmm.identity()) for each in versions for vmm in (each, each.without_cpu_template())}
+        self.other_platforms = sorted(names - {self.platform})
 
     @property
     def drained(self) -> bool:
@@ -72,6 +83,10 @@ class ThisNode(Node):
         sandbox = self.registry.find(sandbox_id)
         return resident(sandbox.record, sandbox.state) if sandbox else None
 
+    def request_upload(self, sandbox_id: str) -> None:
+        if sandbox := self.registry.find(sandbox_id):
+            self.services.ownership.request_upload(sandbox.record)
+
     async def can_release(self, sandbox_id: str) -> bool:
         sandbox = self.registry.find(sandbox_id)
         return bool(sandbox and await self.services.ownership.can_release(sandbox.record))
@@ -79,7 +94,9 @@ class ThisNode(Node):
     async def release(self, sandbox_id: str) -> None:
         async def work() -> None:
             async with self.registry.locked(sandbox_id) as sandbox:
-                await sandbox.release()
+                if await self.services.ownership.can_release(sandbox.record):
+                    await sandbox.set_released(True)
+                    await self.services.ownership.offer(sandbox.record.for_other_nodes())
 
         await self._unless_gone(work())
 
@@ -96,6 +113,13 @@ class ThisNode(Node):
 
         theirs = ReleasedSandbox.model_validate_json(parcel.record)
         await self.registry.shielded(work())
+
+    async def resume_moved(self, sandbox_id: str, timeout_s: int) -> None:
+        async def work() -> None:
+            async with self.registry.locked(sandbox_id) as sandbox:
+                await resume(sandbox, timeout_s, sandbox.record.size, boot=False, is_moving=True)
+
+        await self.registry.run_operation("resume", work())
 
     async def give_up(self, sandbox_id: str, ending: Ending | None) -> None:
         async def work() -> None:
@@ -118,6 +142,27 @@ class ThisNode(Node):
         with suppress(NotFoundError):
             await self.registry.shielded(work)
 
+    # Other nodes' forks.
+
+    def room_for(self, fork: Fork, most: int) -> int:
+        return self.forker.room_for(ReleasedSandbox.model_validate_json(fork.parent.record).record, most)
+
+    async def start_children(self, fork: Fork, count: int, confirm: Confirm) -> None:
+        def described(child: Record) -> RemoteChild:
+            tokens = child.access_token, child.ingress.traffic_token
+            return RemoteChild(child.id, child.template, *tokens, self.id, self.config.agent.domain)
+
+        async def report(outcomes: Sequence[Record | AgentenvError]) -> None:
+            await confirm([described(each) if isinstance(each, Record) else each for each in outcomes])
+
+        async def work() -> None:
+            async with self.services.catalog.lease() as lease:
+                parent = theirs.record.changed(snapshot_id=(await self.remote.take(theirs.stored_as, lease)).id)
+                await self.forker.fork_for_peer(parent, count, fork.timeout_s, report)
+
+        theirs = ReleasedSandbox.model_validate_json(fork.parent.record)
+        await self.registry.run_operation("fork", work())
+
     # Templates.
 
     async def introduce(self, cluster_id: str) -> Names | None:
@@ -125,6 +170,7 @@ class ThisNode(Node):
             if (self.host.home / CLUSTER_ID).read_text().strip() == cluster_id:
                 return None
         await stand_alone(self.host, self.registry)
+        await self.renew_pins()  # the mark of its removal may have been lost with the cluster's data
         return await shared_templates.encode(await self.names.shareable(), self.remote)
 
     async def joined(self, cluster_id: str) -> None:
@@ -133,6 +179,23 @@ class ThisNode(Node):
 
     async def mirror(self, names: Names, *, complete: bool) -> None:
         await self.names.mirror(shared_templates.decode(names), complete=complete)
+
+    # Removing a node.
+
+    async def pins_of(self, node_id: str) -> Sequence[str]:
+        return await self.remote.pins.of_node(node_id)
+
+    async def free_pins(self, pins: Sequence[str]) -> Sequence[str]:
+        names = layout.manifest_names(map(layout.pinned_key, pins))
+        unstored = await inherit_templates(names, self.remote, self.services.catalog, self.database)
+        if self.volumes:
+            await self.volumes.inherit(names)
+        await self.remote.pins.free(pins)
+        return unstored
+
+    async def renew_pins(self) -> None:
+        async with self.services.catalog.lease() as lease:
+            await self.remote.renew_pins(lease)
 
     # Placement.
 

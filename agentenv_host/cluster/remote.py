@@ -4,14 +4,17 @@ import asyncio
 import tempfile
 import time
 import weakref
-from collections.abc import Sequence
+from collections.abc import AsyncIterator, Callable, Iterable, Sequence
+from contextlib import asynccontextmanager
+from functools import partial
 from pathlib import Path
+from sqlite3 import Connection
 
 from pydantic import ValidationError
 
 from agentenv_host.cluster import layout
 from agentenv_host.cluster.layout import LAYERS, MANIFESTS, StoredSnapshot
-from agentenv_host.cluster.pins import Pins
+from agentenv_host.cluster.pins import PINS_AT_ONCE, Pins
 from agentenv_host.plugin.errors import ConflictError, SourceError, UnavailableError, host_failure
 from agentenv_host.plugin.snapshots import Lease, Snapshot
 from agentenv_host.plugin.storage import BlockStorage, Layer
@@ -38,15 +41,18 @@ class RemoteSnapshots:
         home: Path,
         node_id: str,
         timeout_scale: float,
+        paced: Callable[[Iterable[bytes]], Iterable[bytes]],
     ) -> None:
         self._store = store
         self._storage = storage
         self._database = database
         self._home = home
         self._scale = timeout_scale
+        self._paced = paced
         self.pins = Pins(store, database, node_id)
         self._locks = weakref.WeakValueDictionary[str, asyncio.Lock]()
         self._fetches = asyncio.Semaphore(PARALLEL_LAYERS)
+        self._renewing, self._transfer_count = asyncio.Lock(), 0
 
     async def contents(self, snapshot_id: str) -> tuple[str, list[str]] | None:
         """If it is stored: its name there, and the keys of its layers."""
@@ -59,6 +65,10 @@ class RemoteSnapshots:
     async def name_of(self, snapshot_id: str) -> str:
         """That which it has in the store, or will have."""
         return contents[0] if (contents := await self.contents(snapshot_id)) else snapshot_id
+
+    async def stored_names(self) -> set[str]:
+        """Of all nodes' snapshots."""
+        return layout.manifest_names(await in_own_thread(lambda: self._store.keys(MANIFESTS)))
 
     async def share_held(self, keys: Sequence[str]) -> float:
         """By size. A layer that is read lazily counts half."""
@@ -98,15 +108,52 @@ class RemoteSnapshots:
 
     async def send(self, snapshot: Snapshot, lease: Lease) -> None:
         """The manifest goes last, so the snapshot is there whole or not at all."""
+        async with self._transferring():
+            await self._send(snapshot, lease)
+
+    async def take(self, name: str, lease: Lease) -> Snapshot:
+        """Only the indexes of its layers are fetched now."""
+        async with self._transferring():
+            return await self._take(name, lease)
+
+    async def renew_pins(self, lease: Lease) -> None:
+        """Pins all afresh, and forgets the objects that have gone meanwhile. What is still wanted is sent again."""
+
+        def forget(keys: list[str], db: Connection) -> None:
+            users = "SELECT snapshot_id FROM stored_objects WHERE key = ?"
+            for key in keys:
+                db.execute(f"DELETE FROM stored_objects WHERE snapshot_id IN ({users})", (key,))
+                db.execute("DELETE FROM known_layers WHERE key = ?", (key,))
+
+        async with self._renewing:
+            while self._transfer_count:
+                await asyncio.sleep(POLL_S)
+            keys = await self.pins.pinned_keys()
+            for start in range(0, len(keys), PINS_AT_ONCE):
+                await self.pins.replace(batch := keys[start : start + PINS_AT_ONCE], lease)
+                found = await asyncio.gather(*(in_own_thread(partial(self._store.has, key)) for key in batch))
+                gone = [key for key, is_there in zip(batch, found, strict=True) if not is_there]
+                await self._database.run(partial(forget, gone))
+
+    @asynccontextmanager
+    async def _transferring(self) -> AsyncIterator[None]:
+        """No transfer overlaps a renewal of the pins, or it could note as stored what that has found missing."""
+        async with self._renewing:
+            self._transfer_count += 1
+        try:
+            yield
+        finally:
+            self._transfer_count -= 1
+
+    async def _send(self, snapshot: Snapshot, lease: Lease) -> None:
         keys = {layer.id: await self._send_layer(layer, lease) for layer in snapshot.manifest.layers()}
         text = StoredSnapshot(manifest=snapshot.manifest, vmm_state=snapshot.vmm_state, layers=keys).model_dump_json()
         with metrics.phase("manifest"):
             await self.pins.secure([key := layout.manifest_key(snapshot.id)], lease)
-            await in_own_thread(lambda: self._store.put(key, [text.encode()]))
+            await self.pins.put(key, [text.encode()])
         await self._note_stored(snapshot.id, {key, *keys.values()})
 
-    async def take(self, name: str, lease: Lease) -> Snapshot:
-        """Only the indexes of its layers are fetched now."""
+    async def _take(self, name: str, lease: Lease) -> Snapshot:
         await self.pins.secure([key := layout.manifest_key(name)], lease)
         if (text := await in_own_thread(lambda: self._store.get(key))) is None:
             raise UnavailableError("the snapshot is not in the store", hint="the node that made it may be down")
@@ -137,7 +184,7 @@ class RemoteSnapshots:
                 await self.pins.secure([key := layout.layer_key(blob.digest, blob.size)], lease)
                 with metrics.phase("upload"):
                     if not await in_own_thread(lambda: self._store.has(key)):
-                        await in_own_thread(lambda: self._store.put(key, blob.chunks()))
+                        await self.pins.put(key, self._paced(blob.chunks()))
             async with self._lock(key):
                 if not await lease.known_layer(key):  # a lazy layer's entry is what keeps its pin
                     await lease.remember_layer(key, layer)

@@ -8,7 +8,7 @@ from agentenv_host.plugin.disks import GuestDisk
 from agentenv_host.plugin.errors import ConflictError, GuestError, NotFoundError
 from agentenv_host.plugin.snapshots import Lease, Snapshot
 from agentenv_host.plugin.storage import Layers
-from agentenv_host.sandboxes import blame
+from agentenv_host.sandboxes import blame, capture
 from agentenv_host.sandboxes.registry import Registry
 from agentenv_host.snapshots.catalog import Catalog
 from agentenv_host.templates.build_vm import BuildVms
@@ -31,14 +31,14 @@ class LocalDisks:
         return self._catalog.lease()
 
     async def of_sandbox(self, sandbox_id: str, lease: Lease) -> GuestDisk:
-        async def capture() -> tuple[Snapshot, str | None]:
+        async def captured_now() -> tuple[Snapshot, str | None]:
             # Under a lease of its own, since it goes on if its caller leaves.
             async with self._catalog.lease() as own, self._registry.locked(sandbox_id) as sandbox:
-                captured = await sandbox.capture(own, memory=not sandbox.vm)
+                captured = await capture.capture(sandbox, own, memory=not sandbox.vm)
                 return await lease.get(captured.snapshot.id), sandbox.record.io_error
 
         await self._registry.authorize(sandbox_id)
-        snapshot, io_error = await self._registry.shielded(capture())
+        snapshot, io_error = await self._registry.shielded(captured_now())
         try:
             return GuestDisk(await self._whole(snapshot, lease), snapshot.manifest, io_error)
         except GuestError as error:

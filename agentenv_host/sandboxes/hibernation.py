@@ -8,6 +8,7 @@ from collections.abc import Callable
 from contextlib import suppress
 
 from agentenv_host.plugin.errors import AgentenvError, GuestError, NotFoundError
+from agentenv_host.sandboxes.capture import hibernate
 from agentenv_host.sandboxes.lifecycle import State
 from agentenv_host.sandboxes.registry import Registry
 from agentenv_host.sandboxes.sandbox import Sandbox
@@ -104,7 +105,8 @@ class Hibernation:
                 async with self._registry.locked(sandbox.record.id):
                     if sandbox.vm is vm and still_right():
                         with metrics.operation("hibernate"):
-                            await sandbox.hibernate(why)
+                            await hibernate(sandbox, why)
+                            log.info("sandbox %s is hibernated: %s", sandbox.record.id, why)
         except AgentenvError as error:
             self._failed_at[vm] = time.monotonic()
             log.error("cannot hibernate sandbox %s: %s", sandbox.record.id, error)

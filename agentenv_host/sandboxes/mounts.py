@@ -4,11 +4,19 @@ While a sandbox lives, a volume is one of its drives, and is captured like any o
 """
 
 import logging
-from collections.abc import AsyncIterator, Callable, Mapping
-from contextlib import asynccontextmanager
-from dataclasses import dataclass
+from collections.abc import AsyncIterator, Callable, Collection, Iterator, Mapping
+from contextlib import asynccontextmanager, contextmanager
+from dataclasses import dataclass, field
 
-from agentenv_host.plugin.errors import ConflictError, DamagedError, GuestError, InvalidError, NotFoundError
+from agentenv_host.plugin.errors import (
+    AgentenvError,
+    ConflictError,
+    DamagedError,
+    GuestError,
+    InvalidError,
+    NotFoundError,
+    UnavailableError,
+)
 from agentenv_host.plugin.manifest import Drive, Manifest
 from agentenv_host.plugin.snapshots import Lease
 from agentenv_host.plugin.storage import BlockStorage, Layers
@@ -28,12 +36,15 @@ class Mounts:
     _catalog: Catalog
     _storage: BlockStorage
     _launcher: Launcher
+    _failures: dict[str, tuple[Record, AgentenvError]] = field(default_factory=dict)
+    """By id, the writers whose volumes could not be given back."""
 
     @asynccontextmanager
     async def for_create(self, sandbox_id: str, request: CreateRequest, lease: Lease) -> AsyncIterator[CreateRequest]:
         if not request.volumes:
             yield request
             return
+        self._check_saved(request.team, {mount.name for mount in request.volumes})
         mounter = Mounter(sandbox_id, request.team, request.metadata)
         async with self._volumes(InvalidError).mounting(mounter, request.volumes, lease) as disks:
             yield request.with_volumes(disks)
@@ -71,18 +82,39 @@ class Mounts:
 
     async def give_back(self, record: Record) -> str | None:
         """Ends its VMM if it writes to any. Returns how the host has lost what it wrote, if it has."""
-        plugin, loss = self._volumes(), None
-        if record.uppers:
-            await self._launcher.end_vmm(record.id)
+        plugin, loss, layer_ids = self._volumes(), None, set(record.uppers.values())
         async with self._catalog.lease() as lease:
-            for mount in record.volumes:
-                try:
-                    disk = None if mount.read_only else await self._last_disk(record, mount, lease)
-                except (DamagedError, NotFoundError) as error:
-                    log.error("the volume %s loses what sandbox %s wrote: %s", mount.name, record.id, error)
-                    disk, loss = None, f"what it wrote to the volume {mount.name} is damaged on the host"
-                await plugin.unmount(_mounter(record), mount, disk, lease)
+            with self._keeping_unsaved(record, layer_ids):
+                if record.uppers:
+                    await self._launcher.end_vmm(record.id)
+                for mount in record.volumes:
+                    try:
+                        disk = None if mount.read_only else await self._last_disk(record, mount, lease)
+                    except (DamagedError, NotFoundError) as error:
+                        log.error("the volume %s loses what sandbox %s wrote: %s", mount.name, record.id, error)
+                        disk, loss = None, f"what it wrote to the volume {mount.name} is damaged on the host"
+                    layer_ids.update(layer.id for layer in disk or ())
+                    await plugin.unmount(_mounter(record), mount, disk, lease)
         return loss
+
+    @contextmanager
+    def _keeping_unsaved(self, record: Record, layer_ids: set[str]) -> Iterator[None]:
+        try:
+            yield
+        except AgentenvError as error:
+            if record.uppers:
+                self._catalog.unsaved.setdefault(record.id, set()).update(layer_ids)
+                self._failures[record.id] = record, error
+            raise
+        self._catalog.unsaved.pop(record.id, None)
+        self._failures.pop(record.id, None)
+
+    def _check_saved(self, team: str, names: Collection[str]) -> None:
+        for record, error in self._failures.values():
+            for mount in record.volumes:
+                if record.team == team and mount.name in names and not mount.read_only:
+                    message = f"the host cannot yet save what sandbox {record.id} wrote to the volume {mount.name}"
+                    raise UnavailableError(f"{message}: {error.message}", hint=error.hint)
 
     async def _last_disk(self, record: Record, mount: Mount, lease: Lease) -> Layers:
         disk = _by_path((await lease.get(record.snapshot_id)).manifest)[mount.path].disk

@@ -15,7 +15,7 @@ from agentenv_host.plugin.network_extension import Fields
 from agentenv_host.plugin.sandboxes import Reason
 from agentenv_host.plugin.supervisor import Line
 from agentenv_host.plugin.templates import Template, split_reference
-from agentenv_host.sandboxes import blame
+from agentenv_host.sandboxes import blame, capture, restore
 from agentenv_host.sandboxes.endings import EndedError
 from agentenv_host.sandboxes.lifecycle import State
 from agentenv_host.sandboxes.records import Query, Record
@@ -54,15 +54,19 @@ class Orchestrator:
     # Looking.
 
     async def get(self, sandbox_id: str) -> Record:
-        return (await self._registry.get(sandbox_id)).record
+        if (sandbox := await self._registry.get(sandbox_id)).retry_end:
+            async with self._registry.locked(sandbox_id):
+                pass  # That raises. If it seemed to run, clients would blame its workload for their failed calls.
+        return sandbox.record
 
     async def is_stored(self, sandbox_id: str, wait_s: float) -> tuple[Record, bool]:
-        """Waits for that only while it is paused."""
+        """Waits for that only while it is paused. To wait is to ask for its upload."""
         deadline = time.monotonic() + wait_s
         while True:
             stored = await self._services.ownership.is_stored(record := await self.get(sandbox_id))
             if stored or not record.paused or time.monotonic() >= deadline:
                 return record, stored
+            self._services.ownership.request_upload(record)
             await asyncio.sleep(STORED_POLL_S)
 
     async def console(self, sandbox_id: str) -> Sequence[Line]:
@@ -95,7 +99,7 @@ class Orchestrator:
         async with self._registry.locked(sandbox_id) as sandbox:
             size = self._size(sandbox, start)
             if resumed := sandbox.state is State.PAUSED:
-                await sandbox.resume(timeout_s, size, boot=start.boot)
+                await restore.resume(sandbox, timeout_s, size, boot=start.boot)
             elif size != sandbox.record.size:
                 raise ConflictError("a running sandbox cannot be resized", hint="pause it without memory first")
             elif (end_at := time.time() + timeout_s) > sandbox.record.end_at:
@@ -105,7 +109,7 @@ class Orchestrator:
     @_uninterrupted
     async def resume(self, sandbox_id: str, timeout_s: int, start: Start) -> Record:
         async with self._registry.locked(sandbox_id) as sandbox:
-            await sandbox.resume(timeout_s, self._size(sandbox, start), boot=start.boot)
+            await restore.resume(sandbox, timeout_s, self._size(sandbox, start), boot=start.boot)
             return sandbox.record
 
     @_uninterrupted
@@ -128,19 +132,29 @@ class Orchestrator:
     @_uninterrupted
     async def set_egress(self, sandbox_id: str, egress: EgressPolicy, fields: Fields | None = None) -> None:
         async with self._registry.locked(sandbox_id) as sandbox:
-            await sandbox.set_egress(egress, fields or {})
+            launcher, before = self._services.launcher, sandbox.record
+            network = await launcher.extensions.accept(fields or {}, egress, before.network)
+            if sandbox.vm:
+                await launcher.prepare_guest(sandbox.vm, before.identity, network)
+            await sandbox.update(egress=egress, network=network)
+            try:
+                if sandbox.vm:
+                    await launcher.set_egress(sandbox.vm, egress, network)
+            except BaseException:
+                await sandbox.update(egress=before.egress, network=before.network)
+                raise
 
     @_uninterrupted
     async def pause(self, sandbox_id: str, *, memory: bool, require_healthy: bool) -> Captured:
         async with self._registry.locked(sandbox_id) as sandbox:
-            return await sandbox.pause(memory=memory, require_healthy=require_healthy)
+            return await capture.pause(sandbox, memory=memory, require_healthy=require_healthy)
 
     @_uninterrupted
     async def snapshot(self, sandbox_id: str, name: str | None, *, memory: bool) -> tuple[Template, Captured]:
         reference = name or new_id()
         await self._names.check_free_for_snapshot(reference)
         async with self._services.catalog.lease() as lease, self._registry.locked(sandbox_id) as sandbox:
-            captured = await sandbox.capture(lease, memory=memory)
+            captured = await capture.capture(sandbox, lease, memory=memory)
             template = Template(*split_reference(reference), captured.snapshot.id, sandbox_id=sandbox_id)
             made = write_for(Made(snapshots=() if name else [template.reference]))
             also = self._services.outboxes.checkpointed(sandbox.record, template.reference, made)
@@ -157,7 +171,7 @@ class Orchestrator:
                 self._registry.locked(sandbox_id) as sandbox,
                 self._services.quotas.resizing(sandbox.record, snapshot.manifest.size),
             ):
-                await sandbox.roll_back(snapshot, lease, boot=boot)
+                await restore.roll_back(sandbox, snapshot, lease, boot=boot)
 
     @_uninterrupted
     async def kill(self, sandbox_id: str) -> None:

@@ -6,6 +6,7 @@ from collections.abc import AsyncIterator, Callable, Iterable, Sequence
 from contextlib import AbstractAsyncContextManager, asynccontextmanager, nullcontext
 
 from agentenv_host.plugin.access import AccessPolicy, Use
+from agentenv_host.plugin.callers import current_caller
 from agentenv_host.plugin.manifest import Size
 from agentenv_host.sandboxes.records import Record
 
@@ -28,6 +29,11 @@ class Quotas:
     async def check_storage(self, team: str) -> None:
         for policy in self.policies:
             await policy.check_storage(team)
+
+    async def check_build(self, size: Size) -> None:
+        await self.check_storage(team := current_caller().team)
+        for policy in self.policies:
+            await policy.check_build(team, Use(0, size.memory_mib, size.cpu_count))
 
     def starting(self, sandbox_id: str, team: str, size: Size, *, is_new: bool) -> AbstractAsyncContextManager[None]:
         """It counts from now on, so a limit holds in a burst. The block starts it."""

@@ -22,6 +22,7 @@ from agentenv_host.plugin.volumes import Mount
 from agentenv_host.sandboxes.lifecycle import State
 from agentenv_host.state.database import Database
 from agentenv_host.state.metrics import phase
+from agentenv_host.vm.capture import Lineage
 from agentenv_host.vm.envd_client import Identity
 from agentenv_host.vm.network_extensions import ByExtension
 from agentenv_host.vm.spec import VmSpec
@@ -129,6 +130,10 @@ class Record(Stored):
     @property
     def identity(self) -> Identity:
         return Identity(self.id, self.access_token, self.defaults)
+
+    @property
+    def lineage(self) -> Lineage:
+        return Lineage(self.snapshot_id, self.memory_snapshot_id, self.template_version and self.id)
 
     @property
     def state(self) -> State:

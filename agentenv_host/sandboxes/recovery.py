@@ -4,6 +4,7 @@ import asyncio
 import logging
 from collections.abc import Iterator
 from contextlib import contextmanager
+from functools import partial
 from pathlib import Path
 
 from agentenv_host.plugin.errors import AgentenvError, ConflictError, DamagedError
@@ -63,18 +64,29 @@ async def recover(
             if isinstance(outcome, RunningVm):
                 log.info("sandbox %s is adopted", record.id)
                 return Sandbox(services, record, outcome)
-            await (sandbox := Sandbox(services, record)).end(*outcome)
+            sandbox = Sandbox(services, record)
+            try:
+                await sandbox.end(*outcome)
+            except AgentenvError as error:
+                log.error("cannot end sandbox %s yet, so it keeps its disks and volumes: %s", record.id, error)
+                sandbox.retry_end = partial(end_later, sandbox, *outcome)
             return sandbox
+
+    async def end_later(sandbox: Sandbox, ending: Ending, console: list[Line]) -> None:
+        await sandbox.end(ending, console)
+        for slot in slots:
+            if (slot.vm_id, slot.number) == (sandbox.record.id, sandbox.record.slot):
+                await teardown.release(slot)
 
     with metrics.operation("recover"):
         sandboxes = await asyncio.gather(*map(recovered, await _readable_records(services)))
-        adopted = {sandbox.record.id: sandbox.record.slot for sandbox in sandboxes if sandbox.vm}
+        kept = {each.record.id: each.record.slot for each in sandboxes if each.vm or each.retry_end}
         # A leftover slot may carry the same unit name as an adopted one.
         await asyncio.gather(
             *(
-                teardown.clear(slot) if slot.vm_id in adopted else teardown.release(slot)
+                teardown.clear(slot) if slot.vm_id in kept else teardown.release(slot)
                 for slot in slots
-                if adopted.get(slot.vm_id) != slot.number
+                if kept.get(slot.vm_id) != slot.number
             )
         )
     return [sandbox for sandbox in sandboxes if sandbox.state is not State.GONE]

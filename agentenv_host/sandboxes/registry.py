@@ -11,10 +11,19 @@ from functools import partial
 from typing import Any, TypeVar
 
 from agentenv_host.plugin.callers import Caller, current_caller
-from agentenv_host.plugin.errors import AgentenvError, DamagedError, GuestError, HostError, MovedError, NotFoundError
+from agentenv_host.plugin.errors import (
+    AgentenvError,
+    DamagedError,
+    GuestError,
+    HostError,
+    MovedError,
+    NotFoundError,
+    UnavailableError,
+)
 from agentenv_host.plugin.sandboxes import Reason, Summary
 from agentenv_host.plugin.storage import DiskFault
 from agentenv_host.plugin.volumes import Mount
+from agentenv_host.sandboxes.capture import pause
 from agentenv_host.sandboxes.endings import EndedError, Endings
 from agentenv_host.sandboxes.lifecycle import State
 from agentenv_host.sandboxes.records import Record
@@ -99,6 +108,9 @@ class Registry:
         with metrics.phase("turn"):
             await sandbox.lock.acquire()
         try:
+            if sandbox.retry_end and sandbox.state is not State.GONE:
+                with logs.about(sandbox_id):
+                    await _finish_ending(sandbox_id, sandbox.retry_end)
             if sandbox.state is State.GONE:
                 raise await self._not_found(sandbox)
             self._active[sandbox_id] = sandbox
@@ -160,7 +172,8 @@ class Registry:
         if self._sandboxes.get(sandbox.record.id) is not sandbox:  # it has gone, and may have come back since
             return
         sandbox_id, gone = sandbox.record.id, sandbox.state is State.GONE
-        self._timeouts.set(sandbox_id, None if gone or self.closing else sandbox.record.deadline)
+        deadline = time.time() + RETRY_S if sandbox.retry_end else sandbox.record.deadline
+        self._timeouts.set(sandbox_id, None if gone or self.closing else deadline)
         watched, watcher = self._watchers.get(sandbox_id, (None, None))
         if watched is not sandbox.vm:
             if watcher:
@@ -210,6 +223,14 @@ def _is_a_bug(error: Exception) -> bool:
     return not isinstance(error, AgentenvError)
 
 
+async def _finish_ending(sandbox_id: str, end: Callable[[], Awaitable[object]]) -> None:
+    try:
+        await end()
+    except AgentenvError as error:
+        message = f"sandbox {sandbox_id} has stopped, and the host cannot yet finish ending it: {error.message}"
+        raise UnavailableError(message, hint=error.hint) from error
+
+
 async def _end_after_exit(sandbox: Sandbox) -> None:
     with metrics.operation("bury"):
         await sandbox.end_after_exit()
@@ -222,7 +243,7 @@ async def _time_out(sandbox: Sandbox) -> None:
         return
     try:
         if record.policy.on_timeout == "pause" or not await _pause_disk(sandbox):
-            await sandbox.pause(memory=True)
+            await pause(sandbox, memory=True)
     except DamagedError:
         await sandbox.kill(Reason.EXPIRED, "its timeout ran out, and it could not be paused")
 
@@ -230,7 +251,7 @@ async def _time_out(sandbox: Sandbox) -> None:
 async def _pause_disk(sandbox: Sandbox) -> bool:
     """That needs the guest's help, and refusing it must not buy the guest more time."""
     try:
-        await sandbox.pause(memory=False)
+        await pause(sandbox, memory=False)
     except (GuestError, HostError) as error:
         if isinstance(error, HostError) and not (sandbox.vm and sandbox.record.io_error):  # see `blame.given`
             raise

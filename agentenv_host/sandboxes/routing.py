@@ -9,6 +9,7 @@ from agentenv_host.plugin.network_extension import Fields
 from agentenv_host.plugin.proxy import Ingress, Peer, Route, Router
 from agentenv_host.sandboxes.lifecycle import REACHABLE, State
 from agentenv_host.sandboxes.registry import Registry
+from agentenv_host.sandboxes.restore import resume, wake
 from agentenv_host.sandboxes.signatures import SignatureSearch
 from agentenv_host.state import metrics
 
@@ -56,7 +57,7 @@ class _Request:
         sandbox = await self._registry.get(self._sandbox_id)
         self._traffic = sandbox.traffic
         self._traffic.count(+1)
-        if sandbox.state in REACHABLE and sandbox.vm:
+        if sandbox.state in REACHABLE and sandbox.vm and not sandbox.retry_end:
             return sandbox.vm.route
         try:
             return await self._registry.shielded(self._route_under_lock())
@@ -71,11 +72,11 @@ class _Request:
         async with self._registry.locked(self._sandbox_id) as sandbox:
             if sandbox.state is State.HIBERNATED:
                 with metrics.operation("wake"):
-                    await sandbox.wake()
+                    await wake(sandbox)
             record = sandbox.record
             if record.paused and record.paused_with_memory and record.policy.auto_resume:
                 with metrics.operation("resume"):
-                    await sandbox.resume(max(record.policy.timeout_s, MIN_AUTO_RESUME_S), record.size, boot=False)
+                    await resume(sandbox, max(record.policy.timeout_s, MIN_AUTO_RESUME_S), record.size, boot=False)
             if not sandbox.vm:
                 raise NotFoundError(f"sandbox {record.id} was not found: it is paused")
             return sandbox.vm.route

@@ -143,6 +143,8 @@ class Catalog:
         self.freeing = asyncio.Lock()
         """Held from a call of `unreferenced` until storage has deleted what that found, which is `last_garbage`."""
         self.last_garbage: set[str] = set()
+        self.unsaved: dict[str, set[str]] = {}
+        """By dead sandbox, the layers that its volumes have yet to take. It may have more, which only storage knows."""
 
     async def start(self) -> None:
         def prepare(db: Connection) -> None:

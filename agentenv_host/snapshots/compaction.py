@@ -19,11 +19,14 @@ def run_to_merge(manifest: Manifest) -> Layers:
     """The top of the longest chain, enough to halve it.
 
     The run grows downwards only while each layer is no larger than those above it together. So a byte is
-    copied again only when the layer around it doubles, however many captures follow.
+    copied again only when the layer around it doubles, however many captures follow. It does not grow into
+    the memory's base, which other sandboxes share.
     """
     chain = max(_chains(manifest), key=len)
-    start = MAX_DEPTH // 2 - 1
-    while start and chain[start - 1].stored_bytes <= sum(layer.stored_bytes for layer in chain[start:]):
+    start, base_id = MAX_DEPTH // 2 - 1, manifest.memory and manifest.memory.base_id
+    while start and (below := chain[start - 1]).id != base_id:
+        if below.stored_bytes > sum(layer.stored_bytes for layer in chain[start:]):
+            break
         start -= 1
     return chain[start:]
 

@@ -55,13 +55,13 @@ class GarbageCollector:
         await self._trim()
         while await self._catalog.drop_unreferenced(limit=STEP_SIZE):
             pass
-        if listing or not await self._catalog.has_more_than(SMALL_CATALOG):
+        if (listing or not await self._catalog.has_more_than(SMALL_CATALOG)) and not self._catalog.unsaved:
             # Storage is asked first. A layer leaves its slot only after joining the catalog, so none that is
             # wanted can be missing from both answers.
             suspects = list(await self._storage.detached_layers())
             self._listed_at = time.monotonic()
         else:
-            suspects = await self._catalog.loose_layers()
+            suspects = list(set(await self._catalog.loose_layers()).difference(*self._catalog.unsaved.values()))
         for start in range(0, len(suspects), STEP_SIZE):
             async with self._catalog.freeing:
                 if garbage := await self._catalog.unreferenced(suspects[start : start + STEP_SIZE]):

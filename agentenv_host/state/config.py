@@ -42,8 +42,14 @@ class SandboxSettings(Settings):
     """For a sandbox whose create names no time. Zero is never."""
     disk_mib_per_s: int = Field(default=1024, ge=1)
     disk_requests_per_s: int = Field(default=100_000, ge=1)
+    max_memory_patch_mib: int = Field(default=48, ge=0, le=1024)
+    """The most that a resume, or a fork's children together, copy in order to share their template's memory."""
     endings_kept_s: int = Field(default=86400, ge=1)
     """How long the API goes on saying why a sandbox ended."""
+    drain_grace_s: float = Field(default=5, ge=0, le=30)
+    """How long the open requests of a sandbox that is about to move may take to finish."""
+    drain_moving_s: float = Field(default=600, ge=0)
+    """For how long a drain moves running sandboxes a few at a time, before it pauses all the rest."""
 
     @model_validator(mode="after")
     def _allows_the_default(self) -> Self:
@@ -95,6 +101,16 @@ class PoolSettings(Settings):
     """How many of those VMMs have loaded the snapshot that creates keep asking for."""
 
 
+class StoreSettings(Settings):
+    table = "store"
+    live = True
+    upload_paused_after_s: float = Field(default=30, ge=0)
+    """How long a sandbox stays paused before it is uploaded unasked."""
+    upload_mib_per_s: int = Field(default=256, ge=1)
+    contended_upload_mib_per_s: int = Field(default=32, ge=1)
+    """The limit while guests are fetching remote layers."""
+
+
 class PluginSettings(Settings):
     table = "plugins"
     live = True
@@ -108,6 +124,7 @@ _CORE = (
     CapacitySettings,
     PoolSettings,
     TemplateSettings,
+    StoreSettings,
     PluginSettings,
 )
 
@@ -129,6 +146,7 @@ class Config:
     capacity = _Table(CapacitySettings)
     pool = _Table(PoolSettings)
     templates = _Table(TemplateSettings)
+    store = _Table(StoreSettings)
     plugins = _Table(PluginSettings)
 
     def __init__(self, tables: dict[str, Settings]) -> None:

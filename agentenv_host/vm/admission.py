@@ -1,12 +1,13 @@
 """Admission control: the queue in which every VM waits for room on the host before it starts."""
 
 import asyncio
+import copy
 import math
 import time
 from collections import deque
-from collections.abc import AsyncIterator
+from collections.abc import AsyncIterator, Iterator
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import asynccontextmanager
+from contextlib import asynccontextmanager, contextmanager
 from dataclasses import dataclass
 
 from agentenv_host.plugin.callers import DEFAULT_TEAM
@@ -40,7 +41,7 @@ class Admission:
         self._queues: dict[str | None, deque[_Waiter]] = {}
         """In the order of their turns. An empty one is removed."""
         self._capacity = Capacity(config.capacity, host_usage.read_host(self._home), ())
-        self._closed = False
+        self._closed = self._readmits = False
         # Not the default pool, where slow work could hold up a measurement until the OOM killer has run.
         self._measuring = ThreadPoolExecutor(1, "measure")
         self.drained = False
@@ -66,6 +67,17 @@ class Admission:
         """Why a new sandbox would not be admitted now."""
         return _DRAINED if self.drained else self.capacity().lack(claim, returning=False)
 
+    def room_for(self, claim: Claim, most: int) -> int:
+        """How many such sandboxes would be admitted now, after those that are waiting."""
+        capacity, count = copy.copy(self.capacity()), 0
+        for queue in self._queues.values():
+            for waiter in queue:
+                capacity.count(waiter.claim, 1)
+        while count < most and not (self.drained or capacity.lack(claim, returning=False)):
+            capacity.count(claim, 1)
+            count += 1
+        return count
+
     async def measure(self) -> None:
         """Until the next call, all is decided by this reading."""
         pids = {claim: claim.pid for claim in self._claims if claim.pid}
@@ -83,10 +95,19 @@ class Admission:
 
     @asynccontextmanager
     async def starting(
-        self, claim: Claim, *, returning: bool, replacing: Claim | None = None, team: str = DEFAULT_TEAM
+        self,
+        claim: Claim,
+        *,
+        returning: bool,
+        replacing: Claim | None = None,
+        team: str = DEFAULT_TEAM,
+        patient: bool = True,
     ) -> AsyncIterator[None]:
-        """Wait for room and for a turn to start. If the block succeeds, the claim stands until it is released."""
-        if self.drained:
+        """Wait for room and for a turn to start. If the block succeeds, the claim stands until it is released.
+
+        One that is not `patient` waits only for a turn.
+        """
+        if self.drained and not (returning and self._readmits):
             raise _refusal(_DRAINED)
         if not returning and not self.capacity().could_ever_hold(claim):
             raise InvalidError("the sandbox is too large for this host", hint="see the table [capacity]")
@@ -94,7 +115,8 @@ class Admission:
             raise _refusal(f"{count} are waiting to start, which is capacity.max_waiting")
         name = _RETURNING if returning else team
         queue, turn = self._queues.setdefault(name, deque()), asyncio.get_running_loop().create_future()
-        queue.append(waiter := _Waiter(claim, returning, time.monotonic() + self._config.capacity.max_wait_s, turn))
+        deadline = time.monotonic() + (self._config.capacity.max_wait_s if patient else 0)
+        queue.append(waiter := _Waiter(claim, returning, deadline, turn))
         if replacing:  # only now, or another would take its place
             self._discard(replacing)
         self._advance()
@@ -139,6 +161,15 @@ class Admission:
         self.drained = drained
         if drained:
             self._refuse_due(math.inf, _DRAINED)
+
+    @contextmanager
+    def readmitting(self) -> Iterator[None]:
+        """During the block, a drained host still wakes and rolls back the sandboxes that it has."""
+        self._readmits = True
+        try:
+            yield
+        finally:
+            self._readmits = False
 
     def _advance(self) -> None:
         lack = None

@@ -23,8 +23,9 @@ class Backends:
     extensions: NetworkExtensions
 
     def vmm_for(self, platform: Platform) -> Vmm:
-        """The version that made it, if the provider has kept that."""
-        return self.vmm.other_versions().get(platform.vmm.version, self.vmm)
+        """The version that made it, if the provider has kept that, and without the CPU template if it had none."""
+        provider = self.vmm.other_versions().get(platform.vmm.version, self.vmm)
+        return plain if (plain := provider.without_cpu_template()).identity() == platform.vmm else provider
 
     async def set_egress(self, slot: Slot, egress: Egress) -> None:
         if egress.diversion:

@@ -167,6 +167,12 @@ def origin_of(sandbox_id: str, disks: Manifest, memory_id: str | None, memory: M
     )
 
 
+def _base_id(parent: Manifest, sandbox_id: str, vm: RunningVm) -> str | None:
+    """A sandbox's base is the image that it was started on. Its own captures have no other VM to share with."""
+    assert parent.memory
+    return parent.memory.base_id if vm.is_patched or parent.is_capture_of(sandbox_id) else parent.memory.layers[-1].id
+
+
 def _above_known(sealed: Layers, known: set[str]) -> Layers:
     """After a failed rebase a seal repeats old layers. Those under a known one are in the parent, perhaps merged."""
     return sealed[max((count for count, layer in enumerate(sealed, 1) if layer.id in known), default=0) :]
@@ -193,7 +199,8 @@ def _manifest(
     memory, added_bytes = None, sum(layer.stored_bytes for layers in new.values() for layer in layers)
     if saved and new_memory:
         below = restored.memory_layers if restored else ()
-        memory = Memory(layers=(*below, new_memory), platform=vm.slot.platform, unsynced=unsynced)
+        base_id = _base_id(restored, lineage.sandbox_id, vm) if restored and lineage.sandbox_id else None
+        memory = Memory(layers=(*below, new_memory), platform=vm.slot.platform, unsynced=unsynced, base_id=base_id)
         added_bytes += new_memory.stored_bytes + len(saved.state)
     return parent.changed(
         size=vm.size,

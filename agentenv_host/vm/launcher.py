@@ -36,6 +36,7 @@ from agentenv_host.vm.capacity import Claim
 from agentenv_host.vm.envd_client import EnvdClient, Identity, NewDisks, guest_session
 from agentenv_host.vm.exit_reason import DiskFaultError, GuestCrashError, exit_reason
 from agentenv_host.vm.guest_files import Guest, GuestStore
+from agentenv_host.vm.memory_image import MemoryImage
 from agentenv_host.vm.network_extensions import ByExtension, NetworkExtensions
 from agentenv_host.vm.pool import Pool, Reservation, SpareProfile
 from agentenv_host.vm.provisioner import Provisioner
@@ -82,14 +83,16 @@ class Launcher:
 
     @asynccontextmanager
     async def admit(
-        self, spec: VmSpec, *, returning: bool = False, replacing: Claim | None = None
+        self, spec: VmSpec, *, returning: bool = False, replacing: Claim | None = None, patient: bool = True
     ) -> AsyncIterator[Claim]:
         """Waits for room. The block calls `start`. `returning` marks a VM that its client believes is running."""
         for snapshot in filter(None, (spec.snapshot, spec.memory_from)):
             self.check_can_start(snapshot.manifest, spec.size, boot=spec.boot)
         await self._teardown.ensure_ended(spec.identity.vm_id)  # the new unit needs the old one's name
         claim = Claim(spec.size.memory_mib << 20, spec.snapshot.manifest.disk_mib << 20)
-        async with self._admission.starting(claim, returning=returning, replacing=replacing, team=spec.team):
+        async with self._admission.starting(
+            claim, returning=returning, replacing=replacing, team=spec.team, patient=patient
+        ):
             yield claim
 
     async def start(self, spec: VmSpec, claim: Claim) -> RunningVm:
@@ -106,7 +109,7 @@ class Launcher:
         restored = spec.restored
         memory = restored.manifest.memory if restored else None
         platform = memory.platform if memory else await self.boot_platform(spec.snapshot.manifest.drives)
-        if platform.processor not in (None, processor := self._backends.vmm.processor):
+        if platform.processor not in (None, processor := self._backends.vmm_for(platform).guest_processor()):
             platform = platform.model_copy(update={"processor": processor})
         loadable_id = spec.snapshot.id if restored is spec.snapshot else None
         profile = SpareProfile(platform, spec.size, claim.disk, egress.policy, loadable_id) if egress else None
@@ -117,7 +120,8 @@ class Launcher:
             async with self._explaining_failure(resources, None, has_workload=bool(restored) and spec.has_been_used):
                 with host_failure("start the VM"):
                     await self._provisioner.open_egress(resources, egress)
-                    source = restored or await self._guests.get()
+                    image = await self._provisioner.image_for(spec, restored, platform) if restored else None
+                    source = image or await self._guests.get()
                     connection, process = await self._provisioner.start_vm(resources, spec, source)
                 vm = self._running(resources.slot, spec.size, claim, process, connection)
                 undo.push_async_callback(vm.disconnect)
@@ -133,12 +137,18 @@ class Launcher:
                     await spec.starter.start(vm)
             if not spec.rootless:
                 vm.expect_workload()
-            if restored and memory:
-                claim.initial = host_usage.private_bytes(process.pid)
-                self._backends.storage.note_restored(restored.id, memory.layers, process.pid)
+            if image:
+                self._note_restored(vm, image)
             undo.pop_all()
         vm.resources = resources
         return vm
+
+    def _note_restored(self, vm: RunningVm, image: MemoryImage) -> None:
+        """A patch counts as growth, so that a reclaim pass takes back what the guest does not need of it."""
+        vm.is_patched = image.patch is not None
+        patch_bytes = len(image.patch.data) if image.patch else 0
+        vm.claim.initial = max(host_usage.private_bytes(vm.process.pid) - patch_bytes, 0)
+        self._backends.storage.note_restored(image.key, image.layers, vm.process.pid)
 
     async def _await_boot(self, vm: RunningVm, spec: VmSpec) -> None:
         with phase("boot"):
@@ -191,7 +201,8 @@ class Launcher:
         """What a VM booted now would run on: with spare drives if it can be given disks later, and these fit."""
         guest, provider = await self._guests.get(), self._backends.vmm
         can_resize = provider.changes_disks and (self._backends.storage.allows_truncate or not provider.truncates_disks)
-        roomy = _roomy_platform(provider.identity(), provider.processor, self._density.balloon(), guest, can_resize)
+        identity, processor = provider.identity(), provider.guest_processor()
+        roomy = _roomy_platform(identity, processor, self._density.balloon(), guest, can_resize)
         if roomy.has_room_for(drives):
             return roomy
         return roomy.model_copy(update={"drives": tuple(drive.read_only for drive in drives), "takes_disks": False})

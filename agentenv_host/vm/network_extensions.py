@@ -5,6 +5,7 @@ from collections.abc import Collection, Mapping, Sequence
 from pydantic import ValidationError
 from pydantic_core import to_json
 
+from agentenv_host.plugin.disks import PlatformFile
 from agentenv_host.plugin.errors import ConflictError, HostError, InvalidError
 from agentenv_host.plugin.network import EgressPolicy
 from agentenv_host.plugin.network_extension import Egress, Fields, NetworkExtension, Run
@@ -40,6 +41,9 @@ class NetworkExtensions:
                     raise refusal_of(error, "body: network") from None
                 stored[each.name] = await each.accept(body, policy)
         return {name: fields for name, fields in stored.items() if fields}
+
+    def guest_files(self) -> list[PlatformFile]:
+        return [file for each in self._by_name.values() for file in each.guest_files()]
 
     def describe(self, stored: ByExtension) -> Fields:
         parts = [self._by_name[name].describe(fields) for name, fields in stored.items() if name in self._by_name]

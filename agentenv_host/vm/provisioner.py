@@ -17,6 +17,7 @@ from agentenv_host.state.ids import new_id
 from agentenv_host.state.metrics import phase
 from agentenv_host.vm.backends import Backends
 from agentenv_host.vm.guest_files import Guest
+from agentenv_host.vm.memory_image import MemoryImage, choose_image
 from agentenv_host.vm.running import VMM_TIMEOUT_S, attach_and_thaw
 from agentenv_host.vm.slots import Slot, SlotTable, VmResources
 from agentenv_host.vm.spec import VmSpec
@@ -112,17 +113,27 @@ class Provisioner:
             await self._backends.vmm.start_ahead(jail)
 
     async def load_ahead(self, resources: VmResources, snapshot: Snapshot, size: Size) -> None:
-        jail = await self._fill_jail(resources, snapshot.manifest, size, snapshot)
+        jail = await self._fill_jail(resources, snapshot.manifest, size, MemoryImage.whole(snapshot))
         machine = resources.slot.platform.machine(size, snapshot.manifest.drives)
         async with self._vmm_phase():
             await self._backends.vmm.load_ahead(jail, machine, snapshot.vmm_state or b"")
         resources.loaded_id = snapshot.id
 
-    async def start_vm(self, resources: VmResources, spec: VmSpec, memory: Snapshot | Guest) -> tuple[vmm.Vm, Process]:
+    async def image_for(self, spec: VmSpec, snapshot: Snapshot, platform: Platform) -> MemoryImage:
+        limit_mib = (
+            self._config.sandboxes.max_memory_patch_mib if self._backends.vmm_for(platform).patches_memory else 0
+        )
+        return await choose_image(spec, snapshot, self._backends.storage, limit_mib << 20)
+
+    async def start_vm(
+        self, resources: VmResources, spec: VmSpec, memory: MemoryImage | Guest
+    ) -> tuple[vmm.Vm, Process]:
         """Takes the steps that are left. A VMM that has died waiting, or cannot run this memory, is replaced."""
         platform, disks = resources.slot.platform, spec.snapshot.manifest
         provider, machine = self._backends.vmm_for(platform), platform.machine(spec.size, disks.drives)
-        is_loaded = memory is spec.snapshot and resources.loaded_id == spec.snapshot.id and not resources.is_stale
+        is_loaded = (
+            spec.restored is spec.snapshot and resources.loaded_id == spec.snapshot.id and not resources.is_stale
+        )
         is_unfit = (resources.loaded_id and not is_loaded) or not self.suits_waiting_vmms(platform)
         if resources.jail and (is_unfit or resources.jail.process.has_ended):
             await self._backends.supervisor.end(resources.slot.unit)
@@ -136,7 +147,11 @@ class Provisioner:
         async with self._vmm_phase():
             if isinstance(memory, Guest):
                 return await provider.boot(jail, machine, KERNEL_ARGUMENTS), jail.process
-            return await provider.restore(jail, machine, memory.vmm_state or b""), jail.process
+            state = memory.snapshot.vmm_state or b""
+            if not memory.patch:
+                return await provider.restore(jail, machine, state), jail.process
+            await provider.load_patched(jail, machine, state, memory.patch)
+            return await attach_and_thaw(provider, jail, machine), jail.process
 
     @asynccontextmanager
     async def _vmm_phase(self) -> AsyncIterator[None]:
@@ -145,7 +160,7 @@ class Provisioner:
                 yield
 
     async def _fill_jail(
-        self, resources: VmResources, disks: Manifest, size: Size, memory: Snapshot | Guest
+        self, resources: VmResources, disks: Manifest, size: Size, memory: MemoryImage | Guest
     ) -> ManagedJail:
         """Returns the jail with all in it that the VMM is to open: the disks, and a memory image or a kernel."""
         with phase("disks"):
@@ -154,8 +169,8 @@ class Provisioner:
             if isinstance(memory, Guest):
                 files = [Bind(memory.kernel, vmm.KERNEL, False), Bind(memory.initramfs, vmm.INITRAMFS, False)]
             else:
-                layers, writable = memory.manifest.memory_layers, self._backends.vmm.opens_memory_for_writing
-                attachments.insert(0, Attachment(vmm.MEMORY_IMAGE, layers, memory_key=memory.id, writable=writable))
+                layers, writable = memory.layers, self._backends.vmm.opens_memory_for_writing
+                attachments.insert(0, Attachment(vmm.MEMORY_IMAGE, layers, memory_key=memory.key, writable=writable))
             await jail.expose_all(files + await self._backends.storage.attach_all(resources.slot.number, attachments))
             await jail.apply_changes(self._limits(size))
         return jail

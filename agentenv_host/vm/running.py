@@ -47,6 +47,8 @@ class RunningVm:
     """For its slot to be used again. Not known of a VM that was adopted."""
     capture_lost: bool = False
     """The VMM has given up changed pages that no snapshot holds."""
+    is_patched: bool = False
+    """It maps the base of the snapshot that it started from. Not known of a VM that was adopted."""
     uppers: dict[str, str] = field(default_factory=dict)
     """The first upper layer of each of its spec's `kept_paths`."""
     cpu_s: float = 0

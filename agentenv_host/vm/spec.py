@@ -30,6 +30,8 @@ class VmSpec:
     """In whose queue it waits for room."""
     kept_paths: tuple[str, ...] = ()
     """Of the drives whose writes are to outlive the VM."""
+    clones: int | None = None
+    """How many VMs will ever start from the snapshot, if that is known."""
 
     @property
     def has_been_used(self) -> bool:

@@ -181,3 +181,9 @@ def test_doctor_holds_the_chosen_providers_to_a_number_of_sandboxes(agentenv):
     for limit in ("descriptors for the agent", "gc_thresh3", "nf_conntrack_max", "max_map_count"):
         assert any(limit in need for need in for_many.keys() - usual.keys()), limit
     assert "is not in the range" in agentenv("doctor", "--sandboxes", "0").stderr
+
+
+def test_setup_names_what_it_can_add_before_it_does_anything(agentenv):
+    done = agentenv("setup", "--with=jupyter")
+    assert done.returncode == 2
+    assert "'jupyter' is not one of code-interpreter, docker" in done.stderr

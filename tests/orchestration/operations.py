@@ -6,6 +6,7 @@ from dataclasses import dataclass, field
 from agentenv_host.plugin.builder import Disks, WantedDrive
 from agentenv_host.plugin.network import EgressPolicy
 from agentenv_host.plugin.templates import BASE
+from agentenv_host.sandboxes import capture
 from agentenv_host.sandboxes.records import Policy
 from agentenv_host.sandboxes.requests import CreateRequest
 from agentenv_host.templates.resolver import Start
@@ -93,7 +94,7 @@ class Fork(Operation):
 
     async def run(self, agent):
         """Gives each child's id, or its error."""
-        children, _ = await agent.creator.fork(self.sandbox_id, self.count, self.timeout_s)
+        children, _ = await agent.forker.fork(self.sandbox_id, self.count, self.timeout_s)
         return [child if isinstance(child, Exception) else child.id for child in children]
 
     def whole(self, seen, templates):
@@ -191,7 +192,7 @@ class Hibernate(Operation):
     async def run(self, agent):
         async def hibernate():
             async with agent.node.registry.locked(self.sandbox_id) as sandbox:
-                await sandbox.hibernate("a test chose it")
+                await capture.hibernate(sandbox, "a test chose it")
 
         await agent.node.registry.run_operation("hibernate", hibernate())
 

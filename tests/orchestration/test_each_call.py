@@ -80,6 +80,12 @@ def resume_in_a_waiting_vmm(sim):
     return Resume(after(sim, Pause))
 
 
+def resume_with_a_patch(sim):
+    write(sim, sandbox_id := sim.do(Create()))
+    sim.do(Pause(sandbox_id))
+    return Resume(sandbox_id)
+
+
 CASES = {
     "create that boots the shared guest": lambda sim: Create(),
     "create on the shared guest, with more disks": create_on_the_shared_guest,
@@ -94,6 +100,7 @@ CASES = {
     "pause without memory": lambda sim: Pause(running(sim), memory=False),
     "resume": lambda sim: Resume(after(sim, Pause)),
     "resume in a waiting VMM": resume_in_a_waiting_vmm,
+    "resume with a patch": resume_with_a_patch,
     "snapshot": lambda sim: Snapshot(changed_since_a_snapshot(sim, drives=(drive("/write"),))),
     "rollback": lambda sim: RollBack(changed_since_a_snapshot(sim)),
     "hibernate": lambda sim: Hibernate(running(sim)),

@@ -84,3 +84,14 @@ def test_a_request_that_could_select_too_much_is_refused(sim, api, action):
     for body in (None, {}, {"metadata": {}}, {"metadata": None}, {"metadata": RUN, "state": "paused"}):
         assert api.call("POST", f"/groups/{action}", body).status == 400
     assert sim.states() == {sandbox_id: "running"}
+
+
+def test_pages_reach_each_sandbox_once(sim, api):
+    ids, body, pages = create(api, 5), {"metadata": RUN, "limit": 2, "nextToken": ""}, []
+    while body["nextToken"] is not None:
+        report = api.call("POST", "/groups/pause", body).body
+        pages.append([each["sandboxID"] for each in report["sandboxes"]])
+        body["nextToken"] = report.get("nextToken")
+    assert pages == [sorted(ids)[:2], sorted(ids)[2:4], sorted(ids)[4:]]
+    assert api.call("POST", "/groups/kill", {"metadata": RUN, "nextToken": "made up"}).status == 400
+    assert len(sim.states()) == 5

@@ -1,5 +1,6 @@
 """Keys, names, quotas and turns of teams, on the real agent."""
 
+import asyncio
 import hashlib
 import logging
 import re
@@ -15,6 +16,7 @@ from agentenv_host.plugin.errors import CapacityError
 from agentenv_host.plugin.hooks import hookimpl
 from agentenv_host.plugin.operations import Call, moment, operation, operations_of
 from agentenv_host.state.database import Database
+from agentenv_plugins.builder.build import Build
 from agentenv_plugins.idempotency import hooks as idempotency
 from agentenv_plugins.teams import hooks, key_routes, keys
 from tests.orchestration.api import KEY, Api
@@ -84,12 +86,17 @@ class Client:
         assert answer.status == 201, answer.body
         return answer.body["sandboxID"]
 
-    def build(self, name, base="base"):
+    def begin_build(self, name, base="base", **fields):
+        """Returns what asks for its status."""
         job = self.call("POST", "/v3/templates", {"name": name, "minFreeDiskMb": 0}).body
         path = f"/templates/{job['templateID']}/builds/{job['buildID']}"
-        assert self.call("POST", f"/v2{path}", {"fromTemplate": base}).status == 202
+        assert self.call("POST", f"/v2{path}", {"fromTemplate": base} | fields).status == 202
+        return lambda: self.call("GET", f"{path}/status").body
+
+    def build(self, name, base="base"):
+        status = self.begin_build(name, base)
         self._api._sim.wait(5)
-        return self.call("GET", f"{path}/status").body
+        return status()
 
 
 @pytest.fixture
@@ -335,6 +342,52 @@ def test_a_team_that_has_stored_its_quota_stores_no_more_until_it_deletes_some(s
     assert (stored(red), red.try_create().status, red.call("POST", f"{path}/pause").status) == (0, 201, 204)
     assert stored(red) > 0
     assert red.call("POST", f"{path}/resume").status == 201
+
+
+@pytest.mark.parametrize(("quota", "field", "most"), [("vcpus", "cpuCount", 1), ("memory_mib", "memoryMB", 256)])
+def test_a_build_cannot_take_a_vm_larger_than_its_teams_quota(sim, red, blue, quota, field, most):
+    def reserve(client, amount):
+        return client.call("POST", "/v3/templates", {"name": "a", field: amount})
+
+    limit(sim, **{quota: most})
+    refusal = reserve(red, 2 * most)
+    assert (refusal.status, f"quota {quota} is {most}" in refusal.body["message"]) == (429, True)
+    assert (reserve(red, most).status, reserve(blue, 2 * most).status) == (202, 202)
+
+
+def slow_builds(sim, monkeypatch, **settings):
+    """Each takes 10 s, one at a time."""
+
+    async def slowly(build):
+        await asyncio.sleep(10)
+        return await run(build)
+
+    run = Build.run
+    monkeypatch.setattr(Build, "run", slowly)
+    sim.stop()
+    sim.configure("templates", parallel_builds=1, **settings)
+    sim.start()
+
+
+def test_a_waiting_build_fails_if_its_team_has_stored_its_quota_when_its_turn_comes(sim, red, blue, monkeypatch):
+    slow_builds(sim, monkeypatch)
+    limit(sim, stored_bytes=1)
+    write(sim, sandbox_id := red.create())
+    first, second = blue.begin_build("first"), red.begin_build("second")
+    assert red.call("POST", f"/sandboxes/{sandbox_id}/snapshots").status == 201
+    sim.wait(30)
+    assert (first()["status"], second()["status"]) == ("ready", "error")
+    assert "quota stored_bytes is 1" in second()["reason"]["message"]
+
+
+def test_a_team_that_floods_the_build_queue_neither_fills_it_nor_keeps_another_waiting(sim, red, blue, monkeypatch):
+    slow_builds(sim, monkeypatch, max_jobs=5)
+    flood = [red.begin_build(f"red-{number}", force=True) for number in range(5)]
+    assert red.call("POST", "/v3/templates", {"name": "more"}).status == 429
+    other = blue.begin_build("blue")
+    sim.wait(38)
+    assert [status()["status"] for status in (other, *flood)] == ["ready"] * 3 + ["building"] * 3
+    sim.wait(60)
 
 
 def test_the_default_quota_fills_in_for_every_team_but_the_administrators(sim, admin, red, blue):

@@ -7,13 +7,14 @@ from types import SimpleNamespace
 import pytest
 
 from agentenv_host.plugin.supervisor import Exit
+from agentenv_host.sandboxes.registry import RETRY_S
 from agentenv_host.state.database import Database
 from agentenv_plugins.teams import hooks as teams
 from agentenv_plugins.volumes import hooks
 from tests.orchestration.api import Api
-from tests.orchestration.census import wait_for_retries
+from tests.orchestration.census import assert_all_accounted_for, wait_for_retries
 from tests.orchestration.contents import contents_of, write
-from tests.orchestration.in_memory.calls import Fault, Kind, can_happen
+from tests.orchestration.in_memory.calls import INJECTED, Fault, Kind, can_happen
 from tests.orchestration.operations import Fork, Kill, Pause, Resume, Snapshot
 from tests.orchestration.simulation import CrashedError, simulation
 
@@ -199,6 +200,64 @@ def test_however_its_writer_ends_a_volume_has_what_that_wrote(sim, client, endin
     ending(sim, writer)
     assert sim.records() == {}
     assert client.held_by() == written
+
+
+def killed_in_vain(sim, writer):
+    assert Api(sim).call("DELETE", f"/sandboxes/{writer}").status == 500
+
+
+@pytest.mark.parametrize("failing", ["storage.salvage_disk", "storage.disk_bytes"])
+@pytest.mark.parametrize(
+    ("ending", "reason"),
+    [(killed_in_vain, "killed"), (vmm_died, None), (vmm_died_with_no_agent, None), (host_died, "node_lost")],
+)
+def test_a_volume_that_cannot_be_saved_is_refused_and_kept_until_it_can(sim, client, ending, reason, failing):
+    written, volume = client.write(writer := client.mount()), client.volumes()["data"]
+    sim.calls.failing.add(failing)
+    ending(sim, writer)
+    sim.wait(2 * RETRY_S)
+    sim.run(sim.agent.node.collect_garbage, emptying_cache=False)
+
+    token = {"Authorization": f"Bearer {client.call('GET', '/volumes/' + volume['volumeID']).body['token']}"}
+    for answer in (
+        client.try_mount(),
+        client.try_mount(read_only=True),
+        client.call("POST", "/volumes", {"name": "copy", "fromVolume": "data"}),
+        client.call("GET", f"/volumecontent/{volume['volumeID']}/file?path=/a", headers=token),
+        client.call("GET", f"/sandboxes/{writer}"),
+        client.call("POST", f"/sandboxes/{writer}/pause"),
+        client.call("DELETE", f"/sandboxes/{writer}"),
+    ):
+        status, message = refusal(answer)
+        assert (status, writer in message, f"{INJECTED} of {failing}" in message) == (503, True, True), message
+    assert client.call("POST", f"/volumes/{volume['volumeID']}/release").status == 409
+
+    sim.calls.failing.clear()
+    sim.wait(RETRY_S + 1)
+    assert sim.records() == {}
+    assert reason in (None, client.call("GET", f"/sandboxes/{writer}/ending").body["reason"])
+    assert client.held_by() == written
+
+
+def test_an_agent_starts_whichever_call_fails_as_it_ends_a_dead_writer():
+    def attempt(fault):
+        with simulation(hooks) as sim:
+            (client := Client(sim)).make()
+            written = client.write(client.mount())
+            sim.settle()
+            sim.calls.made.clear()
+            sim.calls.armed += filter(None, [fault])
+            sim.reboot()
+            calls = sim.calls.names("recover")
+            sim.wait(2 * RETRY_S)
+            assert (sim.records(), client.held_by()) == ({}, written), fault
+            client.clear()
+            assert_all_accounted_for(sim)
+            return calls
+
+    calls = attempt(None)
+    for at, call in list(enumerate(calls))[calls.index("supervisor.end") :]:
+        attempt(Fault(Kind.FAIL, call, "recover", skip=calls[:at].count(call)))
 
 
 def test_a_fork_and_a_copy_have_their_own_and_a_snapshot_has_a_plain_drive(sim, client):

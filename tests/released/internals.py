@@ -3,8 +3,10 @@
 Each reader returns what today's code makes of the data, under the names that the release gave the fields.
 """
 
+import asyncio
 from contextlib import asynccontextmanager
 from types import SimpleNamespace
+from unittest.mock import AsyncMock
 
 from agentenv_host.cli.installation import TARGETS
 from agentenv_host.cluster import layout, shared_templates
@@ -69,7 +71,7 @@ class Tables:
         self._database = database
         self._catalog = catalog
         self._config = config
-        self._remote = RemoteSnapshots(store, None, database, home, stored_node_id(home), 1)
+        self._remote = RemoteSnapshots(store, None, database, home, stored_node_id(home), 1, iter)
 
     async def sandboxes(self, ids):
         return {record.id: record for record in await RecordStore(self._database).all()}
@@ -166,7 +168,7 @@ def read_small_files(home):
 
 def accepts_etcd_revision(home, cluster_id, revision):
     try:
-        Watermark(home / "cluster_revision").check(cluster_id, revision)
+        asyncio.run(Watermark(home / "cluster_revision").check(cluster_id, AsyncMock(return_value=revision)))
     except ConflictError:
         return False
     return True

@@ -52,7 +52,7 @@ class Node:
         async with self.catalog.lease() as lease:
             await self.pins.secure([KEY], lease)
             if not await asyncio.to_thread(self.store.has, KEY):
-                await asyncio.to_thread(self.store.put, KEY, [b"x"])
+                await self.pins.put(KEY, [b"x"])
             await asyncio.sleep(meanwhile)
             return await asyncio.to_thread(self.store.has, KEY)
 
@@ -156,3 +156,23 @@ async def test_a_sweep_that_timed_out_is_looked_for_only_while_it_may_land(node,
     listed.clear()
     await a.pins.collect()
     assert listed == []
+
+
+@pytest.mark.parametrize("folder", ["pins/", "layers/"])
+async def test_a_write_that_lands_after_its_collection_is_collected_too(node, tmp_path, monkeypatch, folder):
+    class Late(FolderStore):
+        def put(self, key, chunks):
+            if key.startswith(folder) and not late:
+                late.append((key, chunks))
+                raise UnavailableError("timed out")
+            super().put(key, chunks)
+
+    monkeypatch.setattr(pins, "REPEAT_S", 0)
+    late, a = [], await node("a", Late(tmp_path))
+    with pytest.raises(UnavailableError):
+        await a.use()
+    assert await a.pins.collect()
+    a.store.put(*late[0])
+    monkeypatch.setattr(pins, "ABANDONED_AFTER_S", 0)
+    assert not await a.pins.collect()
+    assert [key for folder in ("layers", "pins", "sweeps") for key in a.store.keys(folder)] == []

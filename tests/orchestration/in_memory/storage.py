@@ -6,6 +6,7 @@ import uuid
 
 from agentenv_host.plugin.blobs import FileBlob
 from agentenv_host.plugin.errors import DamagedError
+from agentenv_host.plugin.memory_patch import MemoryPatch
 from agentenv_host.plugin.storage import BlockStorage, Layer
 from tests.orchestration.in_memory.blocks import BLOCK_BYTES, Device, Image
 from tests.orchestration.in_memory.calls import call_of
@@ -152,6 +153,13 @@ class InMemoryStorage(BlockStorage):
     @call_of("storage")
     def disk_bytes(self, layers):
         return self.image_of(layers).count * BLOCK_BYTES
+
+    @call_of("storage")
+    def read_patch(self, layers, limit_bytes):
+        blocks = dict(sorted(self._open(layers).blocks.items()))
+        if len(blocks) * BLOCK_BYTES > limit_bytes or any(layer.remote for layer in layers):
+            return None
+        return MemoryPatch([range(n * BLOCK_BYTES, (n + 1) * BLOCK_BYTES) for n in blocks], b"".join(blocks.values()))
 
     @call_of("storage")
     def import_layer(self, layer_id, blob):

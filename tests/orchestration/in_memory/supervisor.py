@@ -17,7 +17,7 @@ class InMemoryProcess(Process):
         self.confinement = confinement
         self.first_name = None
         """If it is listed under an alias."""
-        self.guest = None
+        self.guest = self.memory_image = None
         self.cpu_s = self.more_bytes = 0
         self.exit = None
         self._waiters = []

@@ -2,7 +2,7 @@
 
 from agentenv_host.plugin import vmm
 from agentenv_host.plugin.errors import HostError
-from tests.orchestration.in_memory.blocks import PAGES, Image, ImageFile
+from tests.orchestration.in_memory.blocks import BLOCK_BYTES, PAGES, Image, ImageFile
 from tests.orchestration.in_memory.calls import call_of
 from tests.orchestration.in_memory.guest import FIRST_KERNEL, ROOT, Guest
 from tests.orchestration.in_memory.storage import InMemoryStorage
@@ -61,6 +61,7 @@ class InMemoryVmm(vmm.Vmm):
     name = "in-memory"
     starts_ahead = True
     changes_disks = True
+    patches_memory = True
 
     def __init__(self, host, version=None):
         self._host = host
@@ -89,6 +90,10 @@ class InMemoryVmm(vmm.Vmm):
     async def load_ahead(self, jail, machine, state):
         await self._load("vmm.load_ahead", jail, machine, state, frozen=True)
 
+    async def load_patched(self, jail, machine, state, patch):
+        """Under the name of a restore, so that a test need not know which of the two a resume is."""
+        await self._load("vmm.restore", jail, machine, state, frozen=True, patch=patch)
+
     async def boot(self, jail, machine, kernel_arguments):
         await self._load("vmm.boot", jail, machine, None, frozen=False)
         return InMemoryVm(self._host, jail.process)
@@ -103,7 +108,7 @@ class InMemoryVmm(vmm.Vmm):
             self._host.require(jail.process.version == self._version, "another version's provider attaches to a VMM")
         return InMemoryVm(self._host, jail.process)
 
-    async def _load(self, call, jail, machine, state, *, frozen):
+    async def _load(self, call, jail, machine, state, *, frozen, patch=None):
         if not jail.started:
             await self._run(jail)
         async with self._host.calls.making(call):
@@ -119,7 +124,8 @@ class InMemoryVmm(vmm.Vmm):
             else:
                 version, _, state = state.partition(b" ")
                 self._host.require(version.decode() == process.version, "a VMM loads another version's snapshot")
-                guest.restore(state, self._open(process, vmm.MEMORY_IMAGE, writable=False).values())
+                process.memory_image = self._open(process, vmm.MEMORY_IMAGE, writable=False)
+                guest.restore(state, _patched(process.memory_image.values(), patch))
             self._host.require(self.changes_disks or not machine.empty, "this VMM can have no empty drives")
             self._host.require(guest.kernel != FIRST_KERNEL or not machine.empty, "this guest can have no empty drives")
             process.guest, guest.is_frozen = guest, frozen
@@ -139,6 +145,13 @@ class InMemoryVmm(vmm.Vmm):
         devices = [each for each in attached if binds == [(each.path, writable)] and each.writable == writable]
         self._host.require(devices, f"the VMM in slot {process.slot} cannot open {target} with {writable=}")
         return devices[0]
+
+
+def _patched(values, patch):
+    values = list(values)
+    for count, each in enumerate(patch.ranges if patch else ()):
+        values[each.start // BLOCK_BYTES] = int.from_bytes(patch.data[count * BLOCK_BYTES :][:8])
+    return values
 
 
 def _binds(process, target):
