@@ -22,10 +22,11 @@ from agentenv_host.plugin.errors import (
     UnavailableError,
 )
 from agentenv_host.plugin.placement import Candidate, Placing
+from agentenv_plugins.cluster.moves import Moves
 from agentenv_plugins.cluster.ownership import Ownership
 from agentenv_plugins.cluster.peers import Peers, json_of
 from agentenv_plugins.cluster.placement import Placer
-from agentenv_plugins.cluster.sandbox_table import Row, SandboxTable
+from agentenv_plugins.cluster.sandbox_table import Row, SandboxTable, moved
 from agentenv_plugins.cluster.schema import Member
 from agentenv_plugins.cluster.session import Session
 from agentenv_plugins.cluster.settings import ClusterSettings
@@ -52,15 +53,17 @@ class Dispatcher:
         table: SandboxTable,
         ownership: Ownership,
         peers: Peers,
+        moves: Moves,
         node: Node,
     ) -> None:
         self._session = session
         self._table = table
         self._ownership = ownership
         self._peers = peers
+        self._moves = moves
         self._node = node
         self._store_timeout_s = settings.store_timeout_s * timeout_scale
-        self._placer = Placer(settings.candidates, self._ask, node.rank, timeout_scale)
+        self.placer = Placer(settings.candidates, self._ask, node.rank, timeout_scale)
 
     async def answer_candidacy(self, request: web.Request) -> web.Response:
         candidate = await self._node.candidacy(_PLACING.validate_json(await request.read()))
@@ -97,9 +100,12 @@ class Dispatcher:
         async def attempt(member: Member) -> web.StreamResponse:
             if member.id != self._node.id:
                 return await self._peers.relay(member, request, _NO_FORWARDING)
-            async with self._ownership.taking(row.sandbox_id):
+            async with self._moves.resuming(row.sandbox_id):
                 return await here(request)
 
+        owner = self._session.view.members.get(row.entry.node) if row.entry else None
+        if owner and owner.drained and await self._moves.wait_at(owner.id, row.sandbox_id):
+            raise moved(row.sandbox_id)  # it was not paused by a client, and keeps the timeout that it had
         if member := self.named_in(request):
             return await attempt(member)
         return await self._place_stored(row, attempt, anywhere=(await json_body(request)).get("memory") is False)
@@ -109,6 +115,8 @@ class Dispatcher:
 
         async def move(sandbox_id: str, timeout_s: int | None) -> str | None:
             async def attempt(member: Member) -> web.Response:
+                if timeout_s and member.protocol >= 2:
+                    return await self._moves.resume_on(member, sandbox_id, timeout_s)
                 path = f"/sandboxes/{sandbox_id}/resume" if timeout_s else TAKE + sandbox_id
                 return await self._peers.send(
                     member, "POST", path, json.dumps({"timeout": timeout_s}).encode(), _NO_FORWARDING
@@ -126,9 +134,10 @@ class Dispatcher:
                         return None
                     if (reply := await self._place_stored(row, attempt, anywhere=not timeout_s)).status < 300:
                         return None
-                    return f"{sandbox_id} stays paused: {json_of(reply)['message']}"
+                    problem = json_of(reply)["message"]
             except AgentenvError as error:
-                return f"{sandbox_id} stays paused: {error}"
+                problem = str(error)
+            return None if await self._has_left(sandbox_id) else f"{sandbox_id} stays paused: {problem}"
 
         return list(filter(None, await asyncio.gather(*(move(*pair) for pair in timeouts_s.items()))))
 
@@ -138,6 +147,14 @@ class Dispatcher:
         if not (member := self._session.view.members.get(self._node.id if name == "self" else name)):
             raise InvalidError(f"{NODE_HEADER} names no node of the cluster: {name[:64]!r}")
         return member
+
+    async def _has_left(self, sandbox_id: str) -> bool:
+        """Whether it runs elsewhere or has ended, as when a client's request has overtaken its move."""
+        try:
+            entry = (await self._table.read(sandbox_id)).entry
+        except UnavailableError:
+            return False
+        return not entry or (entry.node != self._node.id and entry.state == "running")
 
     async def _place_stored(self, row: Row, attempt: Attempt, *, anywhere: bool) -> web.StreamResponse:
         assert row.entry
@@ -156,10 +173,10 @@ class Dispatcher:
             raise ConflictError(f"no node of the cluster runs what made the snapshot: {made_by}", hint=hint)
         undrained = [member for member in compatible if not (self._node.drained if member.id == me else member.drained)]
         refusal: web.StreamResponse | AgentenvError = CapacityError(f"{HOST_IS_FULL}: no node will take it")
-        async with aclosing(self._placer.choices(placing, undrained, likely)) as choices:
+        async with aclosing(self.placer.choices(placing, undrained, likely)) as choices:
             async for member in choices:
                 try:
-                    with self._placer.sending_to(member):
+                    with self.placer.sending_to(member):
                         refusal = await attempt(member)
                     if refusal.status not in _REFUSALS:
                         break

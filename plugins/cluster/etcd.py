@@ -3,24 +3,20 @@
 The maintained Python clients either block or bring gRPC's own threads. The gateway needs only aiohttp.
 """
 
-import json
+import time
 from base64 import b64decode, b64encode
-from collections.abc import AsyncIterator, Iterator, Sequence
-from contextlib import contextmanager
+from collections.abc import AsyncGenerator, AsyncIterator, Sequence
+from contextlib import aclosing
 from dataclasses import dataclass
-from typing import Any
-
-import aiohttp
+from typing import NamedTuple
 
 from agentenv_host.plugin.errors import UnavailableError
-from agentenv_plugins.cluster.keepalive import keepalive_connector
+from agentenv_plugins.cluster.etcd_members import EtcdMembers, Json
 from agentenv_plugins.cluster.settings import ClusterSettings
 
-MAX_OPERATIONS = 128
-"""etcd's default limit for one transaction."""
+OPERATIONS_IN_A_LIST = 100
+"""By default etcd takes 128, less those of the transactions around it."""
 PAGE = 5000
-
-Json = dict[str, Any]
 
 
 class CompactedError(UnavailableError):
@@ -35,8 +31,20 @@ class Item:
     revision: int
 
 
-def _base64(content: str | bytes) -> str:
-    return b64encode(content.encode() if isinstance(content, str) else content).decode()
+class Range(NamedTuple):
+    start: str
+    end: str
+
+    def as_json(self) -> Json:
+        return {"key": _base64(self.start), "range_end": _base64(self.end)}
+
+
+def under(prefix: str) -> Range:
+    return Range(prefix, prefix[:-1] + chr(ord(prefix[-1]) + 1))
+
+
+def _base64(content: str) -> str:
+    return b64encode(content.encode()).decode()
 
 
 def _item(fields: Json, *, deleted: bool = False) -> Item:
@@ -44,8 +52,16 @@ def _item(fields: Json, *, deleted: bool = False) -> Item:
     return Item(b64decode(fields["key"]).decode(), value, int(fields["mod_revision"]))
 
 
-def _prefix_range(folder: str) -> Json:
-    return {"key": _base64(f"{folder}/"), "range_end": _base64(f"{folder}0")}  # "0" comes next after "/"
+def _found(response: Json) -> Item | None:
+    return next(map(_item, response["response_range"].get("kvs", ())), None)
+
+
+def _read(key: str) -> Json:
+    return {"request_range": {"key": _base64(key)}}
+
+
+def _nested(conditions: Sequence[Json], then: Sequence[Json], otherwise: Sequence[Json] = ()) -> Json:
+    return {"request_txn": {"compare": conditions, "success": then, "failure": otherwise}}
 
 
 def put(key: str, value: str, lease: int = 0) -> Json:
@@ -54,6 +70,10 @@ def put(key: str, value: str, lease: int = 0) -> Json:
 
 def delete(key: str) -> Json:
     return {"request_delete_range": {"key": _base64(key)}}
+
+
+def delete_all(keys: Range) -> Json:
+    return {"request_delete_range": keys.as_json()}
 
 
 def unchanged(key: str, revision: int) -> Json:
@@ -72,121 +92,110 @@ def present(key: str) -> Json:
     return absent(key) | {"result": "GREATER"}
 
 
-class Etcd:
-    """A failed call raises UnavailableError and is not retried, since it may have taken effect."""
+def empty(keys: Range) -> Json:
+    return absent(keys.start) | keys.as_json()
 
-    def __init__(self, settings: ClusterSettings, timeout_scale: float) -> None:
-        self._settings = settings
-        self._endpoints = list(settings.etcd)
-        self._timeout_s = settings.timeout_s * timeout_scale
-        self._token: str | None = None
-        self._session = aiohttp.ClientSession(
-            connector=keepalive_connector(settings.tls(for_etcd=True), self._timeout_s),
-            # An etcd member that loses its leader then ends our watch, rather than leave it silent.
-            headers={"Grpc-Metadata-Hasleader": "true"},
-        )
+
+class Etcd:
+    """A call raises UnavailableError only when no member has served it. A commit may then still have taken effect."""
+
+    def __init__(self, settings: ClusterSettings, timeout_scale: float, receipts: str) -> None:
+        """Nobody else may write the keys that start with `receipts`."""
+        self._members = EtcdMembers(settings, timeout_scale)
+        self._receipts = receipts
+        self._free_receipts: list[str] = []
+        self._receipt_count = 0
+        self._serial = time.time_ns()
 
     async def close(self) -> None:
-        await self._session.close()
+        await self._members.close()
 
     async def get(self, *keys: str) -> list[Item | None]:
         """A linearizable read of all the keys at one revision."""
-        reply = await self._call("kv/txn", {"success": [{"request_range": {"key": _base64(key)}} for key in keys]})
-        return [next(map(_item, each["response_range"].get("kvs", ())), None) for each in reply["responses"]]
+        reply = await self._members.call("kv/txn", {"success": list(map(_read, keys))})
+        return list(map(_found, reply["responses"]))
 
     async def revision(self, key: str) -> int:
         """The current revision of the whole store. `key` is any key that we may read."""
-        return int((await self._call("kv/range", {"key": _base64(key)}))["header"]["revision"])
+        return int((await self._members.call("kv/range", {"key": _base64(key)}))["header"]["revision"])
 
-    async def scan(self, folder: str, revision: int) -> AsyncIterator[Item]:
-        query = _prefix_range(folder) | {"limit": PAGE, "revision": revision}
+    async def scan(self, keys: Range, revision: int = 0) -> AsyncIterator[Item]:
+        """All at one revision: by default, the current one."""
+        query = keys.as_json() | {"limit": PAGE, "revision": revision}
         while True:
-            reply = await self._call("kv/range", query)
+            reply = await self._members.call("kv/range", query)
             for item in map(_item, reply.get("kvs", ())):
                 yield item
             if not reply.get("more"):
                 return
-            query["key"] = _base64(f"{item.key}\0")
+            query |= {"key": _base64(f"{item.key}\0"), "revision": query["revision"] or reply["header"]["revision"]}
 
     async def commit(self, conditions: Sequence[Json], operations: Sequence[Json]) -> int | None:
-        """The new revision, or None if a condition does not hold."""
-        reply = await self._call("kv/txn", {"compare": conditions, "success": operations})
-        return int(reply["header"]["revision"]) if reply.get("succeeded") else None
+        """The new revision, or None if a condition does not hold.
+
+        It takes effect once, though it may be sent to several members, and a frozen one may act on it much later.
+        Each commit has a receipt key to itself, and runs only if its serial number is above the one there. It leaves
+        its number and its outcome there, which is what a repeat finds.
+        """
+        if not self._free_receipts:
+            self._free_receipts.append(f"{self._receipts}{self._receipt_count}")
+            self._receipt_count += 1
+        receipt = self._free_receipts.pop()
+        try:
+            return await self._commit_once(receipt, conditions, operations)
+        finally:
+            self._free_receipts.append(receipt)
+
+    async def _commit_once(self, receipt: str, conditions: Sequence[Json], operations: Sequence[Json]) -> int | None:
+        starts = range(0, len(operations), OPERATIONS_IN_A_LIST)
+        lists = [_nested([], operations[start : start + OPERATIONS_IN_A_LIST]) for start in starts]
+        while True:
+            self._serial += 1
+            serial = f"{self._serial:020}"
+            done, refused = f"{serial} done", f"{serial} refused"
+            is_new = equal(receipt, serial) | {"result": "LESS"}  # which no absent key is
+            make_receipt = _nested([absent(receipt)], [put(receipt, "0")])
+            request = {
+                "compare": [is_new, *conditions],
+                "success": [put(receipt, done), *lists],  # etcd checks its quota only if a put is at this level
+                "failure": [_read(receipt), _nested([is_new], [put(receipt, refused)], [make_receipt])],
+            }
+            reply = await self._members.call("kv/txn", request)
+            if reply.get("succeeded"):
+                return int(reply["header"]["revision"])
+            read, refusing = reply["responses"]
+            if refusing["response_txn"].get("succeeded"):
+                return None
+            if (found := _found(read)) and found.value:
+                if (text := found.value.decode()) in (done, refused):
+                    return found.revision if text == done else None
+                self._serial = max(self._serial, int(text.split()[0]))  # the clock has gone back since the last agent
 
     async def grant(self, ttl_s: int) -> int:
-        return int((await self._call("lease/grant", {"TTL": ttl_s}))["ID"])
+        """A repeat leaves a lease with no keys, which expires."""
+        return int((await self._members.call("lease/grant", {"TTL": ttl_s}))["ID"])
 
     async def renew(self, lease: int) -> bool:
         """False if the lease has expired."""
-        return int((await self._call("lease/keepalive", {"ID": lease}))["result"].get("TTL", 0)) > 0
+        return int((await self._members.call("lease/keepalive", {"ID": lease}))["result"].get("TTL", 0)) > 0
 
-    async def watch(self, folder: str, after_revision: int) -> AsyncIterator[list[Item]]:
-        """Yields changes in order, grouped by transaction. It ends only by raising."""
-        request = {"create_request": _prefix_range(folder) | {"start_revision": after_revision + 1}}
-        options: Json = {"timeout": aiohttp.ClientTimeout(connect=self._timeout_s), "headers": self._auth_headers()}
-        with self._current_endpoint() as endpoint:
-            async with self._session.post(f"{endpoint}/v3/watch", json=request, **options) as reply:
-                pending = bytearray()
-                async for chunk in reply.content.iter_any():  # a line can be far over aiohttp's limit for one
-                    pending += chunk
-                    if b"\n" in chunk:
-                        *lines, pending = pending.split(b"\n")
-                        for line in lines:
-                            yield _changes(json.loads(line))
-            raise ConnectionError("it ended the watch")
-
-    async def _call(self, method: str, request: Json) -> Json:
-        settings = self._settings
-        reply = await self._post(method, request) if self._token or not settings.etcd_password else None
-        if settings.etcd_password and (reply is None or "auth" in _error_of(reply)):  # tokens expire
-            self._token = None
-            login = {"name": settings.etcd_user, "password": settings.etcd_password.get_secret_value()}
-            self._token = _checked(await self._post("auth/authenticate", login))["token"]
-            reply = await self._post(method, request)
-        return _checked(reply or {})
-
-    async def _post(self, method: str, request: Json) -> Json:
-        options: Json = {"timeout": aiohttp.ClientTimeout(self._timeout_s), "headers": self._auth_headers()}
-        with self._current_endpoint() as endpoint:
-            async with self._session.post(f"{endpoint}/v3/{method}", json=request, **options) as reply:
-                text = await reply.text()
-            if reply.status == 503 or not text.startswith("{"):
-                raise ConnectionError(text[:200].strip())
-            answer: Json = json.loads(text)
-            return answer
-
-    def _auth_headers(self) -> dict[str, str]:
-        return {"Authorization": self._token} if self._token else {}
-
-    @contextmanager
-    def _current_endpoint(self) -> Iterator[str]:
-        """Yields the endpoint to call. After a failure, the next call goes to another."""
-        endpoint = self._endpoints[0]
+    async def revoke(self, lease: int) -> None:
+        """With its keys. One that is gone already is no error."""
         try:
-            yield endpoint
-        except (aiohttp.ClientError, OSError, ValueError) as error:
-            self._token = None  # a restored etcd hangs on a token that is newer than its data, rather than refuse it
-            if self._endpoints[0] == endpoint:
-                self._endpoints.append(self._endpoints.pop(0))
-            raise UnavailableError(f"etcd at {endpoint} is not answering: {str(error) or 'timed out'}") from error
+            await self._members.call("lease/revoke", {"ID": lease})
+        except UnavailableError as error:
+            if "lease not found" not in error.message:
+                raise
 
-
-def _error_of(reply: Json) -> str:
-    """The error message, if any. Its shape differs in streams, and from etcd 3.6."""
-    error = reply.get("error") or reply.get("message") or ""
-    return str(error.get("message") if isinstance(error, dict) else error)
-
-
-def _checked(reply: Json) -> Json:
-    if error := _error_of(reply):
-        raise UnavailableError(f"etcd refused: {error[:200]}")
-    return reply
-
-
-def _changes(reply: Json) -> list[Item]:
-    result = _checked(reply)["result"]
-    if result.get("compact_revision"):
-        raise CompactedError("etcd has compacted changes that this node has not seen")
-    if result.get("canceled"):
-        raise UnavailableError(f"etcd ended the watch: {result.get('cancel_reason')}")
-    return [_item(event["kv"], deleted=event.get("type") == "DELETE") for event in result.get("events", ())]
+    async def watch(self, keys: Range, after_revision: int) -> AsyncGenerator[tuple[list[Item], int], None]:
+        """Yields changes in order, and the revision up to which all have come. It ends only by raising."""
+        request = keys.as_json() | {"start_revision": after_revision + 1, "progress_notify": True}
+        async with aclosing(self._members.stream("watch", {"create_request": request})) as results:
+            async for result in results:
+                if result.get("compact_revision"):
+                    raise CompactedError("etcd has compacted changes that this node has not seen")
+                if result.get("canceled"):
+                    raise UnavailableError(f"etcd ended the watch: {result.get('cancel_reason')}")
+                items = [_item(each["kv"], deleted=each.get("type") == "DELETE") for each in result.get("events", ())]
+                if not result.get("created"):
+                    yield items, items[-1].revision if items else int(result["header"]["revision"])

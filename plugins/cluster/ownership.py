@@ -27,10 +27,11 @@ class Ownership:
         self._node = node
         self.offered: set[str] = set()
         self._dirty: set[str] = set()
+        self._doubted: set[str] = set()
         self._failures: dict[str, tuple[float, str]] = {}
         self._queue = asyncio.Queue[str]()
         self._locks = weakref.WeakValueDictionary[str, asyncio.Lock]()
-        session.on_change = self._on_change
+        session.on_connect, session.on_change, session.on_doubt = self.offered.clear, self._on_change, self._on_doubt
 
     def notice(self, sandbox_id: str) -> None:
         """Queues the sandbox for reconciliation."""
@@ -91,15 +92,19 @@ class Ownership:
         await self._table.set(row, "locked")
         log.info("sandbox %s has come from node %s", sandbox_id, entry.node)
 
-    def _on_change(self, sandbox_ids: Iterable[str] | None) -> None:
-        routes, me = self._session.view.routes, self._node.id
+    def _on_change(self, sandbox_ids: Iterable[str]) -> None:
+        for sandbox_id in filter(self._concerns_us, sandbox_ids):
+            self.notice(sandbox_id)
+
+    def _on_doubt(self, sandbox_ids: Iterable[str] | None) -> None:
         if sandbox_ids is None:
-            self.offered.clear()
-            sandbox_ids = {*self._node.sandbox_ids(), *(each for each, route in routes.items() if route.node == me)}
-        for sandbox_id in sandbox_ids:
-            route = routes.get(sandbox_id)
-            if (route and route.node == me) or self._node.resident(sandbox_id):
-                self.notice(sandbox_id)
+            sandbox_ids = {*self._node.sandbox_ids(), *self._session.view.owned}
+        for sandbox_id in filter(self._concerns_us, sandbox_ids):
+            self._doubted.add(sandbox_id)
+            self.notice(sandbox_id)
+
+    def _concerns_us(self, sandbox_id: str) -> bool:
+        return sandbox_id in self._session.view.owned or bool(self._node.resident(sandbox_id))
 
     async def _work(self) -> None:
         while True:
@@ -119,6 +124,7 @@ class Ownership:
                     is_a_bug = not isinstance(error, AgentenvError)
                     log.error("cannot tell the cluster of sandbox %s: %s", sandbox_id, error, exc_info=is_a_bug)
                 self._failures[sandbox_id] = time.monotonic(), str(error)
+                self._doubted.add(sandbox_id)
                 self.notice(sandbox_id)
 
     async def _reconcile(self, sandbox_id: str) -> None:
@@ -127,15 +133,18 @@ class Ownership:
         if resident and (resident.state == "passing" or await self._is_in_sync(resident)):
             return
 
+        self._doubted.discard(sandbox_id)
         row, resident = await self._table.read(sandbox_id), self._node.resident(sandbox_id)
         is_ours = bool(row.entry and row.entry.node == me)
+        if row.indexed_as != (row.entry.state if row.entry and is_ours else None):
+            await self._table.mend_index(me, row)
         if not (resident and is_ours):
             self.offered.discard(sandbox_id)
         if not resident:
             if is_ours:
                 await self._close(row)
         elif resident.state == "passing":
-            return
+            self._doubted.add(sandbox_id)
         elif is_ours:
             await self._update(row, resident)
         elif row.entry or row.tombstone or resident.released:
@@ -145,8 +154,9 @@ class Ownership:
             await self._table.register(resident, resident.state)
 
     async def _is_in_sync(self, resident: Resident) -> bool:
-        wanted, route = await self._wanted_state(resident), self._session.view.routes.get(resident.sandbox_id)
-        return route == (self._node.id, wanted) and (wanted != "stored" or resident.sandbox_id in self.offered)
+        sandbox_id, wanted = resident.sandbox_id, await self._wanted_state(resident)
+        is_indexed = sandbox_id not in self._doubted and self._session.view.owned.get(sandbox_id) == wanted
+        return is_indexed and (wanted != "stored" or sandbox_id in self.offered)
 
     async def _wanted_state(self, resident: Resident) -> State:
         if resident.state != "paused":

@@ -45,8 +45,10 @@ class Placer:
         self._straggler_s = STRAGGLER_S * timeout_scale
         self._in_flight = Counter[str]()
 
-    async def choices(self, placing: Placing, members: Collection[Member], likely: str) -> AsyncGenerator[Member, None]:
-        """Yields nodes to try, best first, and last of all one that is full.
+    async def choices(
+        self, placing: Placing, members: Collection[Member], likely: str, *, may_queue: bool = True
+    ) -> AsyncGenerator[Member, None]:
+        """Yields nodes to try, best first, and last of all, with `may_queue`, one that is full.
 
         Each round polls a few. The first includes `likely` and the template's preferred node, which tend to hold the
         layers.
@@ -61,10 +63,10 @@ class Placer:
             for candidate in (
                 self._rank(placing, answers) if (answers := await self._poll(placing, asked.values())) else ()
             ):
-                if candidate.lack:
-                    full.append(asked[candidate.node_id])
-                else:
+                if not candidate.lack:
                     yield asked[candidate.node_id]
+                elif may_queue:
+                    full.append(asked[candidate.node_id])
         for member in full[:1]:  # it will queue the sandbox, and one such wait is enough
             yield member
 

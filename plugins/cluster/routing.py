@@ -18,6 +18,9 @@ from agentenv_host.plugin.proxy import Peer
 from agentenv_plugins.cluster.dispatch import CANDIDACY, NODE_HEADER, TAKE, Dispatcher, json_body
 from agentenv_plugins.cluster.failover import Failover
 from agentenv_plugins.cluster.lists import Lists
+from agentenv_plugins.cluster.locator import Locator
+from agentenv_plugins.cluster.moves import Moves
+from agentenv_plugins.cluster.overflow import store_if_full
 from agentenv_plugins.cluster.peers import AS_CLIENT_HEADER, BrokenOffError, Peers, json_of
 from agentenv_plugins.cluster.placement import preferred_node
 from agentenv_plugins.cluster.sandbox_table import Row, SandboxTable
@@ -47,8 +50,10 @@ class RequestRouter:
     table: SandboxTable
     failover: Failover
     dispatcher: Dispatcher
+    moves: Moves
     peers: Peers
     lists: Lists
+    locator: Locator
     timeout_scale: float
 
     async def for_guest(self, sandbox_id: str | None, method: str, path: str, proof: str) -> Peer | None:
@@ -56,6 +61,7 @@ class RequestRouter:
         if sandbox_id is None:
             owner = None if hops else await self._signer(method, path)
         else:
+            await self.moves.wait(sandbox_id)
             owner = await self._owner(sandbox_id, hops) if _SANDBOX_ID.fullmatch(sandbox_id) else None
         return self.peers.proxy_peer(owner, method, path, hops) if owner else None
 
@@ -70,10 +76,12 @@ class RequestRouter:
     async def _route(self, request: web.Request, here: Handler) -> web.StreamResponse:
         path, is_relayed = request.path, self.peers.hops(request)
         if named := _SANDBOX.fullmatch(path):
-            for _ in range(ATTEMPTS - 1):
-                with suppress(MovedError):
-                    return await self._for_sandbox(named[1], named[2], request, here)
-            return await self._for_sandbox(named[1], named[2], request, here)
+            await self.moves.wait(named[1])
+            with self.moves.serving(named[1]):
+                for _ in range(ATTEMPTS - 1):
+                    with suppress(MovedError):
+                        return await self._for_sandbox(named[1], named[2], request, here)
+                return await self._for_sandbox(named[1], named[2], request, here)
         if request.method == "POST" and path in _CREATES:
             return await self.dispatcher.create(request, here)
         if is_relayed and path == CANDIDACY:
@@ -105,12 +113,18 @@ class RequestRouter:
             NODE_HEADER in request.headers or AS_CLIENT_HEADER in request.headers or not self.peers.hops(request)
         )
         may_resume = request.method == "POST" and action in ("connect", "resume")
+        if may_resume and NODE_HEADER not in request.headers:
+            is_placed |= await store_if_full(sandbox_id, self.node, self.session, self.table, self.timeout_scale)
         if may_resume and is_placed and (row := await self._if_stored(sandbox_id, request)):
             return await self.dispatcher.resume(row, request, here)
         if owner := await self._owner(
             sandbox_id, self.peers.hops(request), killing=request.method == "DELETE" and not action
         ):
-            return await self.peers.relay(owner, request)
+            try:
+                return await self.peers.relay(owner, request)
+            finally:
+                if request.method != "GET" and action in (None, "pause"):  # after which it may turn up anywhere
+                    self.locator.forget(sandbox_id)
         # A plugin's route may name a template too.
         if (request.method == "POST" and action not in _WITHOUT_TEMPLATES) or "since" in request.query:
             await self.session.catch_up()
@@ -137,10 +151,11 @@ class RequestRouter:
         return None
 
     async def _is_paused(self, sandbox_id: str, node_id: str) -> bool:
-        """Asks the owning node, since a pause returns before etcd is updated."""
+        """Asks the owning node, since a pause returns before etcd is updated. That also asks for its upload."""
         if member := self._other(node_id):
-            reply = await self.peers.ask(member, "GET", f"/sandboxes/{sandbox_id}")
+            reply = await self.peers.ask(member, "GET", f"/sandboxes/{sandbox_id}?waitForStored={POLL_S}")
             return reply.status == 200 and json_of(reply)["state"] == "paused"
+        self.node.request_upload(sandbox_id)
         return bool((resident := self.node.resident(sandbox_id)) and resident.state == "paused")
 
     async def _owner(self, sandbox_id: str, hops: int, *, killing: bool = False) -> Member | None:
@@ -148,16 +163,18 @@ class RequestRouter:
         resident = self.node.resident(sandbox_id)
         if resident and not resident.released:
             return None
-        # For a relayed request, ask etcd: our routing table may be as stale as the sender's.
-        route = None if resident or hops else self.session.view.routes.get(sandbox_id)
-        if route and (member := self._other(route.node)):
+        # For a relayed request, ask etcd: what we remember may be as stale as what the sender does.
+        if not (resident or hops) and (member := self.locator.remembered(sandbox_id)):
             return member
         try:
             row = await self.table.read(sandbox_id)
         except UnavailableError:
             if resident or await self.node.ending_of(sandbox_id):
                 return None
+            if not hops and (member := await self.locator.search(sandbox_id)):
+                return member
             raise
+        self.locator.forget(sandbox_id)
         if (known := row.entry or row.tombstone) and not current_caller().may_reach(known.team):
             return None  # and nothing is failed over for a stranger
         if entry := row.entry:
@@ -165,6 +182,8 @@ class RequestRouter:
                 await self.failover.fail_over(row, killing=killing)
                 if killing and entry.state == "paused":
                     raise web.HTTPNoContent
+            elif entry.state == "running":
+                self.locator.remember(sandbox_id, entry.node)
             return self._other(entry.node)
         if resident:  # it ended elsewhere while this node was out of the cluster
             await self.node.give_up(sandbox_id, row.tombstone.ending if row.tombstone else None)

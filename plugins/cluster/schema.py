@@ -2,17 +2,24 @@
 
 from typing import Literal
 
+from pydantic import Field
+
 from agentenv_host.plugin.callers import DEFAULT_TEAM
 from agentenv_host.plugin.cluster import Parcel
 from agentenv_host.plugin.cpu import Processor
 from agentenv_host.plugin.sandboxes import Ending
 from agentenv_host.plugin.stored import Stored, Team
+from agentenv_plugins.cluster.etcd import Range, under
 
 State = Literal["running", "paused", "stored", "locked"]
 """`paused`: only on its node's disk. `stored`: any node can resume it. `locked`: stored, and its node is resuming it.
 
 Stored and locked sandboxes have a parcel.
 """
+
+
+PROTOCOL = 2
+"""Of this node. Those of the first release have 1: they keep no index, and watch every sandbox's entry."""
 
 
 class _Value(Stored):
@@ -25,8 +32,11 @@ class Member(_Value):
     platform: str
     drained: bool
     labels: dict[str, str]
+    services: dict[str, str] = Field(default={}, exclude_if=lambda services: not services)
+    """The URLs that its plugins have announced."""
     other_platforms: tuple[str, ...] = ()
     processor: Processor | None = None
+    protocol: int = 1
 
     def can_restore(self, parcel: Parcel) -> bool:
         """A node of the first release has no `processor`, and could not read a manifest that has one."""
@@ -43,6 +53,19 @@ class Entry(_Value):
     team: Team = DEFAULT_TEAM
 
 
+class Owned(_Value):
+    """A row of a node's index. It is written in the transaction that writes the entry."""
+
+    state: State
+
+
+class Owner(_Value):
+    """Says that a node may own sandboxes. Unlike its membership, it outlasts the node."""
+
+    indexed: bool
+    """Whether its index has them all."""
+
+
 class Tombstone(_Value):
     """What remains of an ended sandbox, until its lease expires."""
 
@@ -54,21 +77,35 @@ class Tombstone(_Value):
     team: Team = DEFAULT_TEAM
 
 
+class Removed(_Value):
+    """Says that a node's pins may have been taken away. The node itself deletes this, once it has renewed them."""
+
+
 class StoredParcel(_Value):
     parcel: Parcel
 
 
 class Keys:
-    """Every node watches the keys under `live`. The rest are read on demand."""
+    """A node watches `membership`, `names` and its own index. The rest are read on demand."""
 
     def __init__(self, cluster_name: str) -> None:
-        root = f"/{cluster_name}"
-        self.live = f"{root}/live"
-        self.identity = f"{self.live}/id"
-        self.members = f"{self.live}/nodes/"
-        self.entries = f"{self.live}/sandboxes/"
-        self.templates = f"{self.live}/templates/"
-        self.templates_changed = f"{self.live}/templates-changed"
+        root = self._root = f"/{cluster_name}"
+        self.identity = f"{root}/live/id"
+        self.members = f"{root}/live/nodes/"
+        self.owners = f"{root}/live/owners/"
+        self.entries = f"{root}/live/sandboxes/"
+        self.templates = f"{root}/live/templates/"
+        self.templates_changed = f"{root}/live/templates-changed"
         self.parcels = f"{root}/parcels/"
         self.tombstones = f"{root}/ended/"
+        self.leases = f"{root}/leases/"
+        self.removed = f"{root}/removed/"
         self.plugins = f"{root}/plugins/"
+        self.membership = Range(self.identity, under(self.owners).end)
+        self.names = under(f"{root}/live/templates")
+
+    def index_of(self, node_id: str) -> str:
+        return f"{self._root}/owned/{node_id}/"
+
+    def receipts_of(self, node_id: str) -> str:
+        return f"{self._root}/receipts/{node_id}/"

@@ -26,6 +26,11 @@ class ClusterSettings(Settings):
     etcd_key: Path | None = None
     authority: Path | None = None
     """A CA certificate for etcd and the nodes, trusted besides the system's."""
+    certificate: Path | None = None
+    """A client certificate for the other nodes."""
+    key: Path | None = None
+    mutual_tls: bool = False
+    """Whether to refuse another node's call that comes without a client certificate."""
     labels: dict[str, str] = Field(default={})
     candidates: int = Field(default=4, ge=2)
     lost_after_s: int = Field(default=60, ge=2)
@@ -38,9 +43,11 @@ class ClusterSettings(Settings):
     def _is_complete(self) -> Self:
         if self.model_fields_set and not (self.etcd and self.url and self.secret):
             raise ValueError("it needs etcd, url and secret")
-        for first, second in (("etcd_user", "etcd_password"), ("etcd_certificate", "etcd_key")):
+        for first, second in (("etcd_user", "etcd_password"), ("etcd_certificate", "etcd_key"), ("certificate", "key")):
             if bool(getattr(self, first)) != bool(getattr(self, second)):
                 raise ValueError(f"give both {first} and {second}, or neither")
+        if self.mutual_tls and not (self.certificate and str(self.url).startswith("https:")):
+            raise ValueError("mutual_tls needs a certificate, and a url with https")
         return self
 
     def tls(self, *, for_etcd: bool) -> ssl.SSLContext:
@@ -50,8 +57,9 @@ class ClusterSettings(Settings):
         try:
             if self.authority:
                 context.load_verify_locations(self.authority)
-            if for_etcd and self.etcd_certificate:
-                context.load_cert_chain(self.etcd_certificate, self.etcd_key, password=b"")
+            certificate, key = (self.etcd_certificate, self.etcd_key) if for_etcd else (self.certificate, self.key)
+            if certificate:
+                context.load_cert_chain(certificate, key, password=b"")
         except OSError as error:
             hint = "they must be PEM files, and the key without a password"
             raise InvalidError(f"cannot load the certificates of [cluster]: {error.strerror}", hint=hint) from error

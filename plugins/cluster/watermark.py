@@ -1,5 +1,6 @@
 """The highest etcd revision that this node has seen. This is a stored format."""
 
+from collections.abc import Awaitable, Callable
 from contextlib import suppress
 from pathlib import Path
 from typing import Literal
@@ -27,8 +28,11 @@ class Watermark:
         with suppress(FileNotFoundError, ValidationError):  # it is not written durably
             self._mark = _Mark.model_validate_json(path.read_bytes())
 
-    def check(self, cluster_id: str, revision: int) -> None:
-        if cluster_id == self._mark.cluster_id and (self._mark.went_back or revision < self._mark.revision):
+    async def check(self, cluster_id: str, read_revision: Callable[[], Awaitable[int]]) -> None:
+        """Against the mark from before the read, which may advance meanwhile. The verdict lasts, so it reads twice."""
+        if (mark := self._mark).cluster_id != cluster_id:
+            return
+        if mark.went_back or (await read_revision() < mark.revision and await read_revision() < mark.revision):
             self._mark = self._mark.model_copy(update={"went_back": True})
             self.save()
             raise ConflictError(
@@ -37,7 +41,8 @@ class Watermark:
             )
 
     def advance(self, cluster_id: str, revision: int) -> None:
-        self._mark = _Mark(cluster_id=cluster_id, revision=revision)
+        if cluster_id != self._mark.cluster_id or (revision > self._mark.revision and not self._mark.went_back):
+            self._mark = _Mark(cluster_id=cluster_id, revision=revision)
 
     def save(self) -> None:
         """Runs in a thread, so the mark may advance meanwhile."""

@@ -21,11 +21,17 @@ class Group(Body):
     metadata: Annotated[dict[str, str], Field(max_length=MAX_METADATA_KEYS), AfterValidator(_selects_some)]
 
 
-class PauseGroup(Group):
+class GroupPage(Group):
+    limit: int | None = Field(default=None, ge=1)
+    """The most sandboxes to act on. The report then has a token for the rest."""
+    next_token: str = Field(default="", pattern=r"^(\w{1,64}\.\w{0,64})?$")
+
+
+class PauseGroup(GroupPage):
     memory: bool = True
 
 
-class ResumeGroup(Group):
+class ResumeGroup(GroupPage):
     timeout: Timeout = 300
 
 
@@ -55,3 +61,4 @@ class GroupReport(Reply):
     """No sandbox failed, and every node answered."""
     sandboxes: list[MemberOutcome]
     unanswered_nodes: list[UnansweredNode]
+    next_token: str | None = None

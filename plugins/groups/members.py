@@ -14,8 +14,10 @@ LIST_TIMEOUT_S = 10
 
 
 class Members(Protocol):
-    async def find(self, metadata: Mapping[str, str]) -> Mapping[str, Sequence[str] | AgentenvError]:
-        """By node, the ids of its sandboxes, or why it did not give them."""
+    def node_ids(self) -> Sequence[str]: ...
+
+    async def find(self, node_id: str, metadata: Mapping[str, str]) -> Sequence[str] | AgentenvError:
+        """The ids of that node's sandboxes, or why it did not give them."""
 
     async def is_paused(self, sandbox_id: str) -> bool: ...
     async def pause(self, sandbox_id: str, *, memory: bool) -> None: ...
@@ -27,8 +29,11 @@ class Members(Protocol):
 class LocalMembers:
     _sandboxes: Sandboxes
 
-    async def find(self, metadata: Mapping[str, str]) -> Mapping[str, Sequence[str]]:
-        return {"self": [each.sandbox_id for each in await self._sandboxes.matching(metadata)]}
+    def node_ids(self) -> Sequence[str]:
+        return ["self"]
+
+    async def find(self, node_id: str, metadata: Mapping[str, str]) -> Sequence[str]:
+        return [each.sandbox_id for each in await self._sandboxes.matching(metadata)]
 
     async def is_paused(self, sandbox_id: str) -> bool:
         return (await self._sandboxes.get(sandbox_id)).state == "paused"
@@ -50,18 +55,17 @@ class ClusterMembers:
     _nodes: Nodes
     _timeout_scale: float
 
-    async def find(self, metadata: Mapping[str, str]) -> Mapping[str, Sequence[str] | AgentenvError]:
-        async def ask(node_id: str) -> Sequence[str] | AgentenvError:
-            try:
-                async with asyncio.timeout(LIST_TIMEOUT_S * self._timeout_scale):
-                    return list(await self._nodes.call(node_id, "POST", MEMBERS_PATH, {"metadata": metadata}))
-            except TimeoutError:
-                return UnavailableError(f"node {node_id} is not answering")
-            except AgentenvError as error:
-                return error
+    def node_ids(self) -> Sequence[str]:
+        return self._nodes.ids()
 
-        node_ids = self._nodes.ids()
-        return dict(zip(node_ids, await asyncio.gather(*map(ask, node_ids)), strict=True))
+    async def find(self, node_id: str, metadata: Mapping[str, str]) -> Sequence[str] | AgentenvError:
+        try:
+            async with asyncio.timeout(LIST_TIMEOUT_S * self._timeout_scale):
+                return list(await self._nodes.call(node_id, "POST", MEMBERS_PATH, {"metadata": metadata}))
+        except TimeoutError:
+            return UnavailableError(f"node {node_id} is not answering")
+        except AgentenvError as error:
+            return error
 
     async def is_paused(self, sandbox_id: str) -> bool:
         described = await self._nodes.call(self._nodes.me, "GET", f"/sandboxes/{sandbox_id}")

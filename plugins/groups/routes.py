@@ -8,9 +8,12 @@ from agentenv_host.plugin.callers import Access
 from agentenv_host.plugin.errors import AgentenvError, ConflictError, NotFoundError
 from agentenv_host.plugin.operations import Call, operation
 from agentenv_host.plugin.sandbox_api import Sandboxes
+from agentenv_host.plugin.tasks import uninterrupted
+from agentenv_plugins.groups import pages
 from agentenv_plugins.groups.bodies import (
     Failure,
     Group,
+    GroupPage,
     GroupReport,
     MemberOutcome,
     PauseGroup,
@@ -30,24 +33,23 @@ class GroupRoutes:
     def __init__(self, sandboxes: Sandboxes, members: Members) -> None:
         self._sandboxes = sandboxes
         self._members = members
-        self._under_way: set[asyncio.Task[GroupReport]] = set()
 
     @operation("POST", "/groups/pause", status=200, access=Access.TEAM, stores=True)
     async def pause(self, call: Call, body: PauseGroup) -> GroupReport:
         """Pause every sandbox that has this metadata."""
         pause = partial(self._members.pause, memory=body.memory)
-        return await self._run(body, partial(self._unless_already, pause, paused=True))
+        return await uninterrupted(self._act_on_all(body, partial(self._unless_already, pause, paused=True)))
 
     @operation("POST", "/groups/resume", status=200, access=Access.TEAM)
     async def resume(self, call: Call, body: ResumeGroup) -> GroupReport:
         """Resume every paused sandbox that has this metadata."""
         resume = partial(self._members.resume, timeout_s=body.timeout)
-        return await self._run(body, partial(self._unless_already, resume, paused=False))
+        return await uninterrupted(self._act_on_all(body, partial(self._unless_already, resume, paused=False)))
 
     @operation("POST", "/groups/kill", status=200, access=Access.TEAM)
-    async def kill(self, call: Call, body: Group) -> GroupReport:
+    async def kill(self, call: Call, body: GroupPage) -> GroupReport:
         """End every sandbox that has this metadata."""
-        return await self._run(body, self._kill_unless_ended)
+        return await uninterrupted(self._act_on_all(body, self._kill_unless_ended))
 
     @operation("POST", MEMBERS_PATH, status=200, access=Access.TEAM)
     async def members(self, call: Call, body: Group) -> list[str]:
@@ -70,14 +72,7 @@ class GroupRoutes:
             return False
         return True
 
-    async def _run(self, group: Group, action: Action) -> GroupReport:
-        """To the end, even if the client leaves."""
-        task = asyncio.create_task(self._act_on_all(group, action))
-        self._under_way.add(task)
-        task.add_done_callback(self._under_way.discard)
-        return await asyncio.shield(task)
-
-    async def _act_on_all(self, group: Group, action: Action) -> GroupReport:
+    async def _act_on_all(self, group: GroupPage, action: Action) -> GroupReport:
         outcomes: dict[str, MemberOutcome | None] = {}
         in_all, workers, unanswered = asyncio.Semaphore(PARALLEL), [], []
 
@@ -86,7 +81,8 @@ class GroupRoutes:
                 async with in_all:
                     outcomes[sandbox_id] = await _outcome(action, sandbox_id)
 
-        for node_id, found in (await self._members.find(group.metadata)).items():
+        page = await pages.find(self._members, group)
+        for node_id, found in page.by_node.items():
             if isinstance(found, AgentenvError):
                 unanswered.append(UnansweredNode(node_id=node_id, error=Failure.of(found)))
                 continue
@@ -97,7 +93,10 @@ class GroupRoutes:
         await asyncio.gather(*workers)
         sandboxes = [each for each in outcomes.values() if each]
         complete = not unanswered and not any(each.error for each in sandboxes)
-        return GroupReport(complete=complete, sandboxes=sandboxes, unanswered_nodes=unanswered)
+        report = GroupReport(complete=complete, sandboxes=sandboxes, unanswered_nodes=unanswered)
+        if page.next_token:
+            report.next_token = page.next_token
+        return report
 
 
 async def _outcome(action: Action, sandbox_id: str) -> MemberOutcome:
