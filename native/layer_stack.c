@@ -111,6 +111,15 @@ int stack_read(const struct layer_stack *stack, void *buffer, size_t length, uin
     return 0;
 }
 
+int stack_read_extents(const struct layer_stack *stack, void *buffer, enum read_mode mode)
+{
+    char *cursor = buffer;
+    int error = 0;
+    for (size_t i = 0; i < stack->count && !error; cursor += stack->extents[i++].length)
+        error = stack_read(stack, cursor, stack->extents[i].length, stack->extents[i].offset, mode);
+    return error;
+}
+
 void stack_free(struct layer_stack *stack)
 {
     free(stack->extents);

@@ -28,4 +28,7 @@ int stack_push(const struct layer_stack *below, struct layer_file *file, const s
 int stack_read(const struct layer_stack *stack, void *buffer, size_t length, uint64_t offset,
                enum read_mode mode);
 
+/* Every extent, one after another, into a buffer as long as all of them. */
+int stack_read_extents(const struct layer_stack *stack, void *buffer, enum read_mode mode);
+
 void stack_free(struct layer_stack *stack);

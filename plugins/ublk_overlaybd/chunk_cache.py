@@ -15,11 +15,12 @@ import shutil
 import threading
 import weakref
 from collections import OrderedDict
-from collections.abc import Callable, Iterable, Iterator
-from contextlib import ExitStack, contextmanager, suppress
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from contextlib import AbstractContextManager, ExitStack, contextmanager, suppress
 from pathlib import Path
 
 from agentenv_host.plugin.errors import AgentenvError
+from agentenv_host.plugin.mirror import Chunks, Mirror
 from agentenv_plugins.ublk_overlaybd.chunk_source import ChunkSource
 from agentenv_plugins.ublk_overlaybd.engine import CHUNK_BYTES, ChunkedFile, encode_chunk
 from agentenv_plugins.ublk_overlaybd.remote_layer import RemoteLayer
@@ -45,9 +46,13 @@ class ChunkCache:
         folder.mkdir(mode=0o700, exist_ok=True)
         self.miss_listeners: list[Callable[[ChunkSource, int], None]] = []
         """Each is told which chunk a reader is about to wait for, and returns at once."""
+        self.mirror = Mirror()
         self._lock = threading.Lock()
         self._fetching = weakref.WeakValueDictionary[_Key, threading.Lock]()
         self._was_read: dict[str, bytearray] = {}
+        self._shared: dict[str, dict[str, int]] = {}
+        """By the key that other nodes ask with: the ids and sizes of the layers that have been opened."""
+        self._keys: dict[str, str] = {}
         self._sizes = OrderedDict[_Key, int]()
         self._used_bytes = 0
         self._limit_bytes: int | None = None
@@ -72,7 +77,11 @@ class ChunkCache:
         folder, size = self._folder / layer_id, layer.contents.packing.lsmt_bytes
         folder.mkdir(parents=True, exist_ok=True)
         was_read = self._was_read.setdefault(layer_id, bytearray(-(-size // CHUNK_BYTES)))
-        fetch = functools.partial(self._fetch, ChunkSource(layer_id, layer, was_read))
+        if (source := ChunkSource(layer_id, layer, was_read)).is_checked:
+            with self._lock:
+                self._shared.setdefault(source.key, {})[layer_id] = size
+                self._keys[layer_id] = source.key
+        fetch = functools.partial(self._fetch, source)
         return ChunkedFile(os.open(folder, os.O_RDONLY | os.O_DIRECTORY), size, was_read, fetch)
 
     def forget(self, layer_id: str) -> None:
@@ -80,6 +89,10 @@ class ChunkCache:
             return
         with self._lock:
             self._was_read.pop(layer_id, None)
+            if shared_as := self._keys.pop(layer_id, None):
+                del self._shared[shared_as][layer_id]
+                if not self._shared[shared_as]:
+                    del self._shared[shared_as]
             for key in [key for key in self._sizes if key[0] == layer_id]:
                 self._used_bytes -= self._sizes.pop(key)
         shutil.rmtree(self._folder / layer_id, ignore_errors=True)
@@ -92,11 +105,23 @@ class ChunkCache:
     def has(self, source: ChunkSource, number: int) -> bool:
         return (source.name, number) in self._sizes
 
+    def held(self, key: str, number: int) -> bytes | None:
+        """For another node."""
+        with self._lock:
+            layers = [each for each in self._shared.get(key, {}).items() if (each[0], number) in self._sizes]
+        for layer_id, size in layers:
+            length = min(CHUNK_BYTES, size - number * CHUNK_BYTES)
+            with suppress(OSError):
+                if _is_sound(stored := self._path((layer_id, number)).read_bytes(), number, length):
+                    return stored[:length]
+        return None
+
     def fetch_ahead(self, source: ChunkSource, numbers: Iterable[int]) -> None:
-        """With one request, caches those of these ascending chunks that are neither here nor on their way."""
+        """With one fetch, caches those of these ascending chunks that are neither here nor on their way."""
         with self._claiming(source, numbers) as claimed:
             if claimed:
-                self._keep_sound(source, claimed, source.download(min(claimed), max(claimed)))
+                with self._fetching_all(source, claimed) as unpack:
+                    self._keep_sound(source, claimed, unpack)
 
     def _fetch(self, source: ChunkSource, number: int) -> int:
         """Returns a descriptor that is valid even if the chunk is evicted at once, or the disk is full."""
@@ -108,8 +133,7 @@ class ChunkCache:
             with self._fetch_lock(key):
                 if (fd := self._open_if_sound(key, source.length(number))) is not None:  # another has fetched it
                     return fd
-                chunk = encode_chunk(self._download(source, number), number)
-                self._keep(key, chunk)
+                chunk = self._download(source, number)
             with open(os.memfd_create("chunk"), "wb") as memory:
                 memory.write(chunk)
                 return os.dup(memory.fileno())
@@ -118,15 +142,23 @@ class ChunkCache:
             return -errno.EIO
 
     def _download(self, source: ChunkSource, number: int) -> bytes:
-        """The same request brings the rest of the window, which is cached."""
-        with self._claiming(source, self._window(source, number)[1:]) as following:
-            unpack = source.download(number, max(following, default=number))
-            self._keep_sound(source, following, unpack)
-        for _ in range(ATTEMPTS - 1):
+        """Caches it, and returns its file. The same fetch brings the rest of the window."""
+        with (
+            self._claiming(source, self._window(source, number)[1:]) as following,
+            self._fetching_all(source, [number, *following]) as unpack,
+        ):
+            with suppress(AgentenvError):  # the origin has failed, but a peer may have sent the one that is needed
+                self._keep_sound(source, following, unpack)
             with suppress(ValueError):
-                return unpack(number)
-            unpack = source.download(number, number)
-        return unpack(number)
+                return self._keep(source, number, unpack)
+        for _ in range(ATTEMPTS - 2):
+            with suppress(ValueError):
+                return self._keep(source, number, source.download(number, number))
+        return self._keep(source, number, source.download(number, number))
+
+    def _fetching_all(self, source: ChunkSource, numbers: Sequence[int]) -> AbstractContextManager[Chunks]:
+        """A layer without digests never comes from other nodes, since nothing could show that one had lied."""
+        return (self.mirror if source.is_checked else Mirror()).fetching(source, numbers)
 
     def _window(self, source: ChunkSource, number: int) -> range:
         """As many chunks as are here or on their way just before `number`, so it doubles under a sequential reader."""
@@ -156,22 +188,25 @@ class ChunkCache:
                     claimed.append(number)
             yield claimed
 
-    def _keep_sound(self, source: ChunkSource, numbers: Iterable[int], unpack: Callable[[int], bytes]) -> None:
+    def _keep_sound(self, source: ChunkSource, numbers: Iterable[int], unpack: Chunks) -> None:
         for number in numbers:
             try:
-                self._keep((source.name, number), encode_chunk(unpack(number), number))
+                self._keep(source, number, unpack)
             except ValueError as error:
                 log.warning("chunk %d of layer %s was fetched ahead, and is dropped: %s", number, source.name, error)
 
     def _open_if_sound(self, key: _Key, length: int) -> int | None:
         with suppress(OSError), self._path(key).open("rb", buffering=0) as file:
-            stored = file.readall()
-            if len(stored) > length and stored == encode_chunk(stored[:length], key[1]):
+            if _is_sound(file.readall(), key[1], length):
                 return os.dup(file.fileno())
             log.warning("the cached chunk %d of layer %s fails its checksums, and is fetched again", key[1], key[0])
         return None
 
-    def _keep(self, key: _Key, chunk: bytes) -> None:
+    def _keep(self, source: ChunkSource, number: int, unpack: Chunks) -> bytes:
+        self._store((source.name, number), chunk := encode_chunk(unpack(number), number))
+        return chunk
+
+    def _store(self, key: _Key, chunk: bytes) -> None:
         draft = self._path(key).with_suffix(".draft")
         try:
             with self._lock:  # so that no file appears in a folder that is being removed
@@ -209,3 +244,7 @@ class ChunkCache:
 
     def _path(self, key: _Key) -> Path:
         return self._folder / key[0] / str(key[1])
+
+
+def _is_sound(stored: bytes, number: int, length: int) -> bool:
+    return len(stored) > length and stored == encode_chunk(stored[:length], number)

@@ -24,12 +24,14 @@ _INDEX_DIGEST = re.compile(r"1:([0-9]{1,12}):sha256:([0-9a-f]{64})")
 
 Read = Callable[[int, int], bytes]
 """Takes an offset and a length."""
+SharedTail = Callable[[bytes], bytes | None]
+"""Takes a blob's head, and gives its tail if that can be had through other nodes."""
 
 
 @dataclass(frozen=True)
 class ChunkDigests:
-    index_digest: str
-    """Which vouched for the list."""
+    index_digest: str | None
+    """Which vouched for the list. Without one, the list is only the word of the server that has the blob."""
     listed: bytes
 
     def check(self, number: int, chunk: bytes) -> None:
@@ -66,15 +68,24 @@ def make_index_digest(packed: Read, size: int, index_start: int) -> str:
     return f"1:{tail_bytes}:sha256:{_digest_of_ends(*_ends(packed, size, tail_bytes))}"
 
 
-def checked_ends(packed: Read, size: int, index_digest: str) -> Read:
-    """Reads the blob's head and tail, and checks them. The result reads from those alone."""
+def tail_bytes_of(index_digest: str, size: int) -> int:
     if not (fields := _INDEX_DIGEST.fullmatch(index_digest)):
         raise ValueError(f"its index digest, {index_digest[:100]!r}, is malformed or from a newer version")
     if not 0 < (tail_bytes := int(fields[1])) <= min(size, MAX_TAIL_BYTES):
         raise ValueError(f"its index digest claims a tail of {tail_bytes} bytes")
-    head, tail = _ends(packed, size, tail_bytes)
-    if _digest_of_ends(head, tail) != fields[2]:
+    return tail_bytes
+
+
+def check_ends(head: bytes, tail: bytes, index_digest: str) -> None:
+    if _digest_of_ends(head, tail) != index_digest.rpartition(":")[2]:
         raise ValueError("its indexes have the wrong digest")
+
+
+def checked_ends(packed: Read, size: int, index_digest: str, shared_tail: SharedTail | None = None) -> Read:
+    """Reads the blob's head and tail, and checks them. The result reads from those alone."""
+    tail_bytes = tail_bytes_of(index_digest, size)
+    head, tail = _ends(packed, size, tail_bytes, shared_tail)
+    check_ends(head, tail, index_digest)
 
     def read(offset: int, length: int) -> bytes:
         part, start = (tail, offset - (size - tail_bytes)) if offset >= size - tail_bytes else (head, offset)
@@ -85,9 +96,10 @@ def checked_ends(packed: Read, size: int, index_digest: str) -> Read:
     return read
 
 
-def _ends(packed: Read, size: int, tail_bytes: int) -> tuple[bytes, bytes]:
+def _ends(packed: Read, size: int, tail_bytes: int, shared_tail: SharedTail | None = None) -> tuple[bytes, bytes]:
     head_bytes = min(HEAD_BYTES, size - tail_bytes)
-    return packed(0, head_bytes) if head_bytes else b"", packed(size - tail_bytes, tail_bytes)
+    head = packed(0, head_bytes) if head_bytes else b""
+    return head, (shared_tail and shared_tail(head)) or packed(size - tail_bytes, tail_bytes)
 
 
 def _digest_of_ends(head: bytes, tail: bytes) -> str:

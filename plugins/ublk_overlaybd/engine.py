@@ -131,6 +131,18 @@ class Stack:
         """Of its layers in which a read has met damage."""
         return {file.path for file in self.files if file.native.damaged}
 
+    def extents(self) -> Iterator[range]:
+        """What its layers map, zeros too, in rising order."""
+        for number in range(self.native.count):
+            extent = self.native.extents[number]
+            yield range(extent.offset, extent.offset + extent.length)
+
+    def read_extents(self) -> bytearray:
+        """In one call, so that it does not wait for the GIL again and again. They do not stay in the page cache."""
+        data = bytearray(sum(map(len, self.extents())))
+        check(lib.stack_read_extents(self.native, ffi.from_buffer(data), lib.READ_AND_DROP))
+        return data
+
     def write_difference(
         self, layer: BinaryIO, reserve_bytes: int, image: BinaryIO, size: int, zeros: Sequence[range] = ()
     ) -> Index:

@@ -1,17 +1,20 @@
 """The calls that the agent can make of the block server, which are the public methods of `Exports`."""
 
+import base64
 import hashlib
 import logging
 import threading
 import time
 import weakref
 from collections.abc import Iterator, Sequence
-from contextlib import ExitStack, contextmanager
+from contextlib import ExitStack, contextmanager, suppress
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
-from agentenv_host.plugin.errors import AgentenvError, CapacityError, HostError
+from agentenv_host.plugin.blobs import BlobAddress
+from agentenv_host.plugin.errors import AgentenvError, CapacityError, HostError, SourceError
+from agentenv_host.plugin.mirror import open_mirror
 from agentenv_plugins.ublk_overlaybd.chunk_cache import ChunkCache
 from agentenv_plugins.ublk_overlaybd.engine import Disk, Failure, Stack
 from agentenv_plugins.ublk_overlaybd.export import Export, ExportRecord
@@ -21,6 +24,7 @@ from agentenv_plugins.ublk_overlaybd.fuse_front import FuseFront
 from agentenv_plugins.ublk_overlaybd.layer_store import LayerStore
 from agentenv_plugins.ublk_overlaybd.prefetch import Prefetcher
 from agentenv_plugins.ublk_overlaybd.protocol import UBLK_CONTROL, Kind, Places
+from agentenv_plugins.ublk_overlaybd.shared_indexes import SharedIndexes
 from agentenv_plugins.ublk_overlaybd.trace_writer import TraceWriter
 from agentenv_plugins.ublk_overlaybd.ublk_front import UblkFront
 
@@ -30,13 +34,21 @@ MAX_IDLE_EXPORTS = 16
 """Shared exports are kept after their last slot is released, so that the next clone finds their page cache warm."""
 
 
+def _note_fetch(marker: Path) -> None:
+    with suppress(OSError):  # which would fail the guest's read
+        marker.touch()
+
+
 class Exports:
     def __init__(self, places: Places, tag: str, timeout_scale: float) -> None:
         self._records = places.exports
         self._records.mkdir(parents=True, exist_ok=True)
         self._chunks = ChunkCache(places.chunks)
+        self._indexes = SharedIndexes()
+        self._chunks.mirror = open_mirror(places.runtime, self._held)
         trace_writer = TraceWriter(places.write_traces)
         self._chunks.miss_listeners += [Prefetcher(self._chunks).note_miss, trace_writer.note_miss]
+        self._chunks.miss_listeners.append(lambda *_: _note_fetch(places.last_fetch))
         threading.Thread(target=trace_writer.run_forever, daemon=True).start()
         self._store = LayerStore(places.layers, places.live_maps, chunks=self._chunks)
         self._faults = Faults(places.faults)
@@ -231,6 +243,20 @@ class Exports:
                 with export.lock:  # a request of the dead VMM may still be on its way
                     export.disk.set_layers(export.disk.sealed, [])
         return [(layer.id, layer.stored_bytes) for layer in self._store.salvage(upper_id)]
+
+    # Sharing with other nodes.
+
+    def shared_tail(self, address: dict[str, Any], index_digest: str, head: str) -> str | None:
+        """As `SharedIndexes.fetch`, in base64."""
+        blob = BlobAddress(**address)
+        try:
+            tail = self._indexes.fetch(self._chunks.mirror, blob, index_digest, base64.b64decode(head))
+        except ValueError as error:
+            raise SourceError(f"cannot use the layer {blob.digest}: {error}") from error
+        return None if tail is None else base64.b64encode(tail).decode()
+
+    def _held(self, key: str, number: int) -> bytes | None:
+        return self._chunks.held(key, number) or self._indexes.held(key)
 
     # Garbage collection.
 

@@ -15,20 +15,20 @@ from agentenv_host.plugin.blobs import Blob, FileBlob
 from agentenv_host.plugin.errors import SourceError
 from agentenv_host.plugin.storage import Layer
 from agentenv_plugins.ublk_overlaybd import chunk_digests, lsmt, packing
-from agentenv_plugins.ublk_overlaybd.chunk_digests import ChunkDigests
+from agentenv_plugins.ublk_overlaybd.chunk_digests import ChunkDigests, SharedTail
 from agentenv_plugins.ublk_overlaybd.engine import BLOCK_BYTES
 from agentenv_plugins.ublk_overlaybd.layer_store import LayerStore
 from agentenv_plugins.ublk_overlaybd.remote_layer import RemoteLayer
 from agentenv_plugins.ublk_overlaybd.sealed_layer import SealedLayer
 
 
-def import_layer(store: LayerStore, layer_id: str, blob: Blob) -> Layer:
+def import_layer(store: LayerStore, layer_id: str, blob: Blob, shared_tail: SharedTail | None = None) -> Layer:
     """A blob with an address becomes a remote layer, fetched lazily. Any other is unpacked into the store."""
     try:
         if not blob.address:
             for _ in blob.chunks():  # checks the digest
                 pass
-        contents, digests = _examine(blob)
+        contents, digests = _examine(blob, shared_tail)
         if contents.info.virtual_bytes % BLOCK_BYTES:
             raise ValueError(f"its disk is not a multiple of {BLOCK_BYTES} bytes")
         if blob.address:
@@ -43,10 +43,18 @@ def import_layer(store: LayerStore, layer_id: str, blob: Blob) -> Layer:
         raise SourceError(f"cannot use the layer {blob.digest}: {error}") from error
 
 
-def _examine(blob: Blob) -> tuple[packing.Contents, ChunkDigests | None]:
+def _has_room_for_digests(blob: Blob, how: packing.Packing) -> bool:
+    return blob.size - how.end >= chunk_digests.encoded_list_bytes(how.lsmt_bytes)
+
+
+def _examine(blob: Blob, shared_tail: SharedTail | None) -> tuple[packing.Contents, ChunkDigests | None]:
     if blob.index_digest is None:
-        return packing.examine(blob.read, blob.size), None
-    read = chunk_digests.checked_ends(blob.read, blob.size, blob.index_digest)
+        # As from the snapshot store. Its list comes straight from the origin, and so shows up any peer that lies.
+        contents, listed = packing.examine(blob.read, blob.size), None
+        if _has_room_for_digests(blob, contents.packing):
+            listed = chunk_digests.find_list(blob.read, blob.size, contents.packing.lsmt_bytes)
+        return contents, ChunkDigests(None, listed) if listed else None
+    read = chunk_digests.checked_ends(blob.read, blob.size, blob.index_digest, shared_tail)
     contents = packing.examine(read, blob.size)
     if (listed := chunk_digests.find_list(read, blob.size, contents.packing.lsmt_bytes)) is None:
         raise ValueError("it has an index digest, but no digests of chunks")
@@ -64,9 +72,9 @@ def export_layer(store: LayerStore, layer_id: str, scratch: BinaryIO) -> Blob:
 
 def _export_remote(remote: RemoteLayer, scratch: BinaryIO) -> Blob:
     blob, how = remote.address.open(), remote.contents.packing
-    if remote.digests:
+    if remote.digests and remote.digests.index_digest:
         blob.index_digest = remote.digests.index_digest
-    elif blob.size - how.end >= chunk_digests.encoded_list_bytes(how.lsmt_bytes):
+    elif _has_room_for_digests(blob, how):
         # It came without a manifest's word for its list, as from the snapshot store. Only its whole digest can vouch.
         scratch.writelines(blob.chunks())
         scratch.flush()

@@ -21,6 +21,7 @@ from pathlib import Path
 from typing import BinaryIO, NamedTuple
 
 from agentenv_host.plugin.errors import DamagedError, InvalidError
+from agentenv_host.plugin.memory_patch import MemoryPatch
 from agentenv_host.plugin.storage import Layer
 from agentenv_plugins.ublk_overlaybd import lsmt, sealed_layer
 from agentenv_plugins.ublk_overlaybd.chunk_cache import ChunkCache
@@ -133,6 +134,16 @@ class LayerStore:
             ranges += [range(min(sizes), max(sizes))] if sizes else []
         return ranges
 
+    def read_patch(self, layer_ids: Sequence[str], limit_bytes: int) -> MemoryPatch | None:
+        """Of local layers. Over the limit, only their indexes are read."""
+        stack, ranges, total = self.stack(layer_ids), [], 0
+        for extent in stack.extents():
+            ranges.append(extent)
+            if (total := total + len(extent)) > limit_bytes:
+                return None
+        with _naming_damage(stack):
+            return MemoryPatch(ranges, stack.read_extents())
+
     def _index_of(self, layer_id: str) -> tuple[Index, int]:
         if remote := self.remote(layer_id):
             return remote.contents.index, remote.contents.info.virtual_bytes
@@ -210,12 +221,8 @@ class LayerStore:
 
     def copy_data(self, stack: Stack, file: BinaryIO) -> Index:
         """Writes the data section of one layer that has all that the stack does. It is checked as it is read."""
-        try:
+        with _naming_damage(stack):
             return stack.write_merged(file, self.reserve_bytes)
-        except OSError as error:
-            if error.errno != errno.EBADMSG or not (paths := stack.damaged_paths()):
-                raise
-        raise DamagedError(f"layer {min(paths)} is damaged: a block is not what was written", hint=_HINT)
 
     def write_imported(self, layer_id: str, info: lsmt.LayerInfo, index: Index, data: Iterable[bytes]) -> Layer:
         """Store a layer that was made elsewhere. `data` is what lies between its header and its index."""
@@ -344,6 +351,17 @@ class LayerStore:
 
     def _map_paths(self, layer_id: str) -> tuple[str, str]:
         return self._file(layer_id, "map", self._live_maps), self._file(layer_id, "map")
+
+
+@contextmanager
+def _naming_damage(stack: Stack) -> Iterator[None]:
+    try:
+        yield
+        return
+    except OSError as error:
+        if error.errno != errno.EBADMSG or not (paths := stack.damaged_paths()):
+            raise
+    raise DamagedError(f"layer {min(paths)} is damaged: a block is not what was written", hint=_HINT)
 
 
 @functools.lru_cache(1024)

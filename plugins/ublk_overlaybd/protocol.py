@@ -15,8 +15,8 @@ from agentenv_host.plugin.errors import AgentenvError, CapacityError, DamagedErr
 
 VERSION = 1
 SECOND_RELEASE = "second-release"
-"""A file beside the socket of a server that has `all_faults`, `attach_all`, `fault_of`, `recycle`, `salvage` and
-`upper_of`, and whose FUSE disks can be truncated to their own size."""
+"""A file beside the socket of a server that has `all_faults`, `attach_all`, `fault_of`, `recycle`, `salvage`,
+`shared_tail` and `upper_of`, and whose FUSE disks can be truncated to their own size."""
 UBLK_CONTROL = Path("/dev/ublk-control")
 
 
@@ -35,6 +35,7 @@ class Kind(enum.StrEnum):
 class Places:
     """The paths of the block server's files."""
 
+    runtime: Path
     layers: Path
     chunks: Path
     live_maps: Path
@@ -45,13 +46,15 @@ class Places:
     lock: Path
     write_traces: Path
     """The server writes traces while this file exists. An older one ignores it, where it would fail a new call."""
+    last_fetch: Path
+    """The server touches this file whenever a reader has to wait for a chunk."""
 
     @classmethod
     def of(cls, home: Path, runtime: Path) -> "Places":
         own = runtime / "blockd"
         persistent = home / "layers", home / "chunks"
-        names = "maps", "exports", "faults", "fuse", "socket", "lock", "write-traces"
-        return cls(*persistent, *(own / name for name in names))
+        names = "maps", "exports", "faults", "fuse", "socket", "lock", "write-traces", "last-fetch"
+        return cls(runtime, *persistent, *(own / name for name in names))
 
 
 def encode_call(method: str, arguments: Mapping[str, object]) -> bytes:

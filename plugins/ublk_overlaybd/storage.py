@@ -1,10 +1,14 @@
 """The two block storage providers. They share layers and a server, and differ in how a disk is presented."""
 
+import asyncio
+import base64
 import errno
+import logging
 import os
 import re
 import uuid
 from collections.abc import Callable, Collection, Mapping, Sequence
+from dataclasses import asdict
 from functools import partial
 from pathlib import Path
 from typing import BinaryIO, TypeVar
@@ -15,6 +19,7 @@ from agentenv_host.plugin import linux
 from agentenv_host.plugin.blobs import Blob
 from agentenv_host.plugin.errors import HostError, host_failure
 from agentenv_host.plugin.host import Host, Settings
+from agentenv_host.plugin.memory_patch import MemoryPatch
 from agentenv_host.plugin.provider import Check, Demand
 from agentenv_host.plugin.storage import Attachment, BlockStorage, DiskFault, Layer, Layers
 from agentenv_host.plugin.supervisor import Bind
@@ -28,6 +33,8 @@ from agentenv_plugins.ublk_overlaybd.ublk_driver import how_to_get
 from agentenv_plugins.ublk_overlaybd.working_sets import WorkingSets
 
 ResultT = TypeVar("ResultT")
+
+log = logging.getLogger(__name__)
 
 _FAULTS = {
     Fault.READ: DiskFault("the host failed to read from its layers, or to fetch one", fatal=False),
@@ -216,11 +223,40 @@ class FuseStorage(BlockStorage):
     async def differing_ranges(self, one: Layers, other: Layers) -> Sequence[range]:
         return await _in_store("open layers", lambda: self._store.differing_ranges(_ids(one), _ids(other)))
 
+    async def read_patch(self, layers: Layers, limit_bytes: int) -> MemoryPatch | None:
+        if any(layer.remote for layer in layers):
+            return None
+        return await _in_store("read a memory patch", lambda: self._store.read_patch(_ids(layers), limit_bytes))
+
     async def import_layer(self, layer_id: str, blob: Blob) -> Layer:
-        return await _in_store("store a layer", lambda: layer_blobs.import_layer(self._store, layer_id, blob))
+        loop = asyncio.get_running_loop()
+
+        def shared_tail(head: bytes) -> bytes | None:
+            return asyncio.run_coroutine_threadsafe(self._shared_tail(blob, head), loop).result()
+
+        return await _in_store(
+            "store a layer", partial(layer_blobs.import_layer, self._store, layer_id, blob, shared_tail)
+        )
+
+    async def _shared_tail(self, blob: Blob, head: bytes) -> bytes | None:
+        if not (blob.address and self._has_new_server):
+            return None
+        which = {"address": asdict(blob.address), "index_digest": blob.index_digest}
+        try:
+            tail = await self._server.call("shared_tail", **which, head=base64.b64encode(head).decode())
+        except HostError as error:  # a pull waits for a busy registry much longer than the block server does
+            log.warning("the indexes of %s are read without other nodes: %s", blob.digest, error)
+            return None
+        return base64.b64decode(tail) if tail else None
 
     async def export_layer(self, layer: Layer, scratch: BinaryIO) -> Blob:
         return await _in_store("pack a layer", lambda: layer_blobs.export_layer(self._store, layer.id, scratch))
+
+    def last_fetch_at(self) -> float:
+        try:
+            return self._places.last_fetch.stat().st_mtime
+        except FileNotFoundError:
+            return 0
 
     async def limit_fetched(self, limit_bytes: int) -> None:
         await self._server.call("limit_chunks", limit_bytes=limit_bytes)

@@ -54,14 +54,15 @@ def test_a_forged_chunk_that_comes_with_another_fails_only_itself(registry_proxy
     assert registry_proxy.passed[-1][-1] > 2 * CHUNK_BYTES
 
 
-def test_a_layer_without_an_index_digest_is_read_unchecked_and_stands_in_for_no_other(
+def test_a_layer_without_an_index_digest_is_checked_by_its_own_list_and_stands_in_for_no_other(
     registry_proxy, push, packed, blob, tmp_path
 ):
     packed.index_digest = None
     reader = Reader(tmp_path, unchecked := push(packed))
     assert (unchecked.digest, unchecked.address.server != blob.address.server) == (blob.digest, True)
     registry_proxy.interfere = lambda exchange: exchange.gives_blob and forge(exchange)
-    assert not reader.reads_right(2 * CHUNK_BYTES - 4096, 4096)
+    with pytest.raises(OSError, check=lambda error: error.errno == errno.EIO):
+        reader.touches(2)
 
 
 def test_what_an_older_block_server_cached_unchecked_is_dropped(reader, tmp_path):
