@@ -13,7 +13,6 @@ from tests.scenarios.shell import at_once, run
 COUNT, SIZE_MIB = 24, 1024
 TARGET, WITHIN_S, POLL_S = 12, 120, 5
 CONTROL_MIB = 200
-RESUMED = 8
 
 WORK = """
     set -e
@@ -76,24 +75,6 @@ def _with_reclaim(host):
     return rows
 
 
-def _cost_of_resuming(host):
-    """A resumed sandbox maps a memory image of its own, so it shares nothing with its template's other clones."""
-
-    def held_after_a_command():
-        at_once(lambda sandbox: run(sandbox, "python3 -c 'import json'"), sandboxes)
-        memory = Memory.of(host)
-        return (memory.in_vmms("guest") + memory.cache["memory images"]) / RESUMED
-
-    sandboxes = [create(host) for _ in range(RESUMED)]
-    as_clones = held_after_a_command()
-    for sandbox in sandboxes:
-        sandbox.pause()
-    host.wait(lambda: not Memory.of(host).cache["memory images"], 60)
-    for sandbox in sandboxes:
-        sandbox.connect()
-    return [_row(f"each of {RESUMED} resumed sandboxes, over each as a clone", held_after_a_command(), as_clones)]
-
-
 def _without_reclaim(host):
     with host.configured(balloon={"enabled": False}):
         readings = work_and_wait(host, [create(host) for _ in range(COUNT)])
@@ -105,7 +86,7 @@ def _without_reclaim(host):
 def measure(host):
     rows = []
     host.agentenv("template", "prepare", "--own-capture", "--memory-mib", str(SIZE_MIB))
-    for part in (_with_reclaim, _cost_of_resuming, _without_reclaim):
+    for part in (_with_reclaim, _without_reclaim):
         rows += part(host)
         host.clear()
     return rows

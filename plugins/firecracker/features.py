@@ -30,6 +30,11 @@ class Features:
         """The name of the dirty page tracking field in a snapshot load request."""
         return "track_dirty_pages" if self.version >= (1, 13) else "enable_diff_snapshots"
 
+    @property
+    def patches_memory(self) -> bool:
+        """Only the releases on which the VMM's suite has compared a patched guest's memory."""
+        return self.version < (1, 13)
+
     def diffs_are_sound(self, memory_mib: int) -> bool:
         """Before 1.14.2 a diff misplaces the pages of a guest with more than 3 GiB."""
         return memory_mib <= 3072 or self.version >= (1, 14, 2)

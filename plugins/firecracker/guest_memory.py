@@ -6,9 +6,9 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
+from agentenv_host.plugin.memory_patch import FileMapping, mappings_of
 from agentenv_host.plugin.vmm import MEMORY_IMAGE
 
-_OF_THE_IMAGE = re.compile(rb"(?m)^(\w+)-(\w+) \S+ (\w+) .*%b(?: \(deleted\))?$" % re.escape(MEMORY_IMAGE.encode()))
 _ANONYMOUS = re.compile(rb"(?m)^(\w+)-(\w+) rw-p 0+ 00:00 0 *$")
 _ACPI_ADDRESS, _ACPI_SIGNATURE = 0xE0000, b"RSD PTR "
 
@@ -29,18 +29,18 @@ def region_sizes(version: tuple[int, ...], memory_mib: int) -> list[int]:
 
 
 def find(pid: int, sizes: Sequence[int]) -> Layout:
+    if of_the_image := mappings_of(pid, MEMORY_IMAGE):
+        return Layout(_restored(of_the_image, sizes), sum(sizes) - sum(each.length for each in of_the_image))
     maps = Path(f"/proc/{pid}/maps").read_bytes()
-    if of_the_image := [[int(field, 16) for field in line] for line in _OF_THE_IMAGE.findall(maps)]:
-        return Layout(_restored(of_the_image, sizes), sum(sizes) - sum(end - start for start, end, _ in of_the_image))
     regions = _booted([range(int(start, 16), int(end, 16)) for start, end in _ANONYMOUS.findall(maps)], sizes)
     return Layout(regions if regions and _begins_the_memory(pid, regions[0]) else None, sum(sizes))
 
 
-def _restored(mappings: Sequence[Sequence[int]], sizes: Sequence[int]) -> list[range] | None:
+def _restored(mappings: Sequence[FileMapping], sizes: Sequence[int]) -> list[range] | None:
     """Any part of a region that still maps the image says where the whole region is."""
     regions = []
     for first, last in itertools.pairwise([0, *itertools.accumulate(sizes)]):
-        shifts = {start - offset for start, end, offset in mappings if offset < last and offset + end - start > first}
+        shifts = {address - offset for offset, length, address in mappings if offset < last and offset + length > first}
         if len(shifts) != 1:
             return None
         regions.append(range(first + min(shifts), last + min(shifts)))

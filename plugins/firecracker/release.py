@@ -35,6 +35,8 @@ class FirecrackerSettings(Settings):
     )
     async_disks: bool = False
     """Firecracker's io_uring engine, which it calls a developer preview. Without it a slow disk stops every device."""
+    cpu_template: str | None = Field(default=None, pattern="^(C3|T2|T2S|T2CL|T2A|/.+)$")
+    """A static one's name, or the absolute path of a custom one's JSON."""
 
     @model_validator(mode="before")
     @classmethod

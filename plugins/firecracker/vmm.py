@@ -4,17 +4,20 @@ import asyncio
 import mmap
 from collections.abc import Collection, Iterator, Mapping, Sequence
 from copy import copy
+from functools import partial
 from pathlib import Path
 from typing import Self
 
 from agentenv_host.plugin import cpu, network, vmm
 from agentenv_host.plugin.errors import host_failure
+from agentenv_host.plugin.memory_patch import MemoryPatch
 from agentenv_host.plugin.provider import Check, Demand, Report
 from agentenv_host.plugin.vmm import WORK, Capture, Jail, Machine, Vm, Vmm, VmmIdentity
-from agentenv_plugins.firecracker import api, host_settings, limits, release
+from agentenv_plugins.firecracker import api, cpu_template, host_settings, limits, release
 from agentenv_plugins.firecracker.binaries import Binaries, Binary
 from agentenv_plugins.firecracker.capture import Capturer
 from agentenv_plugins.firecracker.features import Features
+from agentenv_plugins.firecracker.patching import load_with_patch
 
 _BINARY = "/firecracker"
 _DEVICES, _NO_DISK = (cpu.KVM, Path("/dev/net/tun"), Path("/dev/urandom")), Path("/dev/null")
@@ -34,6 +37,8 @@ class Firecracker(Vmm):
         self._binaries = Binaries(settings, home)
         self._others: dict[str, Firecracker] = {}
         self._removable: list[Binary] = []
+        self._template: cpu_template.CpuTemplate | None = None
+        self._guest_processor: cpu.Processor | None = None
 
     def checks(self) -> Sequence[Check]:
         return [cpu.kvm_check(), *self._binaries.checks(), *host_settings.checks()]
@@ -49,7 +54,10 @@ class Firecracker(Vmm):
                 await asyncio.to_thread(release.download, settings.release_url, settings.release_sha256, wanted)
 
     async def start(self) -> None:
-        self.processor = cpu.processor()
+        self.processor = self._guest_processor = cpu.processor()
+        if setting := self._settings.cpu_template:
+            self._template = await asyncio.to_thread(cpu_template.load, setting)
+            self._guest_processor = self._template.guest_processor()
         self._use(ours := await asyncio.to_thread(self._binaries.choose))
         kept = await asyncio.to_thread(self._binaries.kept)
         self._removable = [each for each in kept if each.path not in (ours.path, self._binaries.wanted)]
@@ -59,10 +67,21 @@ class Firecracker(Vmm):
     def _use(self, binary: Binary) -> Self:
         self._binary, self._features = binary, Features(binary.version)
         self.reports_free_pages = self._features.free_page_reporting
+        self.patches_memory = self._features.patches_memory
         return self
 
     def identity(self) -> VmmIdentity:
-        return VmmIdentity(self.name, self._binary.series, cpu.model())
+        return VmmIdentity(self.name, self._binary.series, self._template.cpu_name() if self._template else cpu.model())
+
+    def guest_processor(self) -> cpu.Processor | None:
+        return self._guest_processor
+
+    def without_cpu_template(self) -> Vmm:
+        if not self._template:
+            return self
+        plain = copy(self)
+        plain._template, plain._guest_processor = None, self.processor
+        return plain
 
     def other_versions(self) -> Mapping[str, Vmm]:
         return self._others
@@ -91,10 +110,15 @@ class Firecracker(Vmm):
     async def load_ahead(self, jail: Jail, machine: Machine, state: bytes) -> None:
         await self._load(jail, machine, state, resume=False)
 
+    async def load_patched(self, jail: Jail, machine: Machine, state: bytes, patch: MemoryPatch) -> None:
+        await self._load(jail, machine, state, resume=False, patch=patch)
+
     async def attach(self, jail: Jail, machine: Machine) -> Vm:
         return _FirecrackerVm(jail, Capturer(jail, self._features, machine.memory_mib))
 
-    async def _load(self, jail: Jail, machine: Machine, state: bytes, *, resume: bool) -> None:
+    async def _load(
+        self, jail: Jail, machine: Machine, state: bytes, *, resume: bool, patch: MemoryPatch | None = None
+    ) -> None:
         _fill_empty_drives(jail, machine)
         jail.put(_STATE, state)
         await self._run(jail)
@@ -104,7 +128,12 @@ class Firecracker(Vmm):
             self._features.dirty_tracking_key: True,
             "resume_vm": resume,
         }
-        await api.call(jail, "PUT", "/snapshot/load", load)
+        call = partial(api.call, jail, "PUT", "/snapshot/load", load)
+        if patch:
+            (await jail.connect(api.SOCKET)).close()  # or all of its start would be traced
+            await load_with_patch(jail.pid, machine.memory_mib << 20, patch, call)
+        else:
+            await call()
         jail.discard(_STATE)
 
     async def _run(self, jail: Jail) -> None:
@@ -122,7 +151,10 @@ class Firecracker(Vmm):
         arguments = " ".join([*kernel_arguments, *_KERNEL_ARGUMENTS])
         yield "/boot-source", {"kernel_image_path": vmm.KERNEL, "initrd_path": vmm.INITRAMFS, "boot_args": arguments}
         size = {"vcpu_count": machine.cpu_count, "mem_size_mib": machine.memory_mib}
-        yield "/machine-config", {**size, "track_dirty_pages": True}
+        static = {"cpu_template": self._template.name} if self._template and self._template.custom is None else {}
+        yield "/machine-config", {**size, **static, "track_dirty_pages": True}
+        if self._template and self._template.custom is not None:
+            yield "/cpu-config", self._template.custom
         for path, read_only in machine.disks():
             # Without Writeback the guest is offered no flush, and its fsync stops in our page cache.
             mode = {"is_read_only": read_only, "cache_type": "Unsafe" if read_only else "Writeback"}

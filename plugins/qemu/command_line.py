@@ -13,7 +13,7 @@ _EMULATOR = "tcg,tb-size=128"
 _EMULATED_CPU = "qemu64,+ssse3,+sse4.1,+sse4.2,+popcnt,+rdrand,+arat"
 
 
-def boot(machine: vmm.Machine, kernel_arguments: Sequence[str], *, kvm: bool) -> list[str]:
+def boot(machine: vmm.Machine, kernel_arguments: Sequence[str], *, kvm: bool, model: str | None = None) -> list[str]:
     if not kvm:
         # An emulated guest fails to calibrate its TSC, and gains nothing from side-channel mitigations.
         emulated = [f"tsc_early_khz={cpu.timestamp_counter_khz()}", "tsc=reliable", "mitigations=off"]
@@ -21,28 +21,34 @@ def boot(machine: vmm.Machine, kernel_arguments: Sequence[str], *, kvm: bool) ->
         # QEMU 7.2's cmpxchg16b can leave junk in the flags, and the kernel's allocator uses it all the time.
         kernel_arguments = [*kernel_arguments, *emulated, "clearcpuid=cx16"]
     return [
-        *_hardware(machine, kvm=kvm),
+        *_hardware(machine, kvm=kvm, model=model),
         *("-object", f"memory-backend-ram,id=ram,size={machine.memory_mib}M"),
         *("-kernel", vmm.KERNEL, "-initrd", vmm.INITRAMFS),
         *("-append", " ".join([*kernel_arguments, "reboot=t"])),
     ]
 
 
-def restore(machine: vmm.Machine, *, kvm: bool) -> list[str]:
+def restore(machine: vmm.Machine, *, kvm: bool, model: str | None = None) -> list[str]:
     return [
-        *_hardware(machine, kvm=kvm),
+        *_hardware(machine, kvm=kvm, model=model),
         *("-object", f"memory-backend-file,id=ram,size={machine.memory_mib}M,mem-path={vmm.MEMORY_IMAGE},share=off"),
         *("-incoming", "defer"),
     ]
 
 
-def _hardware(machine: vmm.Machine, *, kvm: bool) -> list[str]:
+def processor(model: str | None, *, kvm: bool) -> list[str]:
+    """Without `enforce`, QEMU would leave out what the host lacks, and only warn."""
+    usual = "host" if kvm else _EMULATED_CPU
+    return ["-accel", "kvm" if kvm else _EMULATOR, "-cpu", f"{model},enforce=on" if model else usual]
+
+
+def _hardware(machine: vmm.Machine, *, kvm: bool, model: str | None) -> list[str]:
     # The last two let `xen-save-devices-state`, which needs no Xen, write what a migration can load.
     board = "microvm,pit=on,pic=on,rtc=on,memory-backend=ram,suppress-vmdesc=on"
     drive = "if=none,format=raw,cache=none,file.locking=off,werror=report"
     arguments = [
         *("-machine", board, "-global", "migration.send-configuration=off"),
-        *(("-accel", "kvm", "-cpu", "host") if kvm else ("-accel", _EMULATOR, "-cpu", _EMULATED_CPU)),
+        *processor(model, kvm=kvm),
         *("-smp", str(machine.cpu_count), "-m", str(machine.memory_mib)),
         *("-nodefaults", "-no-user-config", "-no-reboot", "-display", "none"),
         *("-sandbox", "on,obsolete=deny,elevateprivileges=deny,spawn=deny"),

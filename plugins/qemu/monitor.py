@@ -69,6 +69,8 @@ class Monitor:
             raise HostError(_CLOSED) from None
         if message.get("event") in ("RESUME", "STOP"):
             self._events.add(message["event"])
+        elif message.get("event") == "MIGRATION":
+            self._events.add(f"MIGRATION {message['data']['status']}")
         elif message.get("event") == "SHUTDOWN" and self._shut_down_by_guest is None:
             self._shut_down_by_guest = message["data"]["guest"]
         return message

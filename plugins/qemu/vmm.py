@@ -4,17 +4,22 @@ import asyncio
 import re
 import shutil
 from collections.abc import Sequence
-from contextlib import ExitStack
+from contextlib import ExitStack, closing
+from copy import copy
 from pathlib import Path
 from typing import Literal
+
+from pydantic import Field, field_validator
 
 from agentenv_host.plugin import cpu
 from agentenv_host.plugin.changed_pages import capture_changed_pages
 from agentenv_host.plugin.errors import HostError
 from agentenv_host.plugin.host import Settings
+from agentenv_host.plugin.memory_patch import MemoryPatch, mappings_of
 from agentenv_host.plugin.provider import Check
-from agentenv_host.plugin.vmm import WORK, Capture, Jail, Machine, Vm, Vmm, VmmIdentity
-from agentenv_plugins.qemu import command_line
+from agentenv_host.plugin.threads import in_own_thread
+from agentenv_host.plugin.vmm import MEMORY_IMAGE, WORK, Capture, Jail, Machine, Vm, Vmm, VmmIdentity
+from agentenv_plugins.qemu import command_line, cpu_model
 from agentenv_plugins.qemu.monitor import Monitor
 
 _STATE = "state"
@@ -26,6 +31,15 @@ class QemuSettings(Settings):
     table = "qemu"
     binary: str = f"qemu-system-{cpu.ARCHITECTURE}"
     accelerator: Literal["auto", "kvm", "emulated"] = "auto"
+    cpu: str | None = Field(default=None, pattern=r"^\w[\w.-]*(,[+-]?\w[\w.-]*(=[\w.-]+)?)*$")
+    """A CPU model and its options, as for `-cpu`."""
+
+    @field_validator("cpu")
+    @classmethod
+    def _is_the_same_everywhere(cls, model: str | None) -> str | None:
+        if model and model.partition(",")[0] in ("host", "max", "help"):
+            raise ValueError("it must name a model that is the same on every host, such as Haswell-noTSX-IBRS")
+        return model
 
 
 class Qemu(Vmm):
@@ -33,10 +47,12 @@ class Qemu(Vmm):
     opens_memory_for_writing = True
     exits_cleanly_on_a_signal = True
     reports_free_pages = True
+    patches_memory = True
     changes_disks = truncates_disks = True
 
     def __init__(self, settings: QemuSettings) -> None:
         self._settings = settings
+        self._model = settings.cpu
         found = shutil.which(settings.binary)
         self._binary = Path(found).resolve() if found else None
         self._kvm = settings.accelerator == "kvm" or (settings.accelerator == "auto" and cpu.kvm_check().met)
@@ -56,26 +72,47 @@ class Qemu(Vmm):
             raise HostError(f"{self._binary} does not say its version", hint="reinstall QEMU")
         self._version = version[1].decode()
         self.processor = cpu.processor() if self._kvm else None
+        if self._model:
+            await cpu_model.check(str(self._binary), self._model, kvm=self._kvm)
 
     def identity(self) -> VmmIdentity:
+        if self._model:
+            return VmmIdentity(self.name, self._version, cpu_model.cpu_name(self._model, kvm=self._kvm))
         return VmmIdentity(self.name, self._version, f"{cpu.model()}{'' if self._kvm else ', emulated'}")
 
+    def guest_processor(self) -> cpu.Processor | None:
+        return cpu_model.guest_processor() if self._model and self._kvm else self.processor
+
+    def without_cpu_template(self) -> Vmm:
+        if not self._model:
+            return self
+        plain = copy(self)
+        plain._model = None
+        return plain
+
     async def boot(self, jail: Jail, machine: Machine, kernel_arguments: Sequence[str]) -> Vm:
-        await self._run(jail, command_line.boot(machine, kernel_arguments, kvm=self._kvm))
+        await self._run(jail, command_line.boot(machine, kernel_arguments, kvm=self._kvm, model=self._model))
         return await self.attach(jail, machine)
 
     async def restore(self, jail: Jail, machine: Machine, state: bytes) -> Vm:
-        await self._run(jail, command_line.restore(machine, kvm=self._kvm))
+        await self._run(jail, command_line.restore(machine, kvm=self._kvm, model=self._model))
         monitor = await Monitor.open(await jail.connect(command_line.MONITOR_SOCKET))
         with ExitStack() as undo:
             undo.callback(monitor.close)
-            # Through a unix socket, the one migration URI whose syntax is the same in every QEMU version.
-            await monitor.execute("migrate-incoming", {"uri": f"unix:{WORK}/incoming"})
-            with await jail.connect("incoming") as incoming:
-                await asyncio.get_running_loop().sock_sendall(incoming, state)
+            await _send_state(jail, monitor, state)
             await monitor.wait_for("RESUME")
             undo.pop_all()
         return _QemuVm(jail, machine, monitor)
+
+    async def load_patched(self, jail: Jail, machine: Machine, state: bytes, patch: MemoryPatch) -> None:
+        await self._run(jail, [*command_line.restore(machine, kvm=self._kvm, model=self._model), "-S"])
+        with closing(await Monitor.open(await jail.connect(command_line.MONITOR_SOCKET))) as monitor:
+            await monitor.execute(
+                "migrate-set-capabilities", {"capabilities": [{"capability": "events", "state": True}]}
+            )
+            await in_own_thread(lambda: patch.write(jail.pid, mappings_of(jail.pid, MEMORY_IMAGE)))
+            await _send_state(jail, monitor, state)
+            await monitor.wait_for("MIGRATION completed")
 
     async def attach(self, jail: Jail, machine: Machine) -> Vm:
         return _QemuVm(jail, machine, await Monitor.open(await jail.connect(command_line.MONITOR_SOCKET)))
@@ -86,6 +123,13 @@ class Qemu(Vmm):
         for path in (*_DEVICES, *([str(cpu.KVM)] if self._kvm else [])):
             jail.expose(Path(path), path, writable=True)
         await jail.run([str(self._binary), *arguments])
+
+
+async def _send_state(jail: Jail, monitor: Monitor, state: bytes) -> None:
+    # Through a unix socket, the one migration URI whose syntax is the same in every QEMU version.
+    await monitor.execute("migrate-incoming", {"uri": f"unix:{WORK}/incoming"})
+    with await jail.connect("incoming") as incoming:
+        await asyncio.get_running_loop().sock_sendall(incoming, state)
 
 
 class _QemuVm(Vm):

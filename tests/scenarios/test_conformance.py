@@ -8,6 +8,7 @@ from importlib.metadata import distribution
 
 import pytest
 
+from agentenv_host.plugin.memory_patch import MemoryPatch
 from agentenv_host.plugin.vmm import Capture
 from agentenv_host.testing.vmm import VmmSuite
 from agentenv_plugins.qemu.vmm import Qemu, QemuSettings
@@ -59,6 +60,13 @@ class TestCaptureOfACloneThatIsItsOrigin(FaultyQemu):
         vm = await super().restore(jail, machine, state)
         vm.capture = capture
         return vm
+
+
+@caught_by(PortableSuite, "test_a_patched_guest_has_its_snapshots_memory_and_so_have_its_captures")
+class TestPatchWithOneWrongBit(FaultyQemu):
+    async def load_patched(self, jail, machine, state, patch):
+        wrong = patch.data[:-1] + bytes(byte ^ 1 for byte in patch.data[-1:])
+        await super().load_patched(jail, machine, state, MemoryPatch(patch.ranges, wrong))
 
 
 @pytest.fixture(scope="module")
