@@ -5,6 +5,7 @@ from collections.abc import Mapping
 
 from . import connect, files
 from .control import Control, Sandbox
+from .environment import reply_with_variables
 from .errors import Code, RequestError
 from .http_server import Exchange
 from .image_process.routes import ImageProcessRoutes
@@ -41,6 +42,7 @@ class Router:
         }
         self._client_routes: dict[tuple[str, str], connect.Handler] = {
             **FILE_ROUTES,
+            ("GET", "/envs"): reply_with_variables,
             **{("POST", path): handler for path, handler in methods.items()},
         }
 

@@ -25,10 +25,14 @@ def extract_packages(packages: Sequence[str], folder: Path) -> None:
     _mmdebstrap(packages, folder, "--variant=extract", "--format=directory")
 
 
-def install_system(packages: Sequence[str], script: Path, tar: Path) -> None:
-    """Install a minimal system and the packages, run the shell script inside it, and save it as a tar."""
-    hook = f'chroot "$1" sh -eu < {shlex.quote(str(script))}'
-    _mmdebstrap(packages, tar, "--variant=minbase", "--format=tar", f"--customize-hook={hook}")
+def install_system(packages: Sequence[str], script: Path, tar: Path, files: Path | None = None) -> None:
+    """Install a minimal system and the packages, run the shell script inside it, and save it as a tar.
+
+    The script finds a copy of the folder `files` at /tmp/files.
+    """
+    hooks = [f'cp -r {shlex.quote(str(files))} "$1/tmp/files"'] if files else []
+    hooks.append(f'chroot "$1" sh -eu < {shlex.quote(str(script))}')
+    _mmdebstrap(packages, tar, "--variant=minbase", "--format=tar", *(f"--customize-hook={hook}" for hook in hooks))
 
 
 def _mmdebstrap(packages: Sequence[str], target: Path, *options: str) -> None:

@@ -50,13 +50,13 @@ class Envd:
         return self.http.post("/init", json=self.init_body(**changes), headers={"X-Agentenv-Control": "1"})
 
     def sdk(self, token: str = token) -> Sandbox:
-        return Sandbox(**self._sdk_options(token))
+        return Sandbox(**self.sdk_options(token))
 
     def async_sdk(self) -> AsyncSandbox:
-        return AsyncSandbox(**self._sdk_options(self.token))
+        return AsyncSandbox(**self.sdk_options())
 
-    def _sdk_options(self, token: str) -> dict[str, object]:
-        url = f"http://127.0.0.1:{self.port}"
+    def sdk_options(self, token: str = token, url: str | None = None) -> dict[str, object]:
+        url = url or f"http://127.0.0.1:{self.port}"
         config = ConnectionConfig(
             api_url=url, sandbox_url=url, debug=False, extra_sandbox_headers={"X-Access-Token": token}
         )

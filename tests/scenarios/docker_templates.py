@@ -1,11 +1,9 @@
 """Gives a host the `docker` template, and the images of the Compose task."""
 
-import tempfile
 from pathlib import Path
 
 import httpx
 
-from tests.hosts.host import CACHE, toml_text
 from tests.images import services
 
 TASK = Path(__file__).with_name("compose_task")
@@ -14,10 +12,7 @@ MEMORY_MIB = 768
 
 
 def set_up_docker(host):
-    with tempfile.NamedTemporaryFile("w") as config:
-        print(toml_text({"agent": {"cache": str(CACHE / "guest")}}, {}), file=config, flush=True)
-        done = host.cli("setup-docker", f"--memory-mib={MEMORY_MIB}", AGENTENV_CONFIG=config.name)
-    assert done.returncode == 0, done.stderr
+    host.set_up_extra("docker", MEMORY_MIB)
 
 
 def publish_services(registry):
