@@ -44,6 +44,8 @@ class Settings(TypedDict, total=False):
     memory_mb: int | None
     disk_size_mb: int | None
     drives: Sequence[Drive]
+    volume_mounts: Mapping[str, e2b.Volume | e2b.AsyncVolume | str] | None
+    """By path, a volume or its name."""
     hibernate_after: int | None
     """In seconds."""
 
@@ -68,6 +70,8 @@ def body_of(settings: Mapping[str, Any]) -> dict[str, object]:
         build_lifecycle_config(settings.get("lifecycle")),
         build_network_config(settings.get("network")),
     )
+    volumes = (settings.get("volume_mounts") or {}).items()
+    mounts = [{"name": volume if isinstance(volume, str) else volume.name, "path": path} for path, volume in volumes]
     fields = {theirs: settings.get(ours) for ours, theirs in _PLAIN_FIELDS.items()} | {
         "network": SandboxNetworkConfig(**network).to_dict() if network else None,
         "autoPause": lifecycle.auto_pause,
@@ -75,6 +79,7 @@ def body_of(settings: Mapping[str, Any]) -> dict[str, object]:
         "autoResume": None if isinstance(lifecycle.auto_resume, Unset) else lifecycle.auto_resume.to_dict(),
         "pausedRetentionSeconds": (settings.get("lifecycle") or {}).get("paused_retention"),
         "attachedDrives": [drive.fields(number) for number, drive in enumerate(settings.get("drives", ()))] or None,
+        "volumeMounts": mounts or None,
     }
     return without_none(fields)
 

@@ -87,7 +87,8 @@ class Build:
         request, recipe, job = self._request, self._request.recipe, self._job
         built = await self._stage(len(recipe.stages) - 1)
         commands = recipe.start_command, recipe.ready_command
-        startup = Startup(start=commands[0], ready=commands[1]) if any(commands) else None
+        inherited = self._plans[0].start.manifest.startup if request.from_template else None  # as in E2B
+        startup = Startup(start=commands[0], ready=commands[1]) if any(commands) else inherited
         settings = within_limits(built.defaults.image, lambda text: job.say(text, "warn"))
         defaults = built.defaults.model_copy(update={"image": settings})
         manifest = built.disk.manifest.changed(size=request.size, defaults=defaults, startup=startup)

@@ -1,6 +1,5 @@
 """Accepts a build in the SDKs' two requests: first its name and size, then its recipe."""
 
-import asyncio
 from collections.abc import Mapping
 from dataclasses import dataclass
 
@@ -8,9 +7,10 @@ from agentenv_host.plugin.callers import current_caller
 from agentenv_host.plugin.errors import ConflictError, NotFoundError
 from agentenv_host.plugin.images import Credentials
 from agentenv_host.plugin.manifest import Size
-from agentenv_host.plugin.snapshots import Snapshot
+from agentenv_host.plugin.snapshots import Lease, Snapshot
 from agentenv_host.plugin.templates import DEFAULT_TAG, Template, TemplateSettings, check_name, split_reference
 from agentenv_plugins.builder.build import Build, BuildRequest, BuildServices
+from agentenv_plugins.builder.fair_queue import FairQueue
 from agentenv_plugins.builder.jobs import Job, Jobs, Report
 from agentenv_plugins.builder.recipe import Recipe
 from agentenv_plugins.builder.tags import tags_of
@@ -33,7 +33,7 @@ class BuildRequests:
         self._names = services.core.names
         self._jobs = jobs
         self._reservations: dict[str, Reservation] = {}
-        self.queue = asyncio.Semaphore(services.host.settings(TemplateSettings).parallel_builds)
+        self.queue = FairQueue(services.host.settings(TemplateSettings).parallel_builds)
 
     async def reserve(self, reference: str, more_tags: list[str], size: Size, free_disk_mib: int) -> Reservation:
         check_name(reference)
@@ -41,6 +41,7 @@ class BuildRequests:
         tags = tags_of(name, [tag, *more_tags] if tag else more_tags) or [DEFAULT_TAG]
         for each in tags:
             await self._names.check_free_for_image(f"{name}:{each}")
+        await self._services.core.check_build(size)
         self._jobs.check_room()
         if len(self._reservations) >= MAX_RESERVATIONS:
             del self._reservations[next(iter(self._reservations))]
@@ -66,6 +67,10 @@ class BuildRequests:
         job, uploads = reserved.job, self._services.uploads
         request = BuildRequest(recipe, reserved.size, reserved.free_disk_mib, credentials, from_template, secrets)
 
+        async def build(lease: Lease) -> Snapshot:
+            await self._services.core.check_build(request.size)  # again, since those before it may have used the quota
+            return await Build(self._services, request, job, lease).run()
+
         async def publish(image: Snapshot) -> None:
             first, *rest = reserved.tags
             await self._names.assign(Template(job.report.template, first, image.id, build_id=job_id), rest)
@@ -75,9 +80,7 @@ class BuildRequests:
             if credentials or secrets or recipe.force
             else f"{request.key()} {[base.build_id for base in bases if base and not base.image]}"
         )
-        self._jobs.start(
-            job, self.queue, lambda lease: Build(self._services, request, job, lease).run(), key=key, publish=publish
-        )
+        self._jobs.start(job, self.queue, build, key=key, publish=publish)
         del self._reservations[job_id]
         uploads.keep(recipe.uploads())
         job.outcome.add_done_callback(lambda _: uploads.release(recipe.uploads()))

@@ -26,6 +26,7 @@ from agentenv_plugins.builder import context_reader
 from agentenv_plugins.builder.build import BuildServices
 from agentenv_plugins.builder.build_requests import BuildRequests
 from agentenv_plugins.builder.context_reader import Download, Reading, Task
+from agentenv_plugins.builder.fair_queue import FairQueue
 from agentenv_plugins.builder.job_replies import Started
 from agentenv_plugins.builder.uploads import CHUNK_BYTES
 
@@ -55,7 +56,7 @@ class ContextRoutes:
     def __init__(self, services: BuildServices, builds: BuildRequests) -> None:
         self._services = services
         self._builds = builds
-        self._readers = asyncio.Semaphore(services.host.settings(TemplateSettings).parallel_builds)
+        self._readers = FairQueue(services.host.settings(TemplateSettings).parallel_builds)
         self._scratch = services.host.home / "contexts"
         shutil.rmtree(self._scratch, ignore_errors=True)  # what a crash has left
         self._scratch.mkdir(mode=0o700, exist_ok=True)
@@ -65,8 +66,9 @@ class ContextRoutes:
         """Start to make a template from the request's body: a plain tar of a folder that has a Dockerfile."""
         size = self._services.core.resolver.size(query.cpu_count, query.memory_mb)
         await self._services.transfers.check_import(query.name)
+        await self._services.core.check_build(size)  # before the upload
         with await self._services.uploads.spool(call.request.content.iter_any()) as tar:
-            async with self._readers:
+            async with self._readers.place(call.caller.team):
                 reading = await self._read(tar, query.force)
         if reading.downloads:
             call.status = 200

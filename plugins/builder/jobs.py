@@ -14,6 +14,7 @@ from agentenv_host.plugin.callers import current_caller, scoped
 from agentenv_host.plugin.errors import AgentenvError, CapacityError, HostError, NotFoundError
 from agentenv_host.plugin.pages import Position
 from agentenv_host.plugin.snapshots import Lease, Snapshot
+from agentenv_plugins.builder.fair_queue import FairQueue
 
 log = logging.getLogger(__name__)
 
@@ -114,19 +115,20 @@ class Jobs:
             raise CapacityError("the agent is stopping")
         # What a job needs must not wait for room that only the end of that job would make.
         is_for_a_job = any(task is asyncio.current_task() for _, task in self._active.values())
-        if len(self._active) >= self._limit and not is_for_a_job:
+        team = current_caller().team  # one limit for all would let a team keep the others out of the queue
+        if sum(job.team == team for job, _ in self._active.values()) >= self._limit and not is_for_a_job:
             message = f"this host has the maximum number of concurrent builds and pulls, {self._limit}"
             raise CapacityError(message, hint="try again later, or raise templates.max_jobs")
 
     def start(
-        self, job: Job, queue: asyncio.Semaphore, work: Work, *, key: str | None = None, publish: Publish | None = None
+        self, job: Job, queue: FairQueue, work: Work, *, key: str | None = None, publish: Publish | None = None
     ) -> Job:
         """Of jobs with the same key at one time, only the first does the work. Each publishes the result."""
 
         async def queued(lease: Lease) -> Snapshot | None:
-            if queue.locked():
+            if queue.is_full:
                 job.say("Waiting for its turn")
-            async with queue:
+            async with queue.place(job.team):
                 return await work(lease)
 
         async def follow(lease: Lease) -> Snapshot | None:

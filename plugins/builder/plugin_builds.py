@@ -1,6 +1,5 @@
 """Runs the kinds of build that other plugins add."""
 
-import asyncio
 import dataclasses
 import hashlib
 import os
@@ -19,6 +18,7 @@ from agentenv_host.plugin.templates import Template, split_reference
 from agentenv_host.plugin.threads import in_own_thread
 from agentenv_plugins.builder import guest_commands
 from agentenv_plugins.builder.build import BuildServices, cache_key, finished, step_deadline, waiting_for_room
+from agentenv_plugins.builder.fair_queue import FairQueue
 from agentenv_plugins.builder.jobs import Job, Jobs
 from agentenv_plugins.builder.uploads import CHUNK_BYTES
 
@@ -27,7 +27,7 @@ from agentenv_plugins.builder.uploads import CHUNK_BYTES
 class PluginBuilds:
     _services: BuildServices
     _jobs: Jobs
-    _queue: asyncio.Semaphore
+    _queue: FairQueue
 
     async def start(
         self, order: Order, tar: AsyncIterable[bytes], work: Callable[[Steps], Awaitable[Result]], *, key: str
@@ -35,11 +35,16 @@ class PluginBuilds:
         services, (name, tag) = self._services, split_reference(order.name)
         size, job = services.core.resolver.size(order.cpu_count, order.memory_mib), self._jobs.new(name)
         await services.transfers.check_import(order.name)
+        await services.core.check_build(size)
 
         async def build(lease: Lease) -> Snapshot:
             result = await work(_Steps(services, order, size, _Upload(file, digest), job, lease))
             manifest = result.disk.manifest.changed(size=size, defaults=result.defaults, startup=result.startup)
             return await finished(services, manifest, order.free_disk_mib, job, lease, force=order.force)
+
+        async def in_its_turn(lease: Lease) -> Snapshot:
+            await services.core.check_build(size)  # again, since those before it may have used the quota
+            return await waiting_for_room(lambda: build(lease), job)
 
         async def publish(image: Snapshot) -> None:
             await services.core.names.assign(Template(name, tag, image.id, build_id=job.report.id))
@@ -48,9 +53,7 @@ class PluginBuilds:
             file = undo.enter_context(await services.uploads.spool(tar))
             digest = await in_own_thread(lambda: _digest_of(file))
             shared = None if order.force else cache_key("build", key, digest, size.model_dump(), order.free_disk_mib)
-            self._jobs.start(
-                job, self._queue, lambda lease: waiting_for_room(lambda: build(lease), job), key=shared, publish=publish
-            )
+            self._jobs.start(job, self._queue, in_its_turn, key=shared, publish=publish)
             undo.pop_all()
         job.outcome.add_done_callback(lambda _: file.close())
         return Started(template_id=name, build_id=job.report.id)

@@ -1,6 +1,5 @@
 """Pushes the disk of a template or snapshot to a registry, as an image that starts lazily."""
 
-import asyncio
 import functools
 import tempfile
 from collections.abc import Mapping
@@ -12,6 +11,7 @@ from agentenv_host.plugin.images import ImageConfig, Pushed
 from agentenv_host.plugin.manifest import Manifest, Startup
 from agentenv_host.plugin.snapshots import Lease, Snapshot
 from agentenv_host.plugin.threads import in_own_thread
+from agentenv_plugins.builder.fair_queue import FairQueue
 from agentenv_plugins.builder.jobs import Job, Jobs
 from agentenv_plugins.builder.transfers import READY_LABEL, START_LABEL, Transfers
 
@@ -31,11 +31,11 @@ class Pushes:
 
         async def work(lease: Lease) -> Snapshot:
             image = await self._transfers.disk_of_template(name, lease)  # before its turn, since it may need a pull's
-            async with self._transfers.queue:
+            async with self._transfers.queue.place(job.team):
                 await self.send(image.manifest, reference, job)
             return image
 
-        return self._jobs.start(job, asyncio.Semaphore(), work)
+        return self._jobs.start(job, FairQueue(1), work)
 
     async def send(self, manifest: Manifest, reference: str, job: Job, more_labels: Mapping[str, str] = {}) -> None:
         pushed = []

@@ -25,6 +25,7 @@ from agentenv_host.plugin.templates import (
 from agentenv_host.plugin.threads import in_own_thread
 from agentenv_plugins.builder.conversion import Converter
 from agentenv_plugins.builder.downloads import Downloads
+from agentenv_plugins.builder.fair_queue import FairQueue
 from agentenv_plugins.builder.jobs import Job, Jobs, Publish
 from agentenv_plugins.builder.settings_limits import within_limits
 
@@ -47,7 +48,7 @@ class Transfers:
         self._lease = services.lease
         self._jobs = jobs
         self._converter = converter
-        self.queue = asyncio.Semaphore(host.settings(TemplateSettings).parallel_transfers)
+        self.queue = FairQueue(host.settings(TemplateSettings).parallel_transfers)
 
     # Finding.
 
@@ -136,7 +137,7 @@ class Transfers:
         if existing and existing.image and existing.source:
             return self._pull(job, existing.source, prefer_cached=True)
         if existing:
-            return self._jobs.start(job, asyncio.Semaphore(), keep)
+            return self._jobs.start(job, FairQueue(1), keep)
         return self._pull(job, reference, publish=publish)
 
     def _pull(

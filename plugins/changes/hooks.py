@@ -17,4 +17,5 @@ AGENTENV_API = 2
 @hookimpl
 def agentenv_operations(host: Host, sandboxes: Sandboxes, disks: DiskServices) -> Sequence[Operation]:
     reader = DiskReader(disks, host.home)
-    return operations_of(ChangesRoutes(disks.guests, reader, Graders(sandboxes, disks.guests, reader, host.home)))
+    graders = Graders(sandboxes, disks.guests, reader, host.home)
+    return operations_of(ChangesRoutes(disks.guests, reader, graders, disks.platform_files))

@@ -15,9 +15,8 @@ from pathlib import Path
 from typing import BinaryIO, TypeVar
 
 from agentenv_host.plugin.disks import DiskServices
-from agentenv_host.plugin.errors import ConflictError, HostError, UnreplayedError, WorkloadError, host_failure
+from agentenv_host.plugin.errors import ConflictError, UnreplayedError, WorkloadError, host_failure
 from agentenv_host.plugin.filesystem_reader import Change, DiskPair, Entry, FilesystemReader
-from agentenv_host.plugin.manifest import Defaults, Manifest, Size
 from agentenv_host.plugin.snapshots import Lease, Snapshot
 from agentenv_host.plugin.storage import Layers
 
@@ -29,6 +28,7 @@ READERS_PER_PROCESSOR = 2
 class DiskReader:
     def __init__(self, services: DiskServices, scratch: Path) -> None:
         self._guests, self._storage, self._filesystem = services.guests, services.storage, services.filesystem
+        self._services = services
         self._scratch = scratch
         self._turns = asyncio.Semaphore(READERS_PER_PROCESSOR * len(os.sched_getaffinity(0)))
 
@@ -100,24 +100,12 @@ class DiskReader:
                 async with self._attached(disk) as (file,):
                     await write(file, output)
                 layer = await self._storage.write_layer(await lease.new_layer_id(), output, parents)
-            holder = Manifest(
-                layer_format=self._storage.layer_format,
-                size=Size(cpu_count=0, memory_mib=0),
-                defaults=Defaults(user="root"),
-                disk_mib=0,
-                image=(layer,),
-            )
-            return await lease.add(lambda _: holder)
+            return await self._services.snapshot_of((layer,), (), 0, lease)
 
         digest = hashlib.sha256(" ".join(layer.id for layer in disk).encode()).hexdigest()
         return (await self._guests.cached(f"{what} {digest}", make, lease)).manifest.image
 
     @asynccontextmanager
     async def _attached(self, *disks: Layers) -> AsyncIterator[list[Path]]:
-        async with self._turns, self._guests.slot() as slot:
-            try:
-                yield [await self._storage.attach_file(slot, disk) for disk in disks]
-            except (HostError, WorkloadError) as error:
-                if fault := await self._storage.fault_of(slot):
-                    raise HostError(f"cannot read a disk: {fault.what}") from error
-                raise
+        async with self._turns, self._services.slot_to("read a disk") as slot:
+            yield [await self._storage.attach_file(slot, disk) for disk in disks]

@@ -1,12 +1,12 @@
 """The routes that read the root disk of a sandbox or a snapshot, and that start a grader with part of it."""
 
-from collections.abc import AsyncIterator
+from collections.abc import AsyncIterator, Callable, Sequence
 from contextlib import asynccontextmanager
 from dataclasses import dataclass
 from pathlib import PurePosixPath
 
 from agentenv_host.plugin.callers import Access
-from agentenv_host.plugin.disks import GuestDisk, GuestDisks
+from agentenv_host.plugin.disks import GuestDisk, GuestDisks, PlatformFile
 from agentenv_host.plugin.errors import ConflictError, HostError, InvalidError, WorkloadError
 from agentenv_host.plugin.operations import Call, operation
 from agentenv_host.plugin.sandbox_api import Connection
@@ -33,15 +33,17 @@ class ChangesRoutes:
     guests: GuestDisks
     reader: DiskReader
     graders: Graders
+    platform_files: Callable[[], Sequence[PlatformFile]]
 
     @operation("GET", *_of_either("changes"), status=200, access=Access.TEAM)
     async def changes(self, call: Call, query: bodies.ChangesQuery) -> list[FileChange]:
         """List what differs on its root disk from what it started from, or from the snapshot `since`."""
+        files = self.platform_files()
         async with self._disk(call, query.exact_path()) as (disk, lease):
-            start, watched = await self._start(call, disk, query.since, lease), watched_paths(disk.manifest)
+            start, watched = await self._start(call, disk, query.since, lease), watched_paths(disk.manifest, files)
             found = await self.reader.changes(start, disk.layers, query.exact_path(), watched, lease)
         found.sort(key=lambda change: change.path)
-        return await in_own_thread(lambda: [FileChange.of(each) for each in found if not is_the_platforms(each)])
+        return await in_own_thread(lambda: [FileChange.of(each) for each in found if not is_the_platforms(each, files)])
 
     @operation("GET", *_of_either("disk/entries"), status=200, access=Access.TEAM)
     async def entries(self, call: Call, query: bodies.PathQuery) -> list[DiskEntry]:

@@ -15,6 +15,7 @@ from agentenv_host.plugin.commands import (
     print_json,
     print_result,
     print_table,
+    say,
     short_time,
 )
 from agentenv_host.plugin.create_options import create_body, create_options
@@ -73,11 +74,12 @@ def ls(ended: bool, metadata: dict[str, str], older_than: timedelta | None, stat
     """List the sandboxes, newest first."""
     if ended and (older_than or state):
         raise click.UsageError("--ended goes with neither --older-than nor --state")
+    client = Client(partial_lists=True)
     if ended:
         query = {"limit": 1000} | ({"metadata": selection.metadata_filter(metadata)} if metadata else {})
-        sandboxes = selection.having(metadata, Client().call("GET", f"/endings?{urlencode(query)}"))
+        sandboxes = selection.having(metadata, client.call("GET", f"/endings?{urlencode(query)}"))
     else:
-        sandboxes = selection.with_metadata(Client(), "/v2/sandboxes", metadata, state=state)
+        sandboxes = selection.with_metadata(client, "/v2/sandboxes", metadata, state=state)
         sandboxes = selection.older(sandboxes, "startedAt", older_than)
     if as_json:
         print_json(sandboxes)
@@ -85,6 +87,8 @@ def ls(ended: bool, metadata: dict[str, str], older_than: timedelta | None, stat
         print_table(["ID", "TEMPLATE", "ENDED", "REASON", "HOST'S FAULT", "DETAIL"], map(_ended_row, sandboxes))
     else:
         print_table(["ID", "STATE", "TEMPLATE", "VCPU", "MIB", "STARTED", "ENDS"], map(_row, sandboxes))
+    for node_id in sorted(client.unanswered_nodes):
+        say(f"Warning: node {node_id} is not answering, so its sandboxes are left out")
 
 
 def state_of(sandbox: Mapping[str, Any]) -> str:

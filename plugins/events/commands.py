@@ -2,10 +2,11 @@
 
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any, TextIO
-from urllib.parse import quote, urlencode
+from urllib.parse import urlencode
 
 import click
 
+from agentenv_host.plugin.client import path_of
 from agentenv_host.plugin.commands import (
     call_agent,
     for_each,
@@ -79,7 +80,7 @@ def update(
 ) -> None:
     """Change one. Its failed deliveries are tried again at once."""
     changes = _fields(name, url, secret_file, kinds) | {"enabled": enabled}
-    print_result(call_agent("PATCH", _path_of(webhook_id), changes), as_json=as_json)
+    print_result(call_agent("PATCH", WEBHOOKS + path_of(webhook_id), changes), as_json=as_json)
 
 
 @webhook.command()
@@ -87,7 +88,7 @@ def update(
 @json_option
 def rm(webhook_ids: Sequence[str], as_json: bool) -> None:
     """Delete them."""
-    for_each(webhook_ids, lambda each: call_agent("DELETE", _path_of(each)), as_json=as_json)
+    for_each(webhook_ids, lambda each: call_agent("DELETE", WEBHOOKS + path_of(each)), as_json=as_json)
 
 
 @click.command()
@@ -99,16 +100,12 @@ def rm(webhook_ids: Sequence[str], as_json: bool) -> None:
 def history(sandbox_id: str | None, kinds: Sequence[str], limit: int, skip: int, as_json: bool) -> None:
     """List the latest stored lifecycle events, of all sandboxes or of the one with this whole id."""
     query = urlencode({"limit": limit, "offset": skip, "types": [PREFIX + kind for kind in kinds]}, doseq=True)
-    path = "/events/sandboxes" + (f"/{quote(sandbox_id, safe='')}" if sandbox_id else "")
+    path = "/events/sandboxes" + (path_of(sandbox_id) if sandbox_id else "")
     events = call_agent("GET", f"{path}?{query}")[::-1]
     if as_json:
         print_json(events)
     else:
         print_table(["TIME", "SANDBOX", "TEMPLATE", "EVENT", "DETAIL"], map(_event_row, events))
-
-
-def _path_of(webhook_id: str) -> str:
-    return f"{WEBHOOKS}/{quote(webhook_id, safe='')}"
 
 
 def _fields(name: str | None, url: str | None, secret_file: TextIO | None, kinds: Sequence[str]) -> dict[str, object]:

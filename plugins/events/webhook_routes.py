@@ -6,7 +6,7 @@ import time
 import uuid
 from collections.abc import Awaitable, Callable, Sequence
 from datetime import datetime
-from typing import Annotated, Any, Self, TypeVar
+from typing import Annotated, Self, TypeVar
 
 from pydantic import AfterValidator, BaseModel, ConfigDict, Field
 from pydantic.alias_generators import to_camel
@@ -16,6 +16,7 @@ from agentenv_host.plugin.callers import Access
 from agentenv_host.plugin.errors import ConflictError, NotFoundError, UnavailableError
 from agentenv_host.plugin.host import Host
 from agentenv_host.plugin.operations import Body, Call, Name, moment, operation
+from agentenv_host.plugin.tasks import uninterrupted
 from agentenv_plugins.events.payload import EventType
 from agentenv_plugins.events.peers import Peers
 from agentenv_plugins.events.receiver import check_destination
@@ -100,7 +101,6 @@ class WebhookRoutes:
         self._host = host
         self._webhooks = webhooks
         self._peers = peers
-        self._under_way: set[asyncio.Task[Any]] = set()
 
     @operation("POST", "/events/webhooks", status=201, access=Access.TEAM)
     async def create(self, call: Call, body: NewWebhook) -> DescribedWebhook:
@@ -185,7 +185,7 @@ class WebhookRoutes:
         await check_destination(url, self._host.settings(EventSettings).allowed_ranges, self._host.timeout_scale)
 
     async def _current(self, call: Call) -> list[Webhook]:
-        return await self._uninterrupted(lambda: self._webhooks.current(call.caller.team))
+        return await uninterrupted(self._webhooks.current(call.caller.team))
 
     async def _change(self, call: Call, change: Callable[[list[Webhook]], Awaitable[ResultT]]) -> ResultT:
         async def change_and_tell() -> ResultT:
@@ -194,20 +194,13 @@ class WebhookRoutes:
             await asyncio.gather(*map(self._tell, self._peers.others()))
             return result
 
-        return await self._uninterrupted(change_and_tell)
+        return await uninterrupted(change_and_tell())  # so that the senders always match what is stored
 
     async def _tell(self, node_id: str) -> None:
         try:
             await self._peers.post(node_id, REFRESH_PATH)
         except UnavailableError as error:
             log.warning("a change of a webhook is left for a node to find by itself: %s", error)
-
-    async def _uninterrupted(self, work: Callable[[], Awaitable[ResultT]]) -> ResultT:
-        """Even if the client leaves, so that the senders always match what is stored."""
-        task = asyncio.ensure_future(work())
-        self._under_way.add(task)
-        task.add_done_callback(self._under_way.discard)
-        return await asyncio.shield(task)
 
 
 def _named(call: Call, webhooks: Sequence[Webhook]) -> Webhook:

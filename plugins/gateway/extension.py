@@ -13,6 +13,7 @@ from typing import Any
 from pydantic import ValidationError
 
 from agentenv_host.plugin.callers import current_caller
+from agentenv_host.plugin.disks import PlatformFile
 from agentenv_host.plugin.errors import AgentenvError, ConflictError, DeniedError, InvalidError, host_failure
 from agentenv_host.plugin.host import Host
 from agentenv_host.plugin.network import MAX_DESTINATIONS, Diversion, EgressPolicy, Networking, parse_destination
@@ -30,7 +31,7 @@ from agentenv_plugins.gateway.secret import is_randomized, locator_of
 from agentenv_plugins.gateway.secret_routes import SecretRoutes
 from agentenv_plugins.gateway.secret_store import FOLDER, LocalSecrets, SharedSecrets
 from agentenv_plugins.gateway.settings import SUFFIX, GatewaySettings
-from agentenv_plugins.gateway.trust import trusting
+from agentenv_plugins.gateway.trust import files_written, trusting
 
 log = logging.getLogger(__name__)
 
@@ -197,6 +198,9 @@ class GatewayExtension(NetworkExtension):
         # A guest with a full disk must still start. Its clients then refuse the gateway's certificates.
         if _profile_in(stored).rules and (status := await run(trusting(self._authority_pem))):
             log.warning("sandbox %s does not trust the gateway: adding its authority gave %d", sandbox_id, status)
+
+    def guest_files(self) -> Sequence[PlatformFile]:
+        return files_written(self._authority_pem) if self._keys else ()
 
     async def detach(self, sandbox_id: str) -> None:
         if self._attached.pop(sandbox_id, None) is not None:

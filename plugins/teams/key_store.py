@@ -14,6 +14,7 @@ from pydantic import ValidationError
 from agentenv_host.plugin.errors import ConflictError, DamagedError, UnavailableError, host_failure
 from agentenv_host.plugin.files import write_whole
 from agentenv_host.plugin.nodes import Nodes
+from agentenv_host.plugin.tasks import uninterrupted
 from agentenv_plugins.teams.keys import PREFIX, Key, KeyTable, digest_of
 
 FILE = "team_keys.json"
@@ -70,7 +71,7 @@ class KeyStore:
                     raise ConflictError(f"there are {len(self.keys)} keys, which is as many as fit", hint=hint)
                 await self._merge({digest: key})
 
-        await asyncio.shield(work())
+        await uninterrupted(work())
 
     async def _merge(self, changes: Mapping[str, Key]) -> None:
         table, text = self._table.merged(changes), None

@@ -61,6 +61,9 @@ class TeamPolicy(AccessPolicy):
     async def check_storage(self, team: str) -> None:
         await self._quotas.check_storage(team)
 
+    async def check_build(self, team: str, vm: Use) -> None:
+        self._quotas.check_build(team, vm)
+
     async def metrics(self) -> bytes:
         return await self._teams.metrics()
 

@@ -41,6 +41,13 @@ class Quotas:
         if STORED in self.limits_of(team):
             await self._record(team, Use(), [STORED], 0)
 
+    def check_build(self, team: str, vm: Use) -> None:
+        """Against the whole quota. A build that waited for its team's sandboxes would keep other teams' waiting."""
+        for name, limit in self.limits_of(team).items():
+            if (needed := asdict(vm).get(name, 0)) > limit:
+                message = f"the team {team} may not build in a VM that needs {needed}: its quota {name} is {limit}"
+                raise CapacityError(message, hint="give the build a smaller size")
+
     async def share_changes(self, teams: Iterable[str]) -> None:
         """Tells the other nodes what has been freed here."""
         running = self._usage.running()

@@ -10,9 +10,9 @@ from pathlib import Path
 from typing import TypeVar
 
 from agentenv_host.plugin.disks import DiskServices
-from agentenv_host.plugin.errors import HostError, WorkloadError, host_failure
+from agentenv_host.plugin.errors import host_failure
 from agentenv_host.plugin.file_tree import Attributes, FileTree
-from agentenv_host.plugin.manifest import Defaults, Manifest, Size
+from agentenv_host.plugin.manifest import Manifest
 from agentenv_host.plugin.snapshots import Lease, Snapshot
 from agentenv_host.plugin.storage import Layers
 
@@ -25,6 +25,7 @@ OPEN_PER_TEAM = 16
 class Disks:
     def __init__(self, services: DiskServices, scratch: Path) -> None:
         self._guests, self._storage, self._filesystem = services.guests, services.storage, services.filesystem
+        self._services = services
         self._scratch = scratch
         self._turns = weakref.WeakValueDictionary[str, asyncio.Semaphore]()
 
@@ -44,15 +45,8 @@ class Disks:
         return (await self._guests.cached(key, make, lease)).manifest.disk
 
     async def snapshot_of(self, disk: Layers, image_layers: int, lease: Lease) -> Snapshot:
-        manifest = Manifest(
-            layer_format=self._storage.layer_format,
-            size=Size(cpu_count=0, memory_mib=0),
-            defaults=Defaults(user="root"),
-            disk_mib=await self._storage.disk_bytes(disk) >> 20,
-            image=disk[:image_layers],
-            changes=disk[image_layers:],
-        )
-        return await lease.add(lambda _: manifest)
+        disk_mib = await self._storage.disk_bytes(disk) >> 20
+        return await self._services.snapshot_of(disk[:image_layers], disk[image_layers:], disk_mib, lease)
 
     @asynccontextmanager
     async def reading(self, team: str, snapshot: Snapshot) -> AsyncIterator[FileTree]:
@@ -72,13 +66,9 @@ class Disks:
 
     @asynccontextmanager
     async def _attached(self, team: str, snapshot: Snapshot) -> AsyncIterator[tuple[int, FileTree]]:
-        async with self._turns.setdefault(team, asyncio.Semaphore(OPEN_PER_TEAM)), self._guests.slot() as slot:
-            try:
-                yield slot, self._filesystem.files(await self._storage.attach_disk(slot, 0, snapshot.manifest.disk))
-            except (HostError, WorkloadError) as error:
-                if fault := await self._storage.fault_of(slot):
-                    raise HostError(f"cannot use the volume's disk: {fault.what}") from error
-                raise
+        turns = self._turns.setdefault(team, asyncio.Semaphore(OPEN_PER_TEAM))
+        async with turns, self._services.slot_to("use the volume's disk") as slot:
+            yield slot, self._filesystem.files(await self._storage.attach_disk(slot, 0, snapshot.manifest.disk))
 
 
 def _with_changes(manifest: Manifest, added: Layers) -> Manifest:

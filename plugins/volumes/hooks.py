@@ -1,7 +1,7 @@
 """The plugin's entry point."""
 
 import asyncio
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 from contextlib import suppress
 
 from agentenv_host.plugin.hooks import hookimpl
@@ -28,7 +28,7 @@ class LayerVolumes:
     def __init__(self, host: Host, services: VolumeServices) -> None:
         store, disks = VolumeStore(services, host.timeout_scale), Disks(services.disks, host.home)
         mounts, writers = Mounts(services, store, disks), Writers(services, store, disks)
-        self._store, self._mounts = store, mounts
+        self._store, self._mounts, self._lease = store, mounts, services.disks.guests.lease
         self.mounting, self.forking, self.unmount = mounts.mounting, mounts.forking, mounts.unmount
         self._routes = (
             VolumeRoutes(host, services, store, disks, writers),
@@ -42,6 +42,10 @@ class LayerVolumes:
         for each in (content := operations_of(self._content)):
             each.names_errors = True
         return [*operations_of(*self._routes), *content]
+
+    async def inherit(self, snapshot_ids: Collection[str]) -> None:
+        async with self._lease() as lease:
+            await self._store.inherit(snapshot_ids, lease)
 
     async def run_forever(self) -> None:
         async def reconcile() -> float:

@@ -11,7 +11,7 @@ import math
 import time
 import weakref
 from collections import defaultdict
-from collections.abc import Callable
+from collections.abc import Callable, Collection
 from contextlib import suppress
 
 from agentenv_host.plugin.callers import Caller
@@ -72,12 +72,19 @@ class VolumeStore:
                 await asyncio.sleep(POLL_S)
         return volume, snapshot
 
-    async def _fetch(self, volume: Volume, lease: Lease) -> Snapshot | None:
+    async def inherit(self, versions: Collection[str], lease: Lease) -> None:
+        for volume in map(Volume.model_validate_json, (await self._table.read_all()).values()):
+            for version in (volume.version, *([volume.fallback.version] if volume.fallback else [])):
+                if version in versions:
+                    await self._fetch(volume, lease, version)
+
+    async def _fetch(self, volume: Volume, lease: Lease, version: str | None = None) -> Snapshot | None:
+        key = _version_key(wanted := volume.changed(version=version or volume.version))
         async with self._lock(volume.id):
-            if not (snapshot := await self._kept.get(_version_key(volume), lease)) and (
-                snapshot := await self._kept.fetch(volume.version, lease)
+            if not (snapshot := await self._kept.get(key, lease)) and (
+                snapshot := await self._kept.fetch(wanted.version, lease)
             ):
-                await self._kept.put(_version_key(volume), snapshot, volume.team)
+                await self._kept.put(key, snapshot, volume.team)
                 await self._remember(volume)
             return snapshot
 

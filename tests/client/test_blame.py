@@ -269,6 +269,8 @@ async def test_a_request_is_repeated_with_its_key_and_the_next_has_another(kind,
 async def test_a_create_sends_its_settings(kind, api, options):
     network, lifecycle = {"allow_out": ["inference.internal"]}, {"on_timeout": "pause", "auto_resume": True}
     more = {"drives": [Drive("/data", "data:1")], "allow_internet_access": False, "memory_mb": 256}
+    volume = (e2b.Volume if kind is Sandbox else e2b.AsyncVolume)(volume_id="id", name="results", token="token")
+    more["volume_mounts"] = {"/in": "inputs", "/out": volume}
     await done(kind.create("t", 9, {"a": "b"}, {"C": "d"}, network=network, lifecycle=lifecycle, **more, **options))
     drive = {"driveID": "drive-0", "mountPath": "/data", "subPath": "", "source": {"image": "data:1"}, "readOnly": True}
     sent = json.loads(api.requests[0][2])
@@ -284,6 +286,7 @@ async def test_a_create_sends_its_settings(kind, api, options):
         "autoPause": True,
         "autoResume": {"enabled": True},
         "attachedDrives": [drive],
+        "volumeMounts": [{"name": "inputs", "path": "/in"}, {"name": "results", "path": "/out"}],
     }
 
 

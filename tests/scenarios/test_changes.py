@@ -81,6 +81,21 @@ def test_only_what_the_platform_wrote_is_left_out_and_nothing_else_can_hide(host
     ]
 
 
+def test_the_gateways_authority_is_left_out_and_nothing_can_hide_in_its_files(host, registry):
+    bundle, profile = "/etc/ssl/certs/ca-certificates.crt", "/etc/profile.d/agentenv-gateway.sh"
+    own = "/usr/local/share/ca-certificates/agentenv-gateway.crt"
+    files = directory("etc/ssl"), directory("etc/ssl/certs"), member(bundle[1:], b"authority\n" * 25_000)
+    image = stock.busybox().plus(layer(*files, symlink("etc/ssl/cert.pem", "certs/ca-certificates.crt")))
+    network = {"rules": {"site.test": [{"transform": {"headers": {"A": "b"}}}]}}
+    body = {"templateID": registry.publish("trusting:1", image), "network": network}
+    sandbox = host.connect(host.api("POST", "/sandboxes", body).json()["sandboxID"])
+    assert root(sandbox, f"grep -c BEGIN {bundle}") == "2\n"
+    assert changes(host, sandbox) == {}
+
+    root(sandbox, f"sed -i 's/^MII/MIJ/' {own} {bundle}; echo : >>{profile}")
+    assert changes(host, sandbox) == {bundle: "modified", profile: "added", own: "added"}
+
+
 def test_a_paused_sandbox_and_a_snapshot_are_read_and_a_wrecked_disk_is_the_workloads_fault(host, sandbox):
     def get(owner, rest, **query):
         return host.api("GET", f"{owner}/{rest}", params=query)

@@ -74,7 +74,7 @@ def test_flushed_data_survives_a_kill_of_the_agent_the_vmm_and_the_block_server(
     first.create_snapshot()
     run(first, FLUSHED.format("vmm"))
     host.sh('kill -KILL "$1"', vmm_pid(host, first))
-    assert host.ending(first)["reason"] == "vmm_failure"
+    assert host.ending(first)["reason"] == ("stopped" if host.production else "vmm_failure")  # systemd names the signal
 
     run(second := mount(host), FLUSHED.format("server"))
     host.sh('kill -KILL "$1"', host.pid_of(host.block_server_unit))
@@ -95,6 +95,27 @@ def test_flushed_data_survives_the_loss_of_all_that_a_reboot_loses(host, volume)
     assert host.ending(writer)["reason"] == "node_lost"
     host.wait_for_collection()
     assert run(mount(host, metadata=READ_ONLY), "cat /mnt/data/{before,after}") == "before\nafter\n"
+
+
+@pytest.mark.full
+@pytest.mark.portable
+def test_an_agent_that_cannot_seal_a_dead_writers_volume_starts_and_keeps_the_data(host, volume):
+    run(writer := mount(host), FLUSHED.format("kept"))
+    ((upper_id,),) = host.sql("SELECT value FROM sandboxes, json_each(record, '$.uppers')")
+    upper = host.home / "layers" / f"{upper_id}.lsmt"
+    try:
+        with powered_off(host):
+            host.sh('rm "$1"/blockd/maps/* "$1"/blockd/exports/*; chattr +i "$2"', host.runtime, upper)
+        assert f"cannot end sandbox {writer.sandbox_id} yet" in host.log()
+        refusal = host.api(
+            "POST", "/sandboxes", {"templateID": "base", "volumeMounts": [{"name": "data", "path": "/d"}]}
+        )
+        assert (refusal.status_code, "cannot yet save" in refusal.text) == (503, True), refusal.text
+    finally:
+        host.run("chattr", "-i", upper)
+    host.agentenv("gc")
+    assert "reason=node_lost" in host.api("GET", f"/sandboxes/{writer.sandbox_id}").text
+    assert volume.read_file("/kept") == "kept\n"
 
 
 @pytest.mark.full

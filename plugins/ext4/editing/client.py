@@ -3,9 +3,6 @@
 import asyncio
 import io
 import json
-import math
-import os
-import sys
 from collections.abc import AsyncGenerator, AsyncIterable
 from contextlib import aclosing, suppress
 from pathlib import Path
@@ -14,7 +11,7 @@ from agentenv_host.plugin.errors import WorkloadError, host_failure
 from agentenv_host.plugin.file_tree import Attributes, FileTree, Status
 from agentenv_host.plugin.threads import in_own_thread
 from agentenv_plugins.ext4.editing.job import Action, Job
-from agentenv_plugins.ext4.reading.client import MAX_LIST_BYTES, MAX_REPORT_BYTES, WAIT_PER_PROCESSOR_S, failure_of
+from agentenv_plugins.ext4.processes import MAX_LIST_BYTES, Processes
 from agentenv_plugins.ext4.settings import Ext4Settings
 
 CHUNK_BYTES = 1 << 20
@@ -24,8 +21,8 @@ _UNCHANGED = Attributes()
 class Ext4Files(FileTree):
     def __init__(self, settings: Ext4Settings, timeout_scale: float, disk: Path) -> None:
         self._settings = settings
-        self._processor_s = math.ceil(settings.read_processor_s * timeout_scale)
-        self._patience_s = self._processor_s * WAIT_PER_PROCESSOR_S
+        self._processes = Processes(settings, timeout_scale)
+        self._patience_s = self._processes.patience_s
         self._disk = disk
 
     async def status(self, path: str) -> Status:
@@ -63,7 +60,7 @@ class Ext4Files(FileTree):
             mode=attributes.mode,
             max_records=self._settings.max_paths,
             memory_bytes=self._settings.memory_mib << 20,
-            processor_s=self._processor_s + 1,
+            processor_s=self._processes.processor_s + 1,
         )
 
     async def _one(self, job: Job, chunks: AsyncIterable[bytes] | None = None) -> Status:
@@ -82,26 +79,13 @@ class Ext4Files(FileTree):
 
     async def _run(self, job: Job, chunks: AsyncIterable[bytes] | None = None) -> AsyncGenerator[bytes]:
         """Gives what it prints. Once this has ended or been closed, the process has gone."""
-        argv, pipe = (sys.executable, "-P", "-m", __package__, json.dumps(job)), asyncio.subprocess.PIPE
         with host_failure("edit a disk"):
-            reading, writing = os.pipe()
-            with open(reading, "rb", buffering=0) as reported, open(writing, "wb"):  # noqa: ASYNC230
-                # The agent's environment has secrets.
-                process = await asyncio.create_subprocess_exec(*argv, stdin=pipe, stdout=pipe, stderr=writing, env={})
+            async with self._processes.running(__package__, json.dumps(job), stdout=asyncio.subprocess.PIPE) as process:
                 assert process.stdout
-                try:
-                    await self._feed(process, chunks)
-                    while piece := await asyncio.wait_for(process.stdout.read(CHUNK_BYTES), self._patience_s):
-                        yield piece
-                    status = await asyncio.wait_for(process.wait(), self._patience_s)
-                finally:
-                    if process.returncode is None:
-                        process.kill()
-                    await process.communicate()  # a pipe that is not read to its end stays open
-                os.set_blocking(reading, False)
-                report = reported.read(MAX_REPORT_BYTES) or b""
-        if status:
-            raise failure_of(status, report, self._settings.memory_mib, self._processor_s)
+                await self._feed(process, chunks)
+                while piece := await asyncio.wait_for(process.stdout.read(CHUNK_BYTES), self._patience_s):
+                    yield piece
+                await asyncio.wait_for(process.wait(), self._patience_s)
 
     async def _feed(self, process: asyncio.subprocess.Process, chunks: AsyncIterable[bytes] | None) -> None:
         """If `chunks` fails, the editor never sees the end of its input."""

@@ -7,7 +7,8 @@ from agentenv_plugins.ext4.reading.comparison import Comparison, Pair
 from agentenv_plugins.ext4.reading.tree import Tree
 from agentenv_plugins.ext4.reading.volume import Inode, Volume
 
-MAX_QUOTED_BYTES = 64 << 10
+MAX_QUOTED_BYTES = 512 << 10
+"""Enough for a bundle of certificate authorities. Two such files fit in a line of the answer."""
 
 Record = dict[str, object]
 
@@ -32,8 +33,9 @@ def changes(comparison: Comparison, root: bytes, watched: Sequence[bytes]) -> It
         record: Record = {"path": path, "kind": "modified" if old and new else "added" if new else "deleted"}
         if name := watched_as.get(path) or watched_as.get(path.rpartition(b"/")[0] + b"/*"):
             record["watched"] = name
-            record["old"] = old and _quoted(comparison.old, path, old)
-            record["new"] = new and _quoted(comparison.new, path, new)
+            limit = MAX_QUOTED_BYTES if path in watched_as else 0  # a directory may have any number of entries
+            record["old"] = old and _quoted(comparison.old, path, old, limit)
+            record["new"] = new and _quoted(comparison.new, path, new, limit)
         yield record
 
 
@@ -80,7 +82,7 @@ def entry_of(volume: Volume, path: bytes, inode: Inode) -> Record:
     return {"path": path, "target": volume.target(inode) if stat.S_ISLNK(inode.mode) else b""} | _status(inode)
 
 
-def _quoted(volume: Volume, path: bytes, inode: Inode) -> Record:
-    is_short = stat.S_ISREG(inode.mode) and inode.size <= MAX_QUOTED_BYTES
+def _quoted(volume: Volume, path: bytes, inode: Inode, max_bytes: int) -> Record:
+    is_short = stat.S_ISREG(inode.mode) and inode.size <= max_bytes
     content = volume.read(inode, 0, inode.size) if is_short else None
     return entry_of(volume, path, inode) | {"content": content, "xattrs": volume.xattrs(inode)}

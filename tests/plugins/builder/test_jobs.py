@@ -5,6 +5,7 @@ from types import SimpleNamespace
 from agentenv_host.plugin.errors import InvalidError
 from agentenv_host.state.database import open_database
 from agentenv_host.templates.job_table import JobTable
+from agentenv_plugins.builder.fair_queue import FairQueue
 from agentenv_plugins.builder.jobs import Jobs
 
 
@@ -30,7 +31,7 @@ async def test_pages_have_each_job_of_a_status_once_and_a_running_one_is_not_tak
         job = jobs.new(work.__name__)
         job.report.created_at = 1.7e9 + len(started) // 2 * 0.1234567  # in pairs, and finer than a client sees
         started.append(job)
-        return jobs.start(job, asyncio.Semaphore(), work)
+        return jobs.start(job, FairQueue(1), work)
 
     began, started = asyncio.Event(), []
     async with open_database(tmp_path) as database:
