@@ -1,4 +1,4 @@
-"""A second cluster, whose store is a folder and whose nodes call each other over TLS."""
+"""A second cluster, whose store is a folder and whose nodes call each other over mutual TLS."""
 
 import pytest
 
@@ -12,9 +12,10 @@ pytestmark = pytest.mark.full
 def cluster(tmp_path):
     def variant(cluster, node):
         files = {name: cluster.etcd.settings[f"etcd_{name}"] for name in ("certificate", "key")}
+        authority = cluster.etcd.settings["authority"]
         return {
-            "agent": {"tls": {"listen": f"{node.address}:443", **files}},
-            "cluster": {"url": f"https://{node.address}"},
+            "agent": {"tls": {"listen": f"{node.address}:443", "client_authority": authority, **files}},
+            "cluster": {"url": f"https://{node.address}", "mutual_tls": True, **files},
             "folder": {"path": str(tmp_path / "first")},
         }
 

@@ -6,6 +6,8 @@ import uuid
 from types import SimpleNamespace
 
 import pytest
+from e2b import Sandbox
+from e2b.exceptions import ServiceBusyException
 
 from agentenv_plugins.cluster.placement import preferred_node
 from tests.cluster.clients import HERE, create_on, described, pause_and_store, resume_on
@@ -88,6 +90,11 @@ def test_a_group_spans_the_nodes_and_one_that_is_down_is_reported(cluster, nodes
 
     b.stop_agent(crash=True)
     try:
+        assert [each.sandbox_id for each in Sandbox.list(**c.sdk_options()).next_items()] == [on_a]
+        with pytest.raises(ServiceBusyException, match=f"node {b.id} is not answering"):
+            Sandbox.list(api_headers={"Agentenv-Complete": "true"}, **c.sdk_options()).next_items()
+        listed = c.cli("ls")
+        assert (on_a in listed.stdout, f"Warning: node {b.id} is not answering" in listed.stderr) == (True, True)
         assert act(c, "kill") == ({on_a: "done"}, [b.id])
     finally:
         b.start_agent()

@@ -1,5 +1,7 @@
 """A paused sandbox resumes on any node, and on one only."""
 
+from concurrent.futures import ThreadPoolExecutor
+
 import pytest
 
 from tests.cluster.clients import HERE, described, kept_on, pause_and_store, resume_on, through, verify
@@ -72,6 +74,34 @@ def test_a_drain_moves_what_runs_and_what_is_paused(cluster, nodes):
         verify(keeper, b, paused.connect().sandbox_id)
         assert described(a, a.create())["clientID"] != a.id
         assert cluster.vms()[0] == 0
+    finally:
+        a.agentenv("drain", "--undo")
+
+
+@pytest.mark.full
+def test_the_clients_of_a_drained_node_go_on_without_an_error(cluster, nodes):
+    def work(node):
+        handle, done = handles[node.id], 0
+        while not draining.done():
+            run(handle, f"echo >>/dev/shm/{node.id}")
+            assert handle.get_info().state == "running"
+            done += 1
+        assert len(run(handle, f"cat /dev/shm/{node.id}")) == done > 0
+
+    a = nodes[0]
+    sandbox, keeper = kept_on(a)
+    handles = {node.id: through(node, sandbox) for node in nodes}
+    background = sandbox.commands.run("sleep 1000", background=True, timeout=0)
+    try:
+        with ThreadPoolExecutor() as pool:
+            draining = pool.submit(a.agentenv, "drain")
+            at_once(work, nodes)
+        draining.result()
+        assert (cluster.vms()[0], sum(cluster.vms())) == (0, 1)
+        with pytest.raises(Exception, match="it is moving to another node"):
+            background.wait()
+        assert background.pid in [each.pid for each in sandbox.commands.list()]
+        verify(keeper, a)
     finally:
         a.agentenv("drain", "--undo")
 

@@ -2,6 +2,7 @@
 
 import shutil
 import time
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
 
 import pytest
@@ -49,7 +50,8 @@ def test_a_dead_nodes_running_sandboxes_are_lost_and_its_stored_ones_resume(clus
             each.pause()
             assert not described(b, each, 1)["stored"]
         with powered_off(a):
-            assert "is not answering" in b.refusal("ls")
+            assert f"Warning: node {a.id} is not answering" in b.agentenv("ls")
+            assert f"node {a.id} is not answering" in b.refusal("inspect", running.sandbox_id[:6])
             wait_for_loss(b, running)
             wait_for_loss(c, running)
             with pytest.raises(SandboxException, match="reason=node_lost host_fault=true"):
@@ -200,10 +202,10 @@ def test_a_guest_that_needs_what_only_s3_has_sits_out_an_outage(cluster, nodes):
     pause_and_store(a, sandbox)
     resume_on(b, sandbox).raise_for_status()
     assert run(sandbox, "echo fetched") == "fetched\n"
-    with stopped(cluster.s3):
-        waiting = sandbox.commands.run("git --version", background=True, timeout=0)
+    with ThreadPoolExecutor(1) as thread, stopped(cluster.s3):  # even envd's reply may need a page from there
+        waiting = thread.submit(sandbox.commands.run, "git --version", timeout=0)
         time.sleep(3)
-        assert described(a, sandbox)["state"] == "running"
-    assert "git version" in waiting.wait().stdout
+        assert (described(a, sandbox)["state"], waiting.done()) == ("running", False)
+    assert "git version" in waiting.result().stdout
     keeper.verify()
     assert described(a, sandbox)["ioError"] is None

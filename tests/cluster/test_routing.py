@@ -35,6 +35,13 @@ def test_creates_spread_over_the_nodes_and_every_list_has_them_all(cluster, node
         listed += pages.next_items()
     assert sorted(item.sandbox_id for item in listed) == sorted(ids)
     assert [item.started_at for item in listed] == sorted((item.started_at for item in listed), reverse=True)
+    by_node, token = [], ""
+    while token is not None:
+        reply = b.api("GET", "/v2/sandboxes", params={"order": "node", "limit": 4, "nextToken": token})
+        by_node += [(item["clientID"], item["sandboxID"]) for item in reply.raise_for_status().json()]
+        token = reply.headers.get("X-Next-Token")
+    assert sorted(sandbox_id for _, sandbox_id in by_node) == sorted(ids)
+    assert by_node == sorted(by_node, key=lambda pair: pair[0])
     counts = {node["id"]: node["sandboxCount"] for node in json.loads(c.agentenv("nodes", "--json"))}
     assert counts == Counter(described(c, sandbox)["clientID"] for sandbox in made)
     assert c.api("GET", f"/nodes/{b.id}").json()["id"] == b.id

@@ -17,7 +17,7 @@ awk -v runtime="$runtime" 'index($2, runtime) == 1 && $2 !~ /gateway.namespace$/
 ip -oneline link | cut -d: -f2 | sed 's/^/link/'
 nft --terse --stateless list ruleset | sed 's/^/firewall /'
 find "$runtime" "$home" -xdev -mindepth 2 -not -path '*/exports/*' -not -path '*/logs/*' -printf 'file %p\n' |
-    grep -vE "^file $runtime/(proxy/|processes/agentenv-(proxy|gateway)-|gateway/[^/]*$)"
+    grep -vE "^file $runtime/(proxy/|blockd/last-fetch$|processes/agentenv-(proxy|gateway)-|gateway/[^/]*$)"
 workers=$(pgrep -d '|' -f "(proxy[.]worker|gateway[.]gatewayd) $runtime/")
 grep -lE "^Pid:\s($workers)$" "/proc/$agent/fdinfo"/* | sed 's/.*/proxy worker/'
 find "/proc/$agent/fd" -type l -not -lname 'socket:*' -printf 'descriptor %l\n' | sed 's/:\[[0-9]*\]//'

@@ -6,12 +6,14 @@ import os
 import socket
 import subprocess
 import sys
+import tempfile
 import time
 import uuid
 from abc import ABC, abstractmethod
 from contextlib import contextmanager
 from pathlib import Path
 
+import e2b_code_interpreter
 import httpx
 from e2b import Sandbox, Volume
 
@@ -216,6 +218,9 @@ class Host(ABC):
     def create(self, template="base", **options):
         return Sandbox.create(template, **{"timeout": 3600} | options | self.sdk_options())
 
+    def interpreter(self, template=None, **options):
+        return e2b_code_interpreter.Sandbox.create(template, **{"timeout": 3600} | options | self.sdk_options())
+
     def connect(self, sandbox_id):
         return Sandbox.connect(sandbox_id, timeout=3600, **self.sdk_options())
 
@@ -237,6 +242,13 @@ class Host(ABC):
         done = self.cli(*arguments)
         assert done.returncode == 0, done.stderr
         return done.stdout + done.stderr
+
+    def set_up_extra(self, name, memory_mib=768):
+        """Such as `docker`. Its image is built on this machine, wherever the host is."""
+        with tempfile.NamedTemporaryFile("w") as config:
+            print(toml_text({"agent": {"cache": str(CACHE / "guest")}}, {}), file=config, flush=True)
+            done = self.cli(f"setup-{name}", f"--memory-mib={memory_mib}", AGENTENV_CONFIG=config.name)
+        assert done.returncode == 0, done.stderr
 
     def refusal(self, *arguments):
         """It must fail with a message, which is returned."""

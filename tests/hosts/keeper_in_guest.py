@@ -56,7 +56,7 @@ def announce(text):
 
 def websocket(connection, request):
     """Echoes every frame, closing ones included, but takes `close [CODE]` and `drop` as orders."""
-    key = request.partition(b"Sec-WebSocket-Key: ")[2].split()[0] + b"258EAFA5-E914-47DA-95CA-C5AB0DC85B11"
+    key = request[request.lower().index(b"sec-websocket-key: ") :].split()[1] + b"258EAFA5-E914-47DA-95CA-C5AB0DC85B11"
     head = b"HTTP/1.1 101 Switching Protocols\r\nUpgrade: websocket\r\nConnection: Upgrade\r\nSec-WebSocket-Accept: "
     # The greeting shares a packet with the handshake, where a proxy can easily lose it.
     connection.sendall(head + binascii.b2a_base64(_sha1.sha1(key).digest(), newline=False) + b"\r\n\r\n\x81\2hi")

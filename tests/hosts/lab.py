@@ -36,7 +36,9 @@ class Lab(Host):
     block_server_unit = "agentenv-blockd"
     registry = lab_image.REGISTRY
 
-    def __init__(self, folder):
+    def __init__(self, folder, tap=None):
+        """`tap` is the open file of a tap device, which becomes its second link, `eth1`."""
+        self._tap = tap
         self._console = folder / "console.log"
         self._kernel, self._initramfs = build_kernel(folder, (lab_image.FILES / "init").read_bytes())
         self.disk = lab_image.build_disk(folder, scale=self.scale, memory_mib=self.memory_mib)
@@ -48,6 +50,8 @@ class Lab(Host):
         forwards += f",guestfwd=tcp:{self.registry}-cmd:busybox nc 127.0.0.1 {self._registry_port}"
         forwards += f",hostfwd=udp:127.0.0.1:{self._command_port}-:9"
         clock = f"tsc_early_khz={cpu.timestamp_counter_khz()} tsc=reliable"
+        taps = [self._tap.fileno()] if self._tap else []
+        second_link = ["-netdev", f"tap,id=lan,fd={taps[0]}", "-device", "virtio-net-device,netdev=lan"] if taps else []
         self._qemu = subprocess.Popen(
             [
                 *("qemu-system-x86_64", "-machine", "microvm,pit=on,pic=on,rtc=on", "-accel", "tcg,tb-size=1024"),
@@ -58,7 +62,9 @@ class Lab(Host):
                 *("-drive", f"id=root,if=none,format=raw,cache=unsafe,file={self.disk}"),
                 *("-device", "virtio-blk-device,drive=root"),
                 *("-netdev", f"user,id=net,restrict=on,ipv6=off,{forwards}", "-device", "virtio-net-device,netdev=net"),
+                *second_link,
             ],
+            pass_fds=taps,
             stdin=subprocess.DEVNULL,
         )
         threading.Thread(target=self._prod, args=[self._qemu], daemon=True).start()
@@ -75,6 +81,9 @@ class Lab(Host):
         """Like pulling the plug: what the lab's kernel had not written is lost."""
         self._qemu.kill()
         self._qemu.wait()
+
+    def pids(self):
+        return [self._qemu.pid]
 
     def _answers(self):
         assert self._qemu.poll() is None, f"the lab stopped:\n{self._console.read_text(errors='replace')[-4000:]}"
@@ -112,6 +121,11 @@ class Lab(Host):
         text = lab_image.lab_config(scale=self.scale, memory_mib=self.memory_mib, pool=self.pool, **tables)
         self.sh('printf %s "$2" >"$1"; kill -HUP "$3"', lab_image.CONFIG, text, self.agent_pid())
         self.wait(lambda: count() > seen)
+
+    def reconfigure(self, **tables):
+        """For good. The agent is restarted."""
+        text = lab_image.lab_config(scale=self.scale, memory_mib=self.memory_mib, **tables)
+        self.sh('printf %s "$2" >"$1"; systemctl restart agentenv-host', lab_image.CONFIG, text)
 
     def restart_machine(self):
         self.power_off()
@@ -151,8 +165,8 @@ class Lab(Host):
 
 
 @contextmanager
-def lab(folder):
-    host = Lab(folder)
+def lab(folder, tap=None):
+    host = Lab(folder, tap)
     try:
         host.power_on()
         host.run("agentenv", "setup")  # the disk came from QEMU; its memory is made again for Firecracker

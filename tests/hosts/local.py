@@ -5,12 +5,13 @@ import signal
 import socket
 import subprocess
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import ExitStack, contextmanager
+from contextlib import ExitStack, contextmanager, suppress
 from pathlib import Path
 
 from agentenv_host.plugin import cpu, linux
 from agentenv_host.plugin.runtime import runtime_of, tag_of
 from agentenv_plugins.ext4.writer import format_image
+from agentenv_plugins.supervisor.process_stat import ProcessStat
 from tests.hosts.binaries import firecracker_for_tests
 from tests.hosts.host import AGENTENV, Host, config_text, free_ports
 
@@ -155,6 +156,15 @@ class LocalHost(Host):
 
     def agent_pid(self):
         return self._agent.pid
+
+    def pids(self):
+        """Of the agent, and then of the VMMs and daemons that live, which are looked up only then."""
+        if self._agent:
+            yield self._agent.pid
+        for record in (self.runtime / "processes").iterdir():
+            with suppress(FileNotFoundError, ProcessLookupError, ValueError):
+                if not record.suffix and ProcessStat.of((recorded := ProcessStat.read(record)).pid) == recorded:
+                    yield recorded.pid
 
     def whole_log(self):
         return (self.folder / "agent.log").read_text()
