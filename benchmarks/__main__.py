@@ -17,8 +17,9 @@ from tests.hosts import STACKS, can_run_production, open_host
 ON_A_HOST = (
     *("create", "burst", "resume", "snapshot", "fork", "images", "pull", "lazy", "compose", "changes"),
     *("envd", "block", "proxy", "gateway", "scale", "catalog", "density", "image_density", "first_touch", "systemd"),
+    *("sharing", "code_interpreter"),
 )
-WITHOUT_A_HOST = ("control", "downloads", "cluster")
+WITHOUT_A_HOST = ("control", "downloads", "mirror", "cluster", "nodes")
 TOO_LARGE_FOR_THE_LAB = ("proxy", "scale", "density", "compose")
 LAB_POOL = {"slots": 4, "vmms": 3, "loaded": 2}
 

@@ -1,6 +1,6 @@
-"""A simulation: the real placement and sandbox and routing tables, on a real etcd, with nodes that are only counters.
+"""A simulation: the real placement and sandbox table, on a real etcd, with nodes that are only counters.
 
-One node really watches. Nothing crosses a network, and no node starts a VM.
+One node really is a member. Nothing crosses a network, and no node starts a VM.
 """
 
 import asyncio
@@ -19,10 +19,9 @@ from agentenv_host.testing.model_nodes import ModelNode
 from agentenv_plugins.cluster import etcd
 from agentenv_plugins.cluster.placement import Placer, by_load_and_layers
 from agentenv_plugins.cluster.sandbox_table import SandboxTable
-from agentenv_plugins.cluster.schema import Member
+from agentenv_plugins.cluster.schema import PROTOCOL, Member
 from agentenv_plugins.cluster.session import Session
 from agentenv_plugins.cluster.settings import ClusterSettings
-from agentenv_plugins.cluster.view import View
 from benchmarks.rows import Row
 from tests.hosts.services import etcd_on_loopback
 
@@ -62,13 +61,18 @@ class _Simulation:
 
     async def join(self):
         for node_id in self.ids:
-            member = Member(id=node_id, url=f"http://{node_id}.invalid", platform="model", drained=False, labels={})
+            member = Member(
+                id=node_id,
+                url=f"http://{node_id}.invalid",
+                platform="model",
+                drained=False,
+                labels={},
+                protocol=PROTOCOL,
+            )
             key, lease = self._session.keys.members + node_id, await self._session.etcd.grant(3600)
             await self._session.etcd.commit([], [etcd.put(key, member.model_dump_json(), lease)])
-        await self.settle()
-
-    async def settle(self):
-        await self._session.rename({})  # which returns once the watch has got that far
+        while not self._session.view.members.keys() >= set(self.ids):
+            await asyncio.sleep(0.05)
 
     async def fill(self, count):
         """In batches, as forks would."""
@@ -101,10 +105,8 @@ async def _measure(server, node_count, sandbox_count):
         client, keys, simulation = session.etcd, session.keys, _Simulation(session, node_count)
         await simulation.join()
         await simulation.fill(sandbox_count - TIMED)
-        await simulation.settle()
 
         ours_s = bare_s = writes = 0
-        first = await client.revision(keys.identity)
         for _ in range(ROUNDS):
             before = await client.revision(keys.identity)
             ours_s += await _seconds_for(TIMED // ROUNDS, simulation.create)
@@ -112,24 +114,11 @@ async def _measure(server, node_count, sandbox_count):
             bare_s += await _seconds_for(
                 TIMED // ROUNDS, lambda: client.commit([], [etcd.put(f"/bare/{new_id()}", "x" * 100)])
             )
-        await simulation.settle()
-        assert Counter(route.node for route in session.view.routes.values()) == simulation.vms
-        assert len(session.view.routes) == sandbox_count
-
-        view, started = View(keys), time.process_time()
-        async for items in client.watch(keys.live, first):
-            view.apply(items)
-            if len(view.routes) == TIMED:
-                break
-        followed_per_s = TIMED / (time.process_time() - started)
-
-        in_etcd = sum(
-            [len(i.key) + len(i.value) async for i in client.scan(keys.live, await client.revision(keys.identity))]
-        )
+        assert len([item async for item in client.scan(etcd.under(keys.entries))]) == sandbox_count
+        watched_bytes = sum([len(item.key) + len(item.value) async for item in client.scan(keys.membership)])
 
     tracemalloc.start()
-    async with _watching(settings, "00000001", server.folder) as newcomer:
-        assert len(newcomer.view.routes) == sandbox_count
+    async with _watching(settings, "00000001", server.folder):
         held_bytes = tracemalloc.get_traced_memory()[0]
     tracemalloc.stop()
     return [
@@ -138,10 +127,9 @@ async def _measure(server, node_count, sandbox_count):
         Row(
             f"{size}: a node's memory, over the watched keys and values",
             held_bytes / 2**20,
-            in_etcd / 2**20,
+            watched_bytes / 2**20,
             unit="MiB",
         ),
-        Row(f"{size}: changes that a core can follow, over placements", followed_per_s, TIMED / ours_s, unit="1/s"),
         Row(
             f"{size}: VMs of the fullest node, over the mean",
             max(simulation.vms.values()),

@@ -26,7 +26,7 @@ class StandInHost(LocalHost):
             "sandboxes": {"memory_mib": 128},
             "capacity": {"disk_overcommit": 10_000},
         }
-        self.config.write_text(toml_text(own, tables))
+        self.config.write_text(toml_text(own, self.lasting_settings | tables))
 
     def use_release(self):
         wheel, self.guest_cache = build_release()
@@ -34,10 +34,19 @@ class StandInHost(LocalHost):
         self.environment["PATH"] = f"{commands}{os.pathsep}{self.environment['PATH']}"
         self._configure()
 
+    def upgrade(self):
+        """The agent alone, from the first release."""
+        self.stop_agent()
+        self.environment["PATH"] = self.environment["PATH"].partition(os.pathsep)[2]
+        self.start_agent()
+
 
 @contextmanager
-def stand_in_host(folder, *, released=False):
-    """With `released`, the agent and its daemons are those of the first release."""
+def stand_in_host(folder, *, released=False, like=None):
+    """With `released`, the agent and its daemons are those of the first release.
+
+    `like` is a stopped host whose home is copied, which is quicker than a setup.
+    """
     folder.mkdir()
     compiler = ["gcc", "-std=gnu11", "-O2", "-static", "-Wall", "-Wextra", "-Werror"]
     subprocess.run([*compiler, _HERE / "vmm.c", "-o", folder / "vmm"], check=True)
@@ -51,8 +60,10 @@ def stand_in_host(folder, *, released=False):
         host.environment["PYTHONPATH"] = str(plugins)
         if released:
             host.use_release()
-        # Outside the namespace, since the first setup on a machine downloads Debian's packages.
-        subprocess.run(["agentenv", "setup"], env=os.environ | host.environment, check=True)
+        if like:
+            host.sh('cp -al "$1"/{layers,guest} "$2"; cp -a "$1"/state.db* "$2"', like.home, host.home)
+        else:  # outside the namespace, since the first setup on a machine downloads Debian's packages
+            subprocess.run(["agentenv", "setup"], env=os.environ | host.environment, check=True)
         undo.callback(host.shut_down)
         host.start_agent()
         assert (str(folder / "venv") in Path(f"/proc/{host.agent_pid()}/cmdline").read_text()) == released
