@@ -218,6 +218,7 @@ async def _start(
         parts = services, registry, router, admission, names, remote, forker, database, volumes
         await cluster.join(ThisNode(node_id, host, config, plugins, vmm, *parts))
         stack.push_async_callback(cluster.leave)
+        _run_in_background(stack, repeat("drop snapshots that got no name", names.drop_unnamed))
     if volumes and not set_up:
         _run_in_background(stack, volumes.run_forever())
     stack.callback(admission.close)

@@ -28,6 +28,10 @@ POLL_S = 0.2
 PARALLEL_LAYERS = 16
 STORED_WITHIN_S = 45
 """Short of the SDKs' own timeout, so that they get our reason."""
+_CACHE_IF_NAMED = """
+    REPLACE INTO cached_snapshots SELECT ?1, ?2, NULL, ?3, 0 WHERE EXISTS (SELECT 1 FROM templates WHERE source = ?1)
+"""
+"""Deleting a template's last name evicts it, which would miss one that was being fetched meanwhile."""
 
 
 class RemoteSnapshots:
@@ -99,7 +103,9 @@ class RemoteSnapshots:
         await self.has_template(template, STORED_WITHIN_S * self._scale)
         async with self._lock(template.source):
             if not (snapshot := await lease.cached(template.source)):
-                await lease.cache(template.source, snapshot := await self.take(template.stored_as, lease))
+                snapshot = await self.take(template.stored_as, lease)
+                row = template.source, snapshot.id, time.time()
+                await self._database.run(lambda db: db.execute(_CACHE_IF_NAMED, row).close())
             return snapshot
 
     async def take_if_stored(self, name: str, lease: Lease) -> Snapshot | None:

@@ -263,7 +263,7 @@ class Cluster(Provider, ABC):
 
     @abstractmethod
     async def rename(self, names: Names) -> None:
-        """All or none. Returns once this node has been told to mirror them."""
+        """All or none. Returns once this node has been told to mirror them, and every earlier change."""
 
     def spreading(
         self, fork: Fork, placing: Placing, upload: Callable[[], Awaitable[None]]

@@ -21,6 +21,8 @@ Changes = Mapping[str, Template | None]
 
 CHANGED_AT_ONCE = 100
 """A cluster takes only so many in one transaction."""
+NAMED_WITHIN_S = 60
+"""A change that the cluster has not made by then has failed."""
 _PUBLIC = "(public OR recipe IS NOT NULL)"
 _FIND = """
     SELECT * FROM templates WHERE +name = ?1  -- the plus keeps SQLite from walking all the name's tags
@@ -32,6 +34,7 @@ _OTHERS_PUBLIC = f"""
     SELECT * FROM templates WHERE {_PUBLIC} AND team != ?1 AND created_at <= ?2
     AND (created_at, {_AS_OTHERS_SPELL_IT}) < (?2, ?3) ORDER BY created_at DESC, {_AS_OTHERS_SPELL_IT} DESC LIMIT ?4
 """
+_UNNAMED = "cached_snapshots WHERE key GLOB 'naming *' AND used_at < ?"
 _INHERIT_METADATA = """
     INSERT OR IGNORE INTO snapshot_metadata SELECT ?1, substr(name, length('metadata.') + 1), value, ?2
     FROM sandbox_labels WHERE id = ?3 AND +name GLOB 'metadata.*' AND ?2 IS NOT NULL
@@ -147,6 +150,15 @@ class TemplateNames:
 
         await self._database.run(apply)
         self._catalog.changed.set()
+
+    async def drop_unnamed(self) -> float:
+        """Lets go of the snapshots whose names never came back from the cluster. Returns when to call it again."""
+        before, query = [time.time() - NAMED_WITHIN_S], f"SELECT 1 FROM {_UNNAMED}"
+        if self._share and await self._database.run(lambda db: db.execute(query, before).fetchone(), durable=False):
+            await self._share({})  # it returns only once this node has mirrored every earlier change
+            await self._database.run(lambda db: db.execute(f"DELETE FROM {_UNNAMED}", before).close())
+            self._catalog.changed.set()
+        return NAMED_WITHIN_S / 4
 
     async def _change(self, changes: Changes, check: Callable[[Connection], None], *, is_own: bool) -> None:
         def check_and_apply(db: Connection) -> None:

@@ -6,9 +6,12 @@ from concurrent.futures import ThreadPoolExecutor
 
 from tests.chaos.history import DELETE, SNAPSHOT
 
-SETTLES_WITHIN_S = 60
+SETTLES_WITHIN_S = 90
 TRIES = 3
-_RECORDS = "SELECT id FROM sandboxes"
+_RECORDS = """
+    SELECT id FROM sandboxes UNION SELECT name FROM templates WHERE recipe IS NULL
+    UNION SELECT key FROM cached_snapshots WHERE key GLOB 'naming *' OR key GLOB 'stored *'
+"""
 _LASTING_KEYS = re.compile(r"/agentenv/(ended/|leases/|receipts/|live/(id$|nodes/|owners/|templates-changed$))")
 
 
@@ -39,10 +42,6 @@ class Audit:
             list(pool.map(self._use_and_kill, sorted(sandboxes)))
         for each in cluster.nodes[0].api("GET", "/snapshots?limit=1000").raise_for_status().json():
             client.delete(cluster.nodes[0], each["snapshotID"])
-        for node in cluster.nodes:
-            # A snapshot whose name may or may not have reached etcd stays in the cache, until that is pruned.
-            if node.sql("SELECT 1 FROM cached_snapshots WHERE key GLOB 'naming *'"):
-                node.api("POST", "/nodes/self/gc", {}).raise_for_status()
         self._until(self._nothing_is_left)
 
     def _until(self, condition):
