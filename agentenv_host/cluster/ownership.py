@@ -63,10 +63,7 @@ class ClusterOwnership(Ownership):
                 await self._cluster.admit([resident(record, State.STARTING) for record in records])
 
     async def upload(self, record: Record) -> None:
-        async with self._catalog.lease() as lease:
-            if not await self._remote.contents(record.snapshot_id):
-                with metrics.operation("store"):
-                    await self._remote.send(await lease.get(record.snapshot_id), lease)
+        await self._uploader.upload(record.snapshot_id)
         self.notice(record.id)
 
     async def spreading(self, parent: Record, timeout_s: int) -> AbstractAsyncContextManager[Spread]:

@@ -64,6 +64,14 @@ class Uploader:
             self._requested.add(snapshot_id)
             self._may_send.set()
 
+    async def upload(self, snapshot_id: str) -> None:
+        """Now, unless it is stored already."""
+        async with self._locks.setdefault(snapshot_id, asyncio.Lock()):
+            if not await self._remote.contents(snapshot_id):
+                async with self._catalog.lease() as lease:
+                    with metrics.operation("store"):
+                        await self._remote.send(await lease.get(snapshot_id), lease)
+
     async def run_forever(self, on_stored: Callable[[str], None]) -> None:
         async def look() -> float:
             self._may_send.clear()
@@ -107,9 +115,9 @@ class Uploader:
         while True:
             try:
                 with suppress(NotFoundError):
-                    async with self._limits[is_urgent], self._locks.setdefault(snapshot_id, asyncio.Lock()):
-                        if self._due.get(snapshot_id) == is_urgent and not await self._remote.contents(snapshot_id):
-                            await self._upload(snapshot_id)
+                    async with self._limits[is_urgent]:
+                        if self._due.get(snapshot_id) == is_urgent:
+                            await self.upload(snapshot_id)
                             on_stored(snapshot_id)
                 break
             except Exception as error:
@@ -118,8 +126,3 @@ class Uploader:
             await asyncio.sleep(retry_s)
             retry_s = min(2 * retry_s, LONGEST_RETRY_S)
         self._sending.remove((snapshot_id, is_urgent))
-
-    async def _upload(self, snapshot_id: str) -> None:
-        async with self._catalog.lease() as lease:
-            with metrics.operation("store"):
-                await self._remote.send(await lease.get(snapshot_id), lease)

@@ -22,6 +22,7 @@ from agentenv_host.plugin.errors import (
 )
 from agentenv_host.plugin.sandboxes import Reason, Summary
 from agentenv_host.plugin.storage import DiskFault
+from agentenv_host.plugin.tasks import Tasks, shielded
 from agentenv_host.plugin.volumes import Mount
 from agentenv_host.sandboxes.capture import pause
 from agentenv_host.sandboxes.endings import EndedError, Endings
@@ -46,7 +47,7 @@ class Registry:
         """Those that are not paused, or are locked. Routine work looks at no others, who may be very many."""
         self._timeouts = Timeouts(lambda sandbox_id: self.shielded(self._expire(sandbox_id)))
         self._watchers: dict[str, tuple[RunningVm, asyncio.Task[None]]] = {}
-        self._tasks: set[asyncio.Task[Any]] = set()
+        self._tasks = Tasks()
         self.closing = False
 
     def __iter__(self) -> Iterator[Sandbox]:
@@ -138,10 +139,7 @@ class Registry:
 
     def shielded(self, work: Coroutine[Any, Any, ResultT]) -> asyncio.Future[ResultT]:
         """Run to the end, even if whoever awaits the result is cancelled."""
-        task = asyncio.create_task(work)
-        self._tasks.add(task)
-        task.add_done_callback(self._tasks.discard)
-        return asyncio.shield(task)
+        return shielded(self._tasks.start(work))
 
     def run_operation(self, name: str, work: Coroutine[Any, Any, ResultT]) -> asyncio.Future[ResultT]:
         """The same for a client's request, which is timed under that name."""

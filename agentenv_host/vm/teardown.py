@@ -12,6 +12,7 @@ from dataclasses import dataclass, field, replace
 from typing import Any
 
 from agentenv_host.plugin.errors import AgentenvError, HostError
+from agentenv_host.plugin.tasks import Tasks
 from agentenv_host.snapshots.catalog import Catalog
 from agentenv_host.state import logs, metrics
 from agentenv_host.vm.admission import Admission
@@ -40,7 +41,7 @@ class Teardown:
         self._slots = slots
         self._admission = admission
         self._catalog = catalog
-        self._tasks: set[asyncio.Task[None]] = set()
+        self._tasks = Tasks()
         self._survivors: dict[int, _Survivor] = {}
         self._uncleared: list[Slot] = []
 
@@ -119,5 +120,4 @@ class Teardown:
             with logs.about(slot.vm_id), metrics.operation("clear"):
                 await work
 
-        self._tasks.add(task := asyncio.create_task(timed(), context=contextvars.Context()))
-        task.add_done_callback(self._tasks.discard)
+        self._tasks.start(timed(), contextvars.Context())

@@ -115,7 +115,7 @@ class Dispatcher:
 
         async def move(sandbox_id: str, timeout_s: int | None) -> str | None:
             async def attempt(member: Member) -> web.Response:
-                if timeout_s and member.protocol >= 2:
+                if timeout_s and not member.runs_first_release:
                     return await self._moves.resume_on(member, sandbox_id, timeout_s)
                 path = f"/sandboxes/{sandbox_id}/resume" if timeout_s else TAKE + sandbox_id
                 return await self._peers.send(

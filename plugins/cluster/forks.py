@@ -17,6 +17,7 @@ from aiohttp import web
 from agentenv_host.plugin.cluster import Fork, RemoteChild, Spread
 from agentenv_host.plugin.errors import AgentenvError, UnavailableError
 from agentenv_host.plugin.placement import Placing
+from agentenv_host.plugin.tasks import Tasks
 from agentenv_plugins.cluster import shares
 from agentenv_plugins.cluster.peers import Peers, json_of
 from agentenv_plugins.cluster.placement import Placer
@@ -39,7 +40,7 @@ class Forks:
         self._placer = placer
         self._me = node_id
         self._open: dict[_Spread, asyncio.Event] = {}
-        self._kills: set[asyncio.Task[None]] = set()
+        self._kills = Tasks()
 
     @asynccontextmanager
     async def spreading(
@@ -48,7 +49,7 @@ class Forks:
         members = [
             member
             for member in self._view.members.values()
-            if member.id != self._me and member.protocol >= 2
+            if member.id != self._me and not member.runs_first_release
             if member.can_restore(fork.parent) and not member.drained
         ]
         async with aclosing(self._placer.choices(placing, members, self._me, may_queue=False)) as choices:
@@ -67,9 +68,7 @@ class Forks:
         """Lets the forks that are under way finish."""
         while self._open:
             await next(iter(self._open.values())).wait()
-        for task in self._kills:
-            task.cancel()
-        await asyncio.gather(*self._kills, return_exceptions=True)
+        await self._kills.cancel()
 
     def _kill_later(self, sandbox_id: str) -> None:
         async def kill() -> None:
@@ -81,8 +80,7 @@ class Forks:
                         await self._peers.ask(member, "DELETE", f"/sandboxes/{sandbox_id}")
                 await asyncio.sleep(RETRY_S)
 
-        self._kills.add(task := asyncio.create_task(kill()))
-        task.add_done_callback(self._kills.discard)
+        self._kills.start(kill())
 
 
 @dataclass

@@ -24,7 +24,7 @@ class Indexer:
         """Such a node's index is made when it has been upgraded, or is lost."""
         view, client = self._session.view, self._session.require()
         for member in list(view.members.values()):
-            if member.protocol == 1 and view.owners.get(member.id) != Owner(indexed=False):
+            if member.runs_first_release and view.owners.get(member.id) != Owner(indexed=False):
                 await client.commit([], [etcd.put(self._keys.owners + member.id, _UNINDEXED)])
         unindexed = {node_id for node_id, owner in view.owners.items() if not owner.indexed}
         if due := {node_id for node_id in unindexed if node_id == self._me or node_id not in view.members}:

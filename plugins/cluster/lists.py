@@ -137,6 +137,7 @@ class Lists:
         first, dot, inner_token = request.query.get("nextToken", "").partition(".")
         if first and not dot:
             raise InvalidError("bad request query: nextToken is not one of a list with order=node")
+        # So that a bad query is refused as such, and not taken for a silent node.
         await here(request.clone(rel_url=changed(request.rel_url, {"nextToken": inner_token or None})))
         fan_out, limit, items = self._fan_out(request), _limit(request), list[Any]()
         others = {member.id: member for member in fan_out.others}

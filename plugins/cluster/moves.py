@@ -16,6 +16,7 @@ from pydantic import BaseModel
 
 from agentenv_host.plugin.cluster import Node
 from agentenv_host.plugin.errors import AgentenvError, UnavailableError
+from agentenv_host.plugin.tasks import Tasks
 from agentenv_plugins.cluster.ownership import Ownership
 from agentenv_plugins.cluster.peers import Peers
 from agentenv_plugins.cluster.schema import Member
@@ -46,7 +47,7 @@ class Moves:
         self._holds: dict[str, list[asyncio.Event]] = {}
         self._leaving: dict[str, asyncio.Event] = {}
         self._open_requests = Counter[str]()
-        self._tasks: set[asyncio.Task[bool]] = set()
+        self._tasks = Tasks()
 
     # Clients' requests.
 
@@ -63,7 +64,7 @@ class Moves:
     async def wait_at(self, node_id: str, sandbox_id: str) -> bool:
         """Until that node has finished moving it. False if it was not doing so, or cannot say."""
         with suppress(AgentenvError):
-            if (member := self._view.members.get(node_id)) and member.protocol >= 2:
+            if (member := self._view.members.get(node_id)) and not member.runs_first_release:
                 return (await self._peers.send(member, "POST", WAIT, json.dumps(sandbox_id).encode(), {})).status == 204
         return False
 
@@ -129,17 +130,13 @@ class Moves:
             async with self.resuming(move.sandbox_id):
                 await self._node.resume_moved(move.sandbox_id, move.timeout_s)
         except BaseException:  # it may be this node's, and paused, until the next node that is asked takes it
-            self._tasks.add(task := asyncio.create_task(self.wait_at(move.origin, move.sandbox_id)))
-            task.add_done_callback(self._tasks.discard)
-            task.add_done_callback(lambda _: release())
+            self._tasks.start(self.wait_at(move.origin, move.sandbox_id)).add_done_callback(lambda _: release())
             raise
         release()
         return web.Response(status=204)
 
     async def close(self) -> None:
-        for task in self._tasks:
-            task.cancel()
-        await asyncio.gather(*self._tasks, return_exceptions=True)
+        await self._tasks.cancel()
 
     def _hold(self, sandbox_id: str) -> Callable[[], None]:
         def release() -> None:

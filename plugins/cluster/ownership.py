@@ -9,6 +9,7 @@ from contextlib import asynccontextmanager
 
 from agentenv_host.plugin.cluster import Node, Parcel, Resident
 from agentenv_host.plugin.errors import AgentenvError, MovedError
+from agentenv_host.plugin.tasks import shielded
 from agentenv_plugins.cluster.sandbox_table import Row, SandboxTable, moved
 from agentenv_plugins.cluster.schema import State
 from agentenv_plugins.cluster.session import Session
@@ -71,7 +72,7 @@ class Ownership:
         await (lock := self._lock_for(sandbox_id)).acquire()
         taking = asyncio.create_task(self._take(sandbox_id))
         try:
-            await asyncio.shield(taking)
+            await shielded(taking)
             yield
         finally:
             # The takeover outlives a cancelled request, so it keeps the lock until it is done.

@@ -27,7 +27,7 @@ from agentenv_plugins.cluster.keepalive import enable_keepalive, keepalive_conne
 from agentenv_plugins.cluster.nonces import MAX_CLOCK_SKEW_S
 from agentenv_plugins.cluster.schema import Member
 from agentenv_plugins.cluster.settings import ClusterSettings
-from agentenv_plugins.cluster.signing import SINCE_PROTOCOL, Kind, Proof, Signer
+from agentenv_plugins.cluster.signing import Kind, Proof, Signer
 from agentenv_plugins.cluster.view import View
 
 MAX_HOPS = 4
@@ -146,7 +146,7 @@ class Peers:
 
         async def exchange() -> web.Response:
             proof, data = None, cast(bytes | AsyncIterable[bytes], body)
-            if member.protocol < SINCE_PROTOCOL:
+            if member.runs_first_release:
                 text = self._short_proof(kind, member.id, method, path, hops, caller)
             else:
                 whole = body if isinstance(body, bytes) else None

@@ -38,6 +38,11 @@ class Member(_Value):
     processor: Processor | None = None
     protocol: int = 1
 
+    @property
+    def runs_first_release(self) -> bool:
+        """It signs no bodies, takes no share of a fork, and holds no requests during a move."""
+        return self.protocol == 1
+
     def can_restore(self, parcel: Parcel) -> bool:
         """A node of the first release has no `processor`, and could not read a manifest that has one."""
         if parcel.processor and (not self.processor or self.processor.obstacle_to(parcel.processor)):

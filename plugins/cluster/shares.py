@@ -12,6 +12,7 @@ from pydantic import BaseModel
 
 from agentenv_host.plugin.cluster import Fork, Node, RemoteChild
 from agentenv_host.plugin.errors import AgentenvError, DeniedError, NotFoundError, UnavailableError, WorkloadError
+from agentenv_host.plugin.tasks import Tasks
 from agentenv_plugins.cluster.peers import Peers
 from agentenv_plugins.cluster.view import View
 
@@ -64,7 +65,7 @@ class Shares:
         self._node = node
         self._lost_after_s = lost_after_s
         self._shares: dict[str, _Share] = {}
-        self._watchers: set[asyncio.Task[None]] = set()
+        self._watchers = Tasks()
 
     async def answer_offer(self, request: web.Request) -> web.Response:
         async def confirm(outcomes: Sequence[RemoteChild | AgentenvError]) -> None:
@@ -76,8 +77,7 @@ class Shares:
         if count := self._node.room_for(offer.fork, offer.most):
             share = self._shares[offer.share_id] = _Share()
             share.work = asyncio.create_task(self._node.start_children(offer.fork, count, confirm))
-            self._watchers.add(watcher := asyncio.create_task(self._watch(offer, share)))
-            watcher.add_done_callback(self._watchers.discard)
+            self._watchers.start(self._watch(offer, share))
         return web.json_response(count)
 
     async def answer_outcomes(self, request: web.Request) -> web.Response:

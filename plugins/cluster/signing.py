@@ -16,7 +16,6 @@ from typing import Literal, Self, cast
 
 from agentenv_host.plugin.errors import InvalidError
 
-SINCE_PROTOCOL = 2
 PREFIX = "v2 "
 STREAMED = "streamed"
 MAX_FRAME_BYTES = 1 << 20

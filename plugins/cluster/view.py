@@ -78,6 +78,6 @@ class View:
             self.members[node_id] = member
         else:
             self.members.pop(node_id, None)
-        if bool(member and member.protocol == 1) != (node_id in self._released_members):
+        if bool(member and member.runs_first_release) != (node_id in self._released_members):
             self._released_members ^= {node_id}
             self.released_member_changed.set()

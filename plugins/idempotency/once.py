@@ -17,6 +17,7 @@ from agentenv_host.plugin.callers import Access
 from agentenv_host.plugin.errors import AgentenvError, ConflictError
 from agentenv_host.plugin.idempotency import KEY_HEADER, Made, Write, on_made
 from agentenv_host.plugin.operations import Call, operation
+from agentenv_host.plugin.tasks import shielded
 from agentenv_plugins.idempotency.claims import SETTLE_PATH, Claims
 from agentenv_plugins.idempotency.digests import Digests, digests_of
 from agentenv_plugins.idempotency.receipts import Receipt, ReceiptTable
@@ -60,7 +61,7 @@ class KeyedRequests:
         task = asyncio.create_task(work())
         self._under_way[key] = task
         task.add_done_callback(lambda _: self._under_way.pop(key))
-        return await asyncio.shield(task)
+        return await shielded(task)
 
     async def _attempt(self, digests: Digests, serve: Serve) -> web.Response | Receipt | None:
         """The response, or else what was found for the key. None if it is to be tried again."""

@@ -4,9 +4,8 @@ import asyncio
 import logging
 import socket
 import struct
-from collections.abc import Awaitable, Callable, Coroutine
+from collections.abc import Awaitable, Callable
 from contextlib import ExitStack, suppress
-from typing import Any
 
 import dns.exception
 import dns.flags
@@ -16,6 +15,7 @@ import dns.rcode
 
 from agentenv_host.plugin.errors import AgentenvError
 from agentenv_host.plugin.sockets import reset_on_close
+from agentenv_host.plugin.tasks import Tasks
 
 log = logging.getLogger(__name__)
 
@@ -37,7 +37,7 @@ class DnsServer:
         """Binds in the calling thread's namespace."""
         self._answer = answer
         self._loop = asyncio.get_running_loop()
-        self._tasks: set[asyncio.Task[None]] = set()
+        self._tasks = Tasks()
         with ExitStack() as undo:
             self._listener = undo.enter_context(socket.create_server(address, backlog=MAX_AT_ONCE))
             self._datagrams = undo.enter_context(socket.socket(type=socket.SOCK_DGRAM))
@@ -61,7 +61,7 @@ class DnsServer:
         with suppress(OSError):
             wire, sender = self._datagrams.recvfrom(MAX_QUERY_BYTES)
             if len(self._tasks) < MAX_AT_ONCE:
-                self._spawn(self._serve_datagram(wire, sender))
+                self._tasks.start(self._serve_datagram(wire, sender))
 
     def _accept(self) -> None:
         with suppress(OSError):
@@ -70,15 +70,9 @@ class DnsServer:
             reset_on_close(connection)
             connection.setblocking(False)
             if len(self._tasks) < MAX_AT_ONCE:
-                self._spawn(self._serve_connection(connection)).add_done_callback(lambda _: connection.close())
+                self._tasks.start(self._serve_connection(connection)).add_done_callback(lambda _: connection.close())
             else:
                 connection.close()
-
-    def _spawn(self, work: Coroutine[Any, Any, None]) -> asyncio.Task[None]:
-        task = asyncio.create_task(work)
-        self._tasks.add(task)
-        task.add_done_callback(self._tasks.discard)
-        return task
 
     async def _serve_datagram(self, wire: bytes, sender: tuple[str, int]) -> None:
         if reply := await reply_to(wire, self._answer, is_datagram=True):
