@@ -141,6 +141,7 @@ async def _start(
         remote = RemoteSnapshots(providers.store, storage, database, host.home, node_id, scale, paced)
         uploader = Uploader(remote, catalog, database, config)
         await use_store(providers.store.location, host.home, database)
+        await remote.pins.start()
 
     # VMs.
     offered = plugins.network_extensions(host, providers.network, shared)

@@ -53,6 +53,11 @@ class Pins:
         self._repeat_at = 0.0
         self._collecting = asyncio.Lock()
 
+    async def start(self) -> None:
+        """A pin that nothing uses may be of a transfer that the last agent was killed in, whose writes may yet land."""
+        unused = await self._database.run(lambda db: [key for (key,) in db.execute("SELECT id FROM unused_objects")])
+        self._in_doubt = dict.fromkeys(unused, time.monotonic())
+
     async def secure(self, keys: Collection[str], lease: Lease) -> None:
         """Those that exist on return last as long as the lease does, or as the catalog then refers to them."""
 

@@ -45,7 +45,12 @@ class Jittery(FolderStore):
 
 class Node:
     def __init__(self, store, database, name):
-        self.store, self.catalog, self.pins = store, Catalog(database), Pins(store, database, name)
+        self.store, self.catalog = store, Catalog(database)
+        self._new_pins = lambda: Pins(store, database, name)
+
+    async def restart(self):
+        self.pins = self._new_pins()
+        await self.pins.start()
 
     async def use(self, meanwhile=0):
         """As a sender does. Says whether the object was still there at the end."""
@@ -67,6 +72,7 @@ async def node(tmp_path, monkeypatch):
             (tmp_path / name).mkdir()
             made = Node(store, await stack.enter_async_context(open_database(tmp_path / name)), name)
             await made.catalog.start()
+            await made.restart()
             return made
 
         yield make
@@ -158,8 +164,9 @@ async def test_a_sweep_that_timed_out_is_looked_for_only_while_it_may_land(node,
     assert listed == []
 
 
+@pytest.mark.parametrize("restarts", [False, True])
 @pytest.mark.parametrize("folder", ["pins/", "layers/"])
-async def test_a_write_that_lands_after_its_collection_is_collected_too(node, tmp_path, monkeypatch, folder):
+async def test_a_write_that_lands_after_its_collection_is_collected_too(node, tmp_path, monkeypatch, folder, restarts):
     class Late(FolderStore):
         def put(self, key, chunks):
             if key.startswith(folder) and not late:
@@ -171,6 +178,8 @@ async def test_a_write_that_lands_after_its_collection_is_collected_too(node, tm
     late, a = [], await node("a", Late(tmp_path))
     with pytest.raises(UnavailableError):
         await a.use()
+    if restarts:
+        await a.restart()
     assert await a.pins.collect()
     a.store.put(*late[0])
     monkeypatch.setattr(pins, "ABANDONED_AFTER_S", 0)
