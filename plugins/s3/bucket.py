@@ -192,6 +192,8 @@ def _store_errors() -> Iterator[None]:
     except (PermissionDeniedError, UnauthenticatedError) as error:
         raise UnavailableError("the snapshot store refused its keys", hint="see the table [s3]") from error
     except (BaseError, OSError) as error:
+        if "No CA certificates" in str(error):  # the client wants some even for HTTP, and its summary does not say so
+            raise UnavailableError("this host has no CA certificates", hint="install ca-certificates") from error
         raise UnavailableError(f"the snapshot store failed: {_summary(error)}") from error
 
 

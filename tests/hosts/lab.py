@@ -46,7 +46,7 @@ class Lab(Host):
         self.url = f"http://127.0.0.1:{self._api_port}"
 
     def power_on(self):
-        forwards = f"hostfwd=tcp:127.0.0.1:{self._api_port}-:7480,hostfwd=tcp:127.0.0.1:{self._command_port}-:7481"
+        forwards = f"hostfwd=tcp:127.0.0.1:{self._api_port}-:7480,hostfwd=tcp:127.0.0.1:{self._command_port}-:7479"
         forwards += f",guestfwd=tcp:{self.registry}-cmd:busybox nc 127.0.0.1 {self._registry_port}"
         forwards += f",hostfwd=udp:127.0.0.1:{self._command_port}-:9"
         clock = f"tsc_early_khz={cpu.timestamp_counter_khz()} tsc=reliable"

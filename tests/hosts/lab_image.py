@@ -23,7 +23,7 @@ DISK_BYTES = 8 << 30
 SITE = f"usr/local/lib/python{SYSTEM.python}/dist-packages"
 PACKAGES = [
     *("dbus", "systemd", "systemd-sysv", "udev", "e2fsprogs", "iproute2", "nftables", "procps", "strace"),
-    *("python3", "python3-systemd", "liburing2"),
+    *("ca-certificates", "python3", "python3-systemd", "liburing2"),
 ]
 
 

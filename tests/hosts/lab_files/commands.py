@@ -12,4 +12,4 @@ class Command(socketserver.StreamRequestHandler):
         self.wfile.write(json.dumps([done.returncode, done.stdout, done.stderr]).encode() + b"\n")
 
 
-socketserver.ThreadingTCPServer(("", 7481), Command).serve_forever()
+socketserver.ThreadingTCPServer(("", 7479), Command).serve_forever()

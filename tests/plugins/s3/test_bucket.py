@@ -102,6 +102,13 @@ async def test_a_virtual_host_is_reached_through_the_outbound_proxy(server, open
     assert server.requests == [("GET", f"http://snapshots.localhost:{server.port}/agentenv/layers/a", 0)]
 
 
+async def test_a_host_without_ca_certificates_is_told_so(open_store, tmp_path, monkeypatch):
+    monkeypatch.setenv("SSL_CERT_FILE", os.devnull)
+    monkeypatch.setenv("SSL_CERT_DIR", str(tmp_path))
+    with pytest.raises(UnavailableError, match="install ca-certificates"):
+        (await open_store()).delete("pins/a")
+
+
 async def test_a_private_authority_is_trusted_once_it_is_named(server, open_store, tmp_path, monkeypatch):
     authority, endpoint = Authority(tmp_path / "authority"), f"https://127.0.0.1:{server.port}"
     server.tls = authority.server_context("s3.invalid", "127.0.0.1")
