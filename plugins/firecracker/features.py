@@ -32,8 +32,8 @@ class Features:
 
     @property
     def patches_memory(self) -> bool:
-        """Only the releases on which the VMM's suite has compared a patched guest's memory."""
-        return self.version < (1, 13)
+        """Only the series on which the VMM's suite has compared a patched guest's memory."""
+        return self.version[:2] in ((1, 12), (1, 16))
 
     def diffs_are_sound(self, memory_mib: int) -> bool:
         """Before 1.14.2 a diff misplaces the pages of a guest with more than 3 GiB."""

@@ -11,7 +11,7 @@ import pytest
 
 from agentenv_host.plugin.errors import HostError
 from agentenv_plugins.firecracker.features import Features
-from agentenv_plugins.firecracker.release import FirecrackerSettings
+from agentenv_plugins.firecracker.release import VERSION, FirecrackerSettings
 from agentenv_plugins.firecracker.vmm import Firecracker
 
 SCRIPT = b"#!/bin/sh\necho Firecracker v1.16.1\n"
@@ -68,6 +68,10 @@ def test_releases_with_the_large_diff_fault_take_full_snapshots():
     assert Features((1, 14, 1)).diffs_are_sound(3072)
     assert not Features((1, 14, 1)).diffs_are_sound(3074)
     assert Features((1, 14, 2)).diffs_are_sound(3074)
+
+
+def test_the_release_that_setup_fetches_has_been_proven_with_memory_patches():
+    assert Features(tuple(map(int, VERSION.removeprefix("v").split(".")))).patches_memory
 
 
 def test_a_mirror_that_the_first_release_was_given_keeps_its_digest():
