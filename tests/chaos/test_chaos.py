@@ -104,8 +104,8 @@ def test_no_sandbox_runs_twice_none_that_is_stored_is_lost_and_nothing_leaks(tmp
 @pytest.mark.timeout(3600 * TIMEOUT_SCALE)
 def test_the_same_with_a_node_of_the_production_stack(tmp_path, record_property):
     def is_enough(calls):
-        needed = {history.APPEND, history.PAUSE, history.RESUME}
-        return len(calls) >= int(OPERATIONS or 200) and kinds_on(lab, calls).keys() >= needed
+        in_the_lab, needed = kinds_on(lab, calls), {history.APPEND, history.PAUSE, history.RESUME}
+        return in_the_lab.total() >= int(OPERATIONS or 100) and in_the_lab.keys() >= needed
 
     kinds = [kind for kind in faults.OF_NODES if kind.name in ("agent killed", "node frozen", "node cut off")]
     with open_cluster(tmp_path, full=True, separate_services=True, with_lab=True) as cluster:

@@ -72,8 +72,10 @@ class Workload:
     def _create(self, random, via, *_):
         if not self._has_room():
             return None
+        nodes = random.choice(list(self._templates.values()))  # or the quicker stack's snapshots would crowd it out
         with self._lock:
-            snapshot, nodes = random.choice([*self._templates.items(), *self._snapshots.items()])
+            snapshots = self._templates | self._snapshots
+        snapshot = random.choice([name for name in snapshots if snapshots[name] == nodes])
         call = self._client.create(via, snapshot, random.choice([*nodes, *[None] * (nodes == self._nodes)]))
         self._add(call.made, nodes)
         return call
