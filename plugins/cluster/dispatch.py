@@ -145,7 +145,8 @@ class Dispatcher:
         if (name := request.headers.get(NODE_HEADER)) is None:
             return None
         if not (member := self._session.view.members.get(self._node.id if name == "self" else name)):
-            raise InvalidError(f"{NODE_HEADER} names no node of the cluster: {name[:64]!r}")
+            hint = "if that node is down, leave the header out"
+            raise InvalidError(f"{NODE_HEADER} names no node of the cluster: {name[:64]!r}", hint=hint)
         return member
 
     async def _has_left(self, sandbox_id: str) -> bool:

@@ -178,3 +178,10 @@ async def test_a_member_and_an_unknown_id_are_refused(nodes):
     await until(lambda: a.agent.providers.cluster.nodes.is_lost("00000000"), "it has been a member for long enough")
     for node_id, status in (("self", 409), (a.id, 409), (b.id, 409), ("00000000", 404), ("..%2Fid", 404)):
         assert (await a.call("DELETE", f"/nodes/{node_id}")).status == status
+
+
+async def test_a_create_that_names_a_lost_node_is_refused_and_told_how_to_go_on(nodes, leaver):
+    await leaver.vanish(nodes)
+    answer = await nodes[0].call("POST", "/sandboxes", {"templateID": "base"}, {"Agentenv-Node": leaver.id})
+    assert (answer.status, "if that node is down, leave the header out" in answer.body["message"]) == (400, True)
+    assert [each.vm_count for each in nodes] == [0, 0, 0]
