@@ -36,10 +36,12 @@ def restore(machine: vmm.Machine, *, kvm: bool, model: str | None = None) -> lis
     ]
 
 
-def processor(model: str | None, *, kvm: bool) -> list[str]:
+def processor(model: str | None, *, kvm: bool, count: int = 1) -> list[str]:
     """Without `enforce`, QEMU would leave out what the host lacks, and only warn."""
     usual = "host" if kvm else _EMULATED_CPU
-    return ["-accel", "kvm" if kvm else _EMULATOR, "-cpu", f"{model},enforce=on" if model else usual]
+    # With a thread for each vCPU, one can run a stale breakpoint while another patches the kernel, which then panics.
+    emulator = _EMULATOR if count == 1 else f"{_EMULATOR},thread=single"
+    return ["-accel", "kvm" if kvm else emulator, "-cpu", f"{model},enforce=on" if model else usual, "-smp", str(count)]
 
 
 def _hardware(machine: vmm.Machine, *, kvm: bool, model: str | None) -> list[str]:
@@ -48,8 +50,8 @@ def _hardware(machine: vmm.Machine, *, kvm: bool, model: str | None) -> list[str
     drive = "if=none,format=raw,cache=none,file.locking=off,werror=report"
     arguments = [
         *("-machine", board, "-global", "migration.send-configuration=off"),
-        *processor(model, kvm=kvm),
-        *("-smp", str(machine.cpu_count), "-m", str(machine.memory_mib)),
+        *processor(model, kvm=kvm, count=machine.cpu_count),
+        *("-m", str(machine.memory_mib)),
         *("-nodefaults", "-no-user-config", "-no-reboot", "-display", "none"),
         *("-sandbox", "on,obsolete=deny,elevateprivileges=deny,spawn=deny"),
         *("-chardev", "stdio,id=console,signal=off", "-serial", "chardev:console"),
