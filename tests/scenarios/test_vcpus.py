@@ -16,7 +16,6 @@ done'
 
 @pytest.mark.portable
 def test_the_kernel_can_patch_code_that_another_vcpu_runs(host, registry):
-    name = registry.publish("busybox:1", stock.busybox())
-    reply = host.api("POST", "/sandboxes", {"templateID": name, "cpuCount": 2, "memoryMB": 320}).raise_for_status()
-    sandbox = host.connect(reply.json()["sandboxID"])
+    sandbox = host.create(registry.publish("busybox:1", stock.busybox()), cpu_count=2, memory_mb=320)
+    assert run(sandbox, "nproc") == "2\n"
     assert run(sandbox, PATCH_THE_KERNEL, user="root").count("patched") == 300
